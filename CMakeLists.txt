@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.26)
+project(trtllm_nvfp4_kv LANGUAGES CXX)
+
+option(TLLM_KERNEL_HOST "Build the tests' kernel host in place of the Python module" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+if(MSVC)
+  add_compile_options(/utf-8)
+endif()
+
+add_subdirectory(cpp/kernels)
+
+if(TLLM_KERNEL_HOST)
+  add_subdirectory(cpp/tests)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_C NOMINSIZE cpp/bindings/module.cpp)
+  target_link_libraries(_C PRIVATE tllm_kernels)
+  install(TARGETS _C LIBRARY DESTINATION tensorrt_llm)
+endif()

@@ -1,0 +1,80 @@
+// The two register-tiled matrix products that all float kernels are made of.
+#pragma once
+
+#include "common/vector_math.h"
+
+namespace tllm::TLLM_PATH {
+
+// Vectors in 16 floats, of which every padded row is a multiple.
+constexpr int kVectors16 = 16 / kLanes;
+
+// Covers [0, count) with f(size, start), where size is a compile-time constant of at most kMax.
+template <int kMax, class Function>
+TLLM_INLINE void for_chunks(int count, Function f, int start = 0) {
+  for (; start + kMax <= count; start += kMax) f(std::integral_constant<int, kMax>{}, start);
+  if constexpr (kMax > 1) for_chunks<kMax - 1>(count, f, start);
+}
+
+// finish(r, v, init(r, v) + the sum over k below `depth` of scalar(r, k) * vector(k, v)), for a tile that
+// stays in registers.
+template <int kRows, int kVectors, class Init, class Scalar, class Vector, class Finish>
+TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vector, Finish finish) {
+  Floats acc[kRows][kVectors];
+  TLLM_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) acc[i / kVectors][i % kVectors] = init(i / kVectors, i % kVectors);
+  for (int64_t k = 0; k < depth; ++k) {
+    Floats b[kVectors];
+    TLLM_UNROLL
+    for (int v = 0; v < kVectors; ++v) b[v] = vector(k, v);
+    TLLM_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const Floats a = splat(scalar(r, k));
+      TLLM_UNROLL
+      for (int v = 0; v < kVectors; ++v) acc[r][v] = fma(a, b[v], acc[r][v]);
+    }
+  }
+  TLLM_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
+}
+
+// out[q * out_stride + r] = queries[q] · rows[r], for four consecutive rows of `dim` values, a multiple of
+// kLanes. Meanwhile it prefetches as many bytes as the rows hold, from `ahead`.
+template <int kQueries, class T>
+TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out, int64_t out_stride,
+                               const void* ahead) {
+  constexpr int kStepBytes = 4 * kLanes * sizeof(T);
+  Floats acc[kQueries][4];
+  TLLM_UNROLL
+  for (int i = 0; i < kQueries * 4; ++i) acc[i / 4][i % 4] = splat(0);
+  const char* next = static_cast<const char*>(ahead);
+  for (int64_t d = 0; d < dim; d += kLanes, next += kStepBytes) {
+    TLLM_UNROLL
+    for (int at = 0; at < kStepBytes; at += kCacheLine) prefetch(next + at);
+    Floats query[kQueries];
+    TLLM_UNROLL
+    for (int q = 0; q < kQueries; ++q) query[q] = load(queries + q * dim + d);
+    TLLM_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const Floats row = load(rows + r * dim + d);
+      TLLM_UNROLL
+      for (int q = 0; q < kQueries; ++q) acc[q][r] = fma(row, query[q], acc[q][r]);
+    }
+  }
+  TLLM_UNROLL
+  for (int q = 0; q < kQueries; ++q) store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
+}
+
+// out = rows × matrix. rows, out: [count, dim]; matrix: [dim, dim]; dim is a multiple of 16.
+inline void multiply_rows(const float* rows, int count, const float* matrix, int dim, float* out) {
+  for_chunks<4>(count, [&](auto height, int row) {
+    for_chunks<2>(dim / kLanes, [&](auto width, int vector) {
+      const float* columns = matrix + vector * kLanes;
+      outer_products<height, width>(
+          dim, [](int, int) { return splat(0); }, [&](int r, int64_t k) { return rows[(row + r) * dim + k]; },
+          [&](int64_t k, int v) { return load(columns + k * dim + v * kLanes); },
+          [&](int r, int v, Floats x) { store(out + (row + r) * dim + (vector + v) * kLanes, x); });
+    });
+  });
+}
+
+}  // namespace tllm::TLLM_PATH

@@ -1,0 +1,119 @@
+// The SIMD layer for AVX2 with FMA and F16C, and with AVX-VNNI if TLLM_VNNI is set. See portable.h.
+#pragma once
+
+#include <immintrin.h>
+
+#include "common/number_formats.h"
+
+namespace tllm::TLLM_PATH {
+
+constexpr int kLanes = 8;
+
+struct Floats {
+  __m256 v;
+};
+struct Words {
+  __m256i v;
+};
+struct Shorts {
+  __m256i low, high;
+};
+
+TLLM_INLINE void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+
+TLLM_INLINE __m128i load8(const void* p) { return _mm_loadl_epi64(static_cast<const __m128i*>(p)); }
+TLLM_INLINE __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+
+TLLM_INLINE Floats splat(float x) { return {_mm256_set1_ps(x)}; }
+TLLM_INLINE Floats load(const float* p) { return {_mm256_loadu_ps(p)}; }
+TLLM_INLINE Floats load(const Fp16* p) { return {_mm256_cvtph_ps(load16(p))}; }
+TLLM_INLINE Floats load(const Bf16* p) {
+  // The broadcast is part of the load, so this costs one shuffle where widening and shifting cost two.
+  const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,  //
+                                           -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E);
+  return {_mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(p)), spread))};
+}
+TLLM_INLINE Floats load(const E4m3* p) {
+  const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(load8(p)), 7);
+  return {_mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted))};
+}
+TLLM_INLINE Floats load_positive(const E4m3* p) {
+  return {_mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepu8_epi16(load8(p)), 7))};
+}
+TLLM_INLINE void store(float* p, Floats a) { _mm256_storeu_ps(p, a.v); }
+
+TLLM_INLINE Floats operator+(Floats a, Floats b) { return {_mm256_add_ps(a.v, b.v)}; }
+TLLM_INLINE Floats operator-(Floats a, Floats b) { return {_mm256_sub_ps(a.v, b.v)}; }
+TLLM_INLINE Floats operator*(Floats a, Floats b) { return {_mm256_mul_ps(a.v, b.v)}; }
+TLLM_INLINE Floats operator/(Floats a, Floats b) { return {_mm256_div_ps(a.v, b.v)}; }
+TLLM_INLINE Floats fma(Floats a, Floats b, Floats c) { return {_mm256_fmadd_ps(a.v, b.v, c.v)}; }
+TLLM_INLINE Floats min(Floats a, Floats b) { return {_mm256_min_ps(a.v, b.v)}; }
+TLLM_INLINE Floats max(Floats a, Floats b) { return {_mm256_max_ps(a.v, b.v)}; }
+TLLM_INLINE Floats select_less(Floats a, Floats b, Floats x, Floats y) {
+  return {_mm256_blendv_ps(y.v, x.v, _mm256_cmp_ps(a.v, b.v, _CMP_LT_OQ))};
+}
+TLLM_INLINE Floats and_bits(Floats a, uint32_t mask) {
+  return {_mm256_and_ps(a.v, _mm256_castsi256_ps(_mm256_set1_epi32(static_cast<int>(mask))))};
+}
+TLLM_INLINE Floats shift_to_exponent(Floats a) {
+  return {_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(a.v), 23))};
+}
+TLLM_INLINE float sum(Floats a) {
+  __m128 x = _mm_add_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
+  x = _mm_add_ps(x, _mm_movehl_ps(x, x));
+  return _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)));
+}
+TLLM_INLINE float maximum(Floats a) {
+  __m128 x = _mm_max_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
+  x = _mm_max_ps(x, _mm_movehl_ps(x, x));
+  return _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)));
+}
+TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
+  const __m256 x = _mm256_hadd_ps(_mm256_hadd_ps(a.v, b.v), _mm256_hadd_ps(c.v, d.v));
+  _mm_storeu_ps(p, _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1)));
+}
+
+TLLM_INLINE Words load_words(const void* p) { return {_mm256_loadu_si256(static_cast<const __m256i*>(p))}; }
+TLLM_INLINE Words splat_word(uint32_t x) { return {_mm256_set1_epi32(static_cast<int>(x))}; }
+
+template <int kShift>
+TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
+  const __m256i nibbles = _mm256_and_si256(kShift ? _mm256_srli_epi16(a.v, 4) : a.v, _mm256_set1_epi8(15));
+  return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(table)), nibbles)};
+}
+
+#if TLLM_VNNI
+TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
+TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
+TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
+  return {_mm256_dpbusd_avx_epi32(acc.v, codes.v, query.v)};
+}
+TLLM_INLINE Floats dot_total(Words acc) { return {_mm256_cvtepi32_ps(acc.v)}; }
+#else
+TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }
+TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier) * 0x10001u; }
+TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
+  return {_mm256_add_epi16(acc.v, _mm256_maddubs_epi16(codes.v, query.v))};
+}
+TLLM_INLINE Floats dot_total(Words acc) {
+  return {_mm256_cvtepi32_ps(_mm256_madd_epi16(acc.v, _mm256_set1_epi16(1)))};
+}
+#endif
+constexpr int kValueBias = 0;
+TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
+TLLM_INLINE Floats dot_total(Words acc, Words multiplier) {
+  return {_mm256_cvtepi32_ps(_mm256_madd_epi16(acc.v, multiplier.v))};
+}
+
+TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
+  return {_mm256_packs_epi32(_mm256_cvtps_epi32(a[0].v), _mm256_cvtps_epi32(a[1].v)),
+          _mm256_packs_epi32(_mm256_cvtps_epi32(a[2].v), _mm256_cvtps_epi32(a[3].v))};
+}
+TLLM_INLINE void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
+  const __m256i bytes =
+      _mm256_packus_epi16(_mm256_mulhrs_epi16(a.low, b.low), _mm256_mulhrs_epi16(a.high, b.high));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), bytes);
+}
+constexpr int quad_slot(int quad) { return quad % 2 * 4 + quad / 2; }
+
+}  // namespace tllm::TLLM_PATH

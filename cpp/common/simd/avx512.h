@@ -1,0 +1,109 @@
+// The SIMD layer for AVX-512 F, BW, DQ and VL, and with VNNI if TLLM_VNNI is set. See portable.h.
+#pragma once
+
+#include <immintrin.h>
+
+#include "common/number_formats.h"
+
+namespace tllm::TLLM_PATH {
+
+constexpr int kLanes = 16;
+
+struct Floats {
+  __m512 v;
+};
+struct Words {
+  __m512i v;
+};
+struct Shorts {
+  __m512i v;
+};
+
+TLLM_INLINE void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+
+TLLM_INLINE __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+TLLM_INLINE __m256i load32(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+
+TLLM_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
+TLLM_INLINE Floats load(const float* p) { return {_mm512_loadu_ps(p)}; }
+TLLM_INLINE Floats load(const Fp16* p) { return {_mm512_cvtph_ps(load32(p))}; }
+TLLM_INLINE Floats load(const Bf16* p) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load32(p)), 16))};
+}
+TLLM_INLINE Floats load(const E4m3* p) {
+  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load16(p)), 7);
+  return {_mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted))};
+}
+TLLM_INLINE Floats load_positive(const E4m3* p) {
+  return {_mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepu8_epi16(load16(p)), 7))};
+}
+TLLM_INLINE void store(float* p, Floats a) { _mm512_storeu_ps(p, a.v); }
+
+TLLM_INLINE Floats operator+(Floats a, Floats b) { return {_mm512_add_ps(a.v, b.v)}; }
+TLLM_INLINE Floats operator-(Floats a, Floats b) { return {_mm512_sub_ps(a.v, b.v)}; }
+TLLM_INLINE Floats operator*(Floats a, Floats b) { return {_mm512_mul_ps(a.v, b.v)}; }
+TLLM_INLINE Floats operator/(Floats a, Floats b) { return {_mm512_div_ps(a.v, b.v)}; }
+TLLM_INLINE Floats fma(Floats a, Floats b, Floats c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }
+TLLM_INLINE Floats min(Floats a, Floats b) { return {_mm512_min_ps(a.v, b.v)}; }
+TLLM_INLINE Floats max(Floats a, Floats b) { return {_mm512_max_ps(a.v, b.v)}; }
+TLLM_INLINE Floats select_less(Floats a, Floats b, Floats x, Floats y) {
+  return {_mm512_mask_blend_ps(_mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ), y.v, x.v)};
+}
+TLLM_INLINE Floats and_bits(Floats a, uint32_t mask) {
+  return {_mm512_and_ps(a.v, _mm512_castsi512_ps(_mm512_set1_epi32(static_cast<int>(mask))))};
+}
+TLLM_INLINE Floats shift_to_exponent(Floats a) {
+  return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(a.v), 23))};
+}
+TLLM_INLINE float sum(Floats a) { return _mm512_reduce_add_ps(a.v); }
+TLLM_INLINE float maximum(Floats a) { return _mm512_reduce_max_ps(a.v); }
+TLLM_INLINE __m256 add_halves(Floats a) {
+  return _mm256_add_ps(_mm512_castps512_ps256(a.v), _mm512_extractf32x8_ps(a.v, 1));
+}
+TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
+  const __m256 pairs = _mm256_hadd_ps(_mm256_hadd_ps(add_halves(a), add_halves(b)),
+                                      _mm256_hadd_ps(add_halves(c), add_halves(d)));
+  _mm_storeu_ps(p, _mm_add_ps(_mm256_castps256_ps128(pairs), _mm256_extractf128_ps(pairs, 1)));
+}
+
+TLLM_INLINE Words load_words(const void* p) { return {_mm512_loadu_si512(p)}; }
+TLLM_INLINE Words splat_word(uint32_t x) { return {_mm512_set1_epi32(static_cast<int>(x))}; }
+
+template <int kShift>
+TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
+  const __m512i nibbles = _mm512_and_si512(kShift ? _mm512_srli_epi16(a.v, 4) : a.v, _mm512_set1_epi8(15));
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load16(table)), nibbles)};
+}
+
+#if TLLM_VNNI
+TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
+TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
+TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
+  return {_mm512_dpbusd_epi32(acc.v, codes.v, query.v)};
+}
+TLLM_INLINE Floats dot_total(Words acc) { return {_mm512_cvtepi32_ps(acc.v)}; }
+#else
+TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }
+TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier) * 0x10001u; }
+TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
+  return {_mm512_add_epi16(acc.v, _mm512_maddubs_epi16(codes.v, query.v))};
+}
+TLLM_INLINE Floats dot_total(Words acc) {
+  return {_mm512_cvtepi32_ps(_mm512_madd_epi16(acc.v, _mm512_set1_epi16(1)))};
+}
+#endif
+constexpr int kValueBias = 0;
+TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
+TLLM_INLINE Floats dot_total(Words acc, Words multiplier) {
+  return {_mm512_cvtepi32_ps(_mm512_madd_epi16(acc.v, multiplier.v))};
+}
+
+TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
+  return {_mm512_packs_epi32(_mm512_cvtps_epi32(a[0].v), _mm512_cvtps_epi32(a[1].v))};
+}
+TLLM_INLINE void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtepi16_epi8(_mm512_mulhrs_epi16(a.v, b.v)));
+}
+constexpr int quad_slot(int quad) { return quad % 4 * 2 + quad / 4; }
+
+}  // namespace tllm::TLLM_PATH

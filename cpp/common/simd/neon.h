@@ -1,0 +1,107 @@
+// The SIMD layer for AArch64 NEON with the dot-product extension. See portable.h.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "common/number_formats.h"
+
+namespace tllm::TLLM_PATH {
+
+constexpr int kLanes = 4;
+
+struct Floats {
+  float32x4_t v;
+};
+struct Words {
+  uint32x4_t v;
+};
+struct Shorts {
+  int16x8_t v[4];
+};
+
+TLLM_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+TLLM_INLINE uint8x8_t load4(const void* p) {
+  uint32_t word;
+  std::memcpy(&word, p, sizeof word);
+  return vreinterpret_u8_u32(vdup_n_u32(word));
+}
+TLLM_INLINE uint16x4_t load8(const void* p) { return vreinterpret_u16_u8(vld1_u8(static_cast<const uint8_t*>(p))); }
+TLLM_INLINE Floats from_halves(uint16x4_t bits) { return {vcvt_f32_f16(vreinterpret_f16_u16(bits))}; }
+
+TLLM_INLINE Floats splat(float x) { return {vdupq_n_f32(x)}; }
+TLLM_INLINE Floats load(const float* p) { return {vld1q_f32(p)}; }
+TLLM_INLINE Floats load(const Fp16* p) { return from_halves(load8(p)); }
+TLLM_INLINE Floats load(const Bf16* p) { return {vreinterpretq_f32_u32(vshll_n_u16(load8(p), 16))}; }
+TLLM_INLINE Floats load(const E4m3* p) {
+  const int16x4_t shifted = vget_low_s16(vshll_n_s8(vreinterpret_s8_u8(load4(p)), 7));
+  return from_halves(vbic_u16(vreinterpret_u16_s16(shifted), vdup_n_u16(0x4000)));
+}
+TLLM_INLINE Floats load_positive(const E4m3* p) { return from_halves(vget_low_u16(vshll_n_u8(load4(p), 7))); }
+TLLM_INLINE void store(float* p, Floats a) { vst1q_f32(p, a.v); }
+
+TLLM_INLINE Floats operator+(Floats a, Floats b) { return {vaddq_f32(a.v, b.v)}; }
+TLLM_INLINE Floats operator-(Floats a, Floats b) { return {vsubq_f32(a.v, b.v)}; }
+TLLM_INLINE Floats operator*(Floats a, Floats b) { return {vmulq_f32(a.v, b.v)}; }
+TLLM_INLINE Floats operator/(Floats a, Floats b) { return {vdivq_f32(a.v, b.v)}; }
+TLLM_INLINE Floats fma(Floats a, Floats b, Floats c) { return {vfmaq_f32(c.v, a.v, b.v)}; }
+TLLM_INLINE Floats min(Floats a, Floats b) { return {vminq_f32(a.v, b.v)}; }
+TLLM_INLINE Floats max(Floats a, Floats b) { return {vmaxq_f32(a.v, b.v)}; }
+TLLM_INLINE Floats select_less(Floats a, Floats b, Floats x, Floats y) {
+  return {vbslq_f32(vcltq_f32(a.v, b.v), x.v, y.v)};
+}
+TLLM_INLINE Floats and_bits(Floats a, uint32_t mask) {
+  return {vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a.v), vdupq_n_u32(mask)))};
+}
+TLLM_INLINE Floats shift_to_exponent(Floats a) {
+  return {vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(a.v), 23))};
+}
+TLLM_INLINE float sum(Floats a) { return vaddvq_f32(a.v); }
+TLLM_INLINE float maximum(Floats a) { return vmaxvq_f32(a.v); }
+TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
+  vst1q_f32(p, vpaddq_f32(vpaddq_f32(a.v, b.v), vpaddq_f32(c.v, d.v)));
+}
+
+TLLM_INLINE uint8x16_t as_unsigned(Words a) { return vreinterpretq_u8_u32(a.v); }
+TLLM_INLINE int8x16_t as_signed(Words a) { return vreinterpretq_s8_u32(a.v); }
+
+TLLM_INLINE Words load_words(const void* p) {
+  return {vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(p)))};
+}
+TLLM_INLINE Words splat_word(uint32_t x) { return {vdupq_n_u32(x)}; }
+
+template <int kShift>
+TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
+  const uint8x16_t nibbles = kShift ? vshrq_n_u8(as_unsigned(a), 4) : vandq_u8(as_unsigned(a), vdupq_n_u8(15));
+  return {vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), nibbles))};
+}
+
+TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
+TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
+TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
+  return {vreinterpretq_u32_s32(vdotq_s32(vreinterpretq_s32_u32(acc.v), as_signed(codes), as_signed(query)))};
+}
+// A product of unsigned and signed bytes needs a later extension, so the codes are made unsigned.
+constexpr int kValueBias = 12;
+TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) {
+  return {vdotq_u32(acc.v, as_unsigned(weights), as_unsigned(codes))};
+}
+TLLM_INLINE Floats dot_total(Words acc) { return {vcvtq_f32_s32(vreinterpretq_s32_u32(acc.v))}; }
+TLLM_INLINE Floats dot_total(Words acc, Words multiplier) { return dot_total({vmulq_u32(acc.v, multiplier.v)}); }
+
+TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
+  Shorts out;
+  for (int i = 0; i < 4; ++i) {
+    out.v[i] = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(a[2 * i].v)), vcvtnq_s32_f32(a[2 * i + 1].v));
+  }
+  return out;
+}
+TLLM_INLINE void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
+  for (int i = 0; i < 4; i += 2) {
+    const uint8x8_t low = vqmovun_s16(vqrdmulhq_s16(a.v[i], b.v[i]));
+    vst1q_u32(p + 2 * i, vreinterpretq_u32_u8(vqmovun_high_s16(low, vqrdmulhq_s16(a.v[i + 1], b.v[i + 1]))));
+  }
+}
+constexpr int quad_slot(int quad) { return quad; }
+
+}  // namespace tllm::TLLM_PATH

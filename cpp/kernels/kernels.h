@@ -1,0 +1,31 @@
+// The CPU kernels' entry points, and the table of instruction sets ("paths") that they run on.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/parallel.h"
+#include "kernels/gemm/params.h"
+#include "kernels/nvfp4_kv/cpu/tasks.h"
+
+namespace tllm {
+
+// One path's tasks. path.cpp is compiled once for each path, in a namespace of that name.
+struct Kernels {
+  const char* name;
+  void (*append)(const AttentionCall&, const AppendTask&);
+  void (*decode)(const AttentionCall&, const DecodeTask&);
+  void (*merge)(const AttentionCall&, const DecodeTask&);
+  void (*prefill)(const AttentionCall&, const QueryRows&);
+  void (*widen_inputs)(const LinearParams&, int64_t token, float* x);
+  void (*linear)(const LinearParams&, const float* x, int64_t token, int64_t feature);
+};
+
+// The paths in this build. It is the caller's job to choose one that the CPU can run.
+std::vector<std::string> compiled_paths();
+const Kernels& kernels_for(const std::string& path);
+
+void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params);
+void run(const Kernels& kernels, const Threads& threads, const LinearParams& params);
+
+}  // namespace tllm

@@ -1,0 +1,163 @@
+// One attention call: write the pages, attend, and only then update the ring.
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace tllm {
+namespace {
+
+constexpr int kLongestSequence = 1 << 24;  // Positions are compared as floats.
+constexpr int kTasksPerThread = 4;
+constexpr int kShortestSplit = 512;
+
+int ceil_div(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
+
+// The tables' contents change with every call and decide every address, so they are checked here.
+void check_tables(const AttentionCall& call) {
+  const AttentionParams& p = call.params;
+  int64_t next_token = 0;
+  for (int i = 0; i < p.num_sequences; ++i) {
+    const auto require = [&](bool holds, const char* what) {
+      if (!holds) throw std::invalid_argument("sequence " + std::to_string(i) + " of the batch " + what);
+    };
+    const auto require_pages = [&](const int32_t* table, int64_t width, int begin, int end) {
+      require(end <= width, "needs more pages than its table lists");
+      require(std::all_of(table + i * width + begin, table + i * width + end,
+                          [&](int32_t page) { return page >= 0 && page < p.num_pages; }),
+              "names a page outside the pool");
+    };
+    const Sequence& s = p.sequences[i];
+    if (s.new_tokens == 0) continue;
+    require(s.new_tokens > 0 && s.token_start >= next_token && s.new_tokens <= p.tokens - s.token_start,
+            "has tokens that overlap another's or lie outside the inputs");
+    next_token = s.token_start + s.new_tokens;
+    require(s.past >= 0 && s.past <= kLongestSequence - s.new_tokens, "has a length outside 0 to 16,777,216");
+    require_pages(p.block_table, p.block_table_width, call.keys_of(s, s.past).first.begin / static_cast<int>(p.tokens_per_block),
+                  ceil_div(s.past + s.new_tokens, p.tokens_per_block));
+    if (p.ring_table == nullptr) continue;
+    require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 && s.exact_recent <= kExactRecent,
+            "claims more exact tokens than a ring holds");
+    require_pages(p.ring_table, p.ring_table_width, 0, ceil_div(kRingTokens, call.ring_rows_per_page));
+  }
+}
+
+void append_all(const Kernels& kernels, const Threads& threads, const AttentionCall& call) {
+  const AttentionParams& p = call.params;
+  std::vector<AppendTask> tasks;
+  for (int head = 0; head < p.kv_heads; ++head) {
+    for (int i = 0; i < p.num_sequences; ++i) {
+      const Sequence& s = p.sequences[i];
+      for (int begin = s.past, end; begin < s.past + s.new_tokens; begin = end) {
+        end = std::min((begin / kTileTokens + 1) * kTileTokens, s.past + s.new_tokens);
+        tasks.push_back({i, head, {begin, end}});
+      }
+    }
+  }
+  run_tasks(threads, tasks.size(), [&](int64_t i) { kernels.append(call, tasks[i]); });
+}
+
+// Later rows see more keys, so they come first and the short tasks fill the gaps at the end.
+std::vector<QueryRows> plan_prefill(const AttentionCall& call) {
+  const AttentionParams& p = call.params;
+  std::vector<QueryRows> tasks;
+  for (int i = 0; i < p.num_sequences; ++i) {
+    if (p.sequences[i].new_tokens <= 1) continue;
+    const int rows = p.sequences[i].new_tokens * call.group();
+    for (int row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
+      for (int head = 0; head < p.kv_heads; ++head) tasks.push_back({i, head, {row, std::min(row + kPrefillRows, rows)}});
+    }
+  }
+  return tasks;
+}
+
+// Splits the contexts that are long beside the whole batch, so that one sequence can fill every core.
+std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) {
+  const AttentionParams& p = call.params;
+  const auto packed_keys = [&](const Sequence& s) { return call.keys_of(s, s.past).packed.size(); };
+  int64_t work = 0;
+  for (int i = 0; i < p.num_sequences; ++i) {
+    if (p.sequences[i].new_tokens == 1) work += packed_keys(p.sequences[i]) * p.kv_heads;
+  }
+  const int64_t piece = threads > 1 ? std::max<int64_t>(kShortestSplit, work / (threads * kTasksPerThread)) : work + 1;
+
+  std::vector<DecodeTask> tasks;
+  const int heads_per_task = ceil_div(call.group(), ceil_div(call.group(), kDecodeHeads));
+  for (int i = 0; i < p.num_sequences; ++i) {
+    if (p.sequences[i].new_tokens != 1) continue;
+    const int splits = p.splits > 0 ? static_cast<int>(p.splits) : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
+    for (int head = 0; head < p.kv_heads; ++head) {
+      for (int row = 0; row < call.group(); row += heads_per_task) {
+        const QueryRows queries{i, head, {row, std::min(row + heads_per_task, call.group())}};
+        for (int split = 0; split < splits; ++split) tasks.push_back({queries, split, splits, nullptr, nullptr});
+      }
+    }
+  }
+  return tasks;
+}
+
+void attend_all(const Kernels& kernels, const Threads& threads, const AttentionCall& call) {
+  const std::vector<QueryRows> prefills = plan_prefill(call);
+  std::vector<DecodeTask> decodes = plan_decode(call, threads.count), merges;
+
+  int64_t partial_rows = 0;
+  for (const DecodeTask& task : decodes) partial_rows += task.splits > 1 ? task.queries.rows.size() : 0;
+  thread_local Scratch softmax_scratch, sums_scratch;
+  Softmax* softmax = softmax_scratch.take<Softmax>(partial_rows);
+  float* sums = sums_scratch.take<float>(partial_rows * call.value_dim);
+  for (DecodeTask& task : decodes) {
+    if (task.splits == 1) continue;
+    task.softmax = softmax, task.sums = sums;
+    if (task.split + 1 < task.splits) continue;
+    merges.push_back(task);
+    softmax += int64_t{task.splits} * task.queries.rows.size();
+    sums += int64_t{task.splits} * task.queries.rows.size() * call.value_dim;
+  }
+
+  run_tasks(threads, prefills.size() + decodes.size(), [&](size_t i) {
+    i < prefills.size() ? kernels.prefill(call, prefills[i]) : kernels.decode(call, decodes[i - prefills.size()]);
+  });
+  run_tasks(threads, merges.size(), [&](int64_t i) { kernels.merge(call, merges[i]); });
+}
+
+// Tokens of no sequence are padding. Their output is zero, so that it cannot put NaN into later layers.
+void zero_padding(const AttentionParams& p) {
+  const int64_t row_bytes = p.heads * p.value.dim * (p.dtype == DType::kFloat32 ? 4 : 2);
+  int64_t covered = 0;
+  const auto zero_up_to = [&](int64_t token) {
+    std::fill_n(static_cast<uint8_t*>(p.out) + covered * row_bytes, (token - covered) * row_bytes, uint8_t{0});
+  };
+  for (const Sequence* s = p.sequences; s != p.sequences + p.num_sequences; ++s) {
+    if (s->new_tokens == 0) continue;
+    zero_up_to(s->token_start);
+    covered = s->token_start + s->new_tokens;
+  }
+  zero_up_to(p.tokens);
+}
+
+void update_rings(const AttentionCall& call) {
+  for (int i = 0; i < call.params.num_sequences; ++i) {
+    const Sequence& s = call.params.sequences[i];
+    for (int j = s.past, end = s.past + s.new_tokens; j < end; ++j) {
+      if (j < kExactFirst || j >= end - kExactRecent) std::copy_n(call.exact(i, 0, j), call.exact_row, call.ring_row(i, j));
+    }
+  }
+}
+
+}  // namespace
+
+void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params) {
+  AttentionCall call(params);
+  check_tables(call);
+  thread_local Scratch staging;
+  if (params.ring_table) call.staged = staging.take<Fp16>(params.tokens * call.exact_row);
+  append_all(kernels, threads, call);
+  if (params.q) {
+    zero_padding(params);
+    attend_all(kernels, threads, call);
+  }
+  if (params.ring_table) update_rings(call);
+}
+
+}  // namespace tllm

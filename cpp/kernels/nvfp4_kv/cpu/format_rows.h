@@ -1,0 +1,106 @@
+// The formats whose tile is 16 plain rows of T: unquantized, fp8, and fp8_dynamic, which has 16 float
+// scales after the rows. Every format offers the same members; formats.h lists the formats.
+#pragma once
+
+#include "kernels/nvfp4_kv/cpu/span.h"
+
+namespace tllm::TLLM_PATH {
+
+template <class T, bool kDynamic = false>
+struct RowFormat {
+  static constexpr bool kFp8 = std::is_same_v<T, E4m3>;
+  static constexpr float kLoadFactor = kFp8 ? kE4m3ShiftFactor : 1;
+
+  static TLLM_INLINE T* row(uint8_t* tile, int token, int dim) { return reinterpret_cast<T*>(tile) + token * dim; }
+  static TLLM_INLINE float* scales(uint8_t* tile, int dim) { return reinterpret_cast<float*>(row(tile, kTileTokens, dim)); }
+
+  // Stores x, which it may overwrite, as the tile's token.
+  static void write_key(float* x, const Quantizer& how, uint8_t* tile, int token) {
+    if constexpr (kFp8) {
+      float scale = how.scale;
+      if constexpr (kDynamic) {
+        scale = greater(std::numeric_limits<float>::min(), max_magnitude(x, how.dim) / kE4m3Max);
+        scales(tile, how.dim)[token] = scale;
+      }
+      for (int d = 0; d < how.dim; d += kLanes) store(x + d, load(x + d) / splat(scale));
+    }
+    narrow(x, how.dim, row(tile, token, how.dim));
+  }
+  static void write_value(float* x, const Quantizer& how, uint8_t* tile, int token) { write_key(x, how, tile, token); }
+
+  // Expands a tile to floats, for prefill. Keys become [dim][16] if kKeysByChannel, else [16][dim] as values do.
+  static constexpr bool kKeysByChannel = false;
+  static void expand_keys(uint8_t* tile, int dim, float scale, float* out) {
+    for (int token = 0; token < kTileTokens; ++token) {
+      widen(row(tile, token, dim), dim, out + token * dim, kDynamic ? scales(tile, dim)[token] : scale);
+    }
+  }
+  static void expand_values(uint8_t* tile, int dim, float scale, float* out) { expand_keys(tile, dim, scale, out); }
+
+  // Reads spans for decode. Each method prefetches its own part of the span `next`.
+  class Reader {
+   public:
+    static constexpr bool kApproximate = false;
+
+    Reader(const DecodeRows& rows, float key_scale, float value_scale)
+        : rows_(rows), key_scale_(key_scale), value_scale_(value_scale) {}
+
+    // Writes the logits of the used tiles.
+    void logits(const Span& span, const Span& next, SpanValues& out) const {
+      const int dim = rows_.key_dim;
+      for (int t = 0; t < span.used_tiles(); ++t) {
+        for (int token = 0; token < kTileTokens; token += 4) {
+          for_chunks<3>(rows_.count, [&](auto count, int h) TLLM_LAMBDA {
+            dot_four_rows<count>(row(span.tiles[t].keys, token, dim), rows_.queries + h * dim, dim,
+                                 &out.at[h][t * kTileTokens + token], kSpanTokens, row(next.tiles[t].keys, token, dim));
+          });
+        }
+        apply_scales(span.tiles[t].keys, dim, key_scale_, t, out);
+      }
+    }
+
+    // Adds the valid tokens' values to the sums. It may overwrite `weights`.
+    void accumulate(const Span& span, const Span& next, SpanValues& weights) const {
+      const int dim = rows_.value_dim;
+      for (int t = span.valid.begin / kTileTokens; t < span.used_tiles(); ++t) {
+        apply_scales(span.tiles[t].values, dim, value_scale_, t, weights);
+        const int begin = greater(span.valid.begin - t * kTileTokens, 0);
+        const int tokens = lesser(span.valid.end - t * kTileTokens, kTileTokens) - begin;
+        const T* values = row(span.tiles[t].values, begin, dim);
+        const T* ahead = row(next.tiles[t].values, 0, dim);
+        for_chunks<4>(rows_.count, [&](auto count, int h) TLLM_LAMBDA {
+          for_chunks<(count > 2 ? 2 : 4)>(dim / kLanes, [&](auto width, int vector) TLLM_LAMBDA {
+            float* sums = rows_.sums + h * dim + vector * kLanes;
+            outer_products<count, width>(
+                tokens, [&](int r, int v) { return load(sums + r * dim + v * kLanes); },
+                [&](int r, int64_t k) { return weights.at[h + r][t * kTileTokens + begin + k]; },
+                [&](int64_t k, int v) {
+                  // The tile is read by columns, but prefetched in address order.
+                  if (v * kLanes * sizeof(T) % kCacheLine == 0) prefetch(ahead + (vector * kTileTokens + k * width + v) * kLanes);
+                  return load(values + k * dim + (vector + v) * kLanes);
+                },
+                [&](int r, int v, Floats x) { store(sums + r * dim + v * kLanes, x); });
+          });
+        });
+      }
+    }
+
+   private:
+    TLLM_INLINE void apply_scales(uint8_t* tile, int dim, float scale, int t, SpanValues& values) const {
+      if constexpr (kFp8) {
+        for (int token = 0; token < kTileTokens; token += kLanes) {
+          const Floats factor = (kDynamic ? load(scales(tile, dim) + token) : splat(scale)) * splat(kLoadFactor);
+          for (int h = 0; h < rows_.count; ++h) {
+            float* x = &values.at[h][t * kTileTokens + token];
+            store(x, load(x) * factor);
+          }
+        }
+      }
+    }
+
+    DecodeRows rows_;
+    float key_scale_, value_scale_;
+  };
+};
+
+}  // namespace tllm::TLLM_PATH

@@ -1,0 +1,231 @@
+// Decode on packed NVFP4 tiles, in 8-bit integer dot products. docs/kernels.md explains the error budget.
+#pragma once
+
+#include "kernels/nvfp4_kv/cpu/nvfp4_tile.h"
+
+namespace tllm::TLLM_PATH::nvfp4 {
+
+constexpr int kMaxBlocks = kMaxHeadDim / kBlockChannels;
+constexpr int kKeyBias = 12;  // Makes the doubled codes unsigned, as the dot product needs.
+
+// Query heads in int8, with a step for each block: value = code * multiplier * unit.
+struct Int8Queries {
+  struct Block {
+    uint32_t quads[4];
+    uint32_t start;  // Cancels kKeyBias.
+    uint32_t multiplier;
+  };
+  Block blocks[kMaxBlocks][kDecodeHeads];
+  float unit[kDecodeHeads];
+
+  // Rounds x to head h, and leaves the remainder in x.
+  void take(int h, float* x, int dim) {
+    constexpr float kLargestMultiplier = 32767;
+    unit[h] = greater(max_magnitude(x, dim) / (127 * (kLargestMultiplier - 1)), std::numeric_limits<float>::min());
+    for (int b = 0; b < dim / kBlockChannels; ++b, x += kBlockChannels) {
+      const float wanted = max_magnitude(x, kBlockChannels) / (127 * unit[h]) + 1;
+      const int multiplier = static_cast<int>(wanted < kLargestMultiplier ? wanted : kLargestMultiplier);
+      const Floats step = splat(static_cast<float>(multiplier) * unit[h]), magic = splat(0x1.8p23f);
+      float rounded[kBlockChannels];  // The lowest byte of each is the code.
+      for (int i = 0; i < kBlockChannels; i += kLanes) {
+        const Floats biased = load(x + i) / step + magic;
+        store(rounded + i, biased);
+        store(x + i, load(x + i) - (biased - magic) * step);
+      }
+      int8_t codes[kBlockChannels];
+      int total = 0;
+      for (int i = 0; i < kBlockChannels; ++i) total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
+      std::memcpy(blocks[b][h].quads, codes, sizeof codes);
+      blocks[b][h].start = accumulator_word(-kKeyBias * total);
+      blocks[b][h].multiplier = multiplier_word(multiplier);
+    }
+  }
+};
+
+class Reader {
+ public:
+  // Logits come from the queries' first 8 bits. `refine` adds the next 8 where that matters.
+  static constexpr bool kApproximate = true;
+
+  Reader(const DecodeRows& rows, float key_scale, float value_scale)
+      : rows_(rows), key_factor_(key_scale * kCodeFactor), value_factor_(value_scale * kCodeFactor) {
+    constexpr float kDoubledCodeRms = 6;
+    for (int h = 0; h < rows.count; ++h) {
+      float rest[kMaxHeadDim];
+      widen(rows.queries + h * rows.key_dim, rows.key_dim, rest);
+      coarse_.take(h, rest, rows.key_dim);
+      Floats squares = splat(0);
+      for (int d = 0; d < rows.key_dim; d += kLanes) squares = fma(load(rest + d), load(rest + d), squares);
+      error_per_magnitude_[h] = std::sqrt(sum(squares)) * kDoubledCodeRms * key_factor_;
+      fine_.take(h, rest, rows.key_dim);
+    }
+  }
+
+  void logits(const Span& span, const Span& next, SpanValues& out) {
+    for (int t = 0; t < span.used_tiles(); ++t) {
+      for_chunks<4>(rows_.count, [&](auto count, int h) TLLM_LAMBDA {
+        tile_logits<count, false>(coarse_, h, span.tiles[t].keys, next.tiles[t].keys, t * kTileTokens, out);
+      });
+    }
+    if (!span.whole()) {
+      for (int j = 0; j < kSpanTokens; j += kLanes) store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
+    }
+  }
+
+  // The last span's logit j of head h is off by about error_per_magnitude(h) * magnitudes()[j].
+  const float* magnitudes() const { return magnitudes_; }
+  float error_per_magnitude(int h) const { return error_per_magnitude_[h]; }
+
+  void refine(const Span& span, int h, SpanValues& logits) {
+    for (int t = 0; t < span.used_tiles(); ++t) {
+      tile_logits<1, true>(fine_, h, span.tiles[t].keys, nullptr, t * kTileTokens, logits);
+    }
+  }
+
+  void accumulate(const Span& span, const Span& next, const SpanValues& weights) const {
+    for (int t = 0; t < span.used_tiles(); t += 2) {
+      for_chunks<4>(rows_.count, [&](auto count, int h) TLLM_LAMBDA { accumulate_pair<count>(span, next, t, h, weights); });
+    }
+  }
+
+ private:
+  static TLLM_INLINE void prefetch_block(uint8_t* tile, int dim, int block) {
+    prefetch(tile + block * kBlockBytes);
+    prefetch(tile + block * kBlockBytes + kCacheLine);
+    prefetch(scales(tile, dim, block));
+  }
+
+  // Tokens lie across the lanes, so there are no horizontal sums.
+  template <int kHeads, bool kAdd>
+  TLLM_INLINE void tile_logits(const Int8Queries& queries, int head, uint8_t* tile, uint8_t* ahead, int start,
+                               SpanValues& out) {
+    const int dim = rows_.key_dim;
+    for (int token = 0; token < kTileTokens; token += kLanes) {
+      Floats totals[kHeads], largest = splat(0);
+      TLLM_UNROLL
+      for (int h = 0; h < kHeads; ++h) totals[h] = splat(0);
+      for (int b = 0; b < dim / kBlockChannels; ++b) {
+        if (!kAdd && token == 0) prefetch_block(ahead, dim, b);
+        Words quads[4];
+        unpack<kKeyBias>(tile + b * kBlockBytes, token, quads);
+        const Floats scale = load_positive(scales(tile, dim, b) + token);
+        largest = max(largest, scale);
+        TLLM_UNROLL
+        for (int h = 0; h < kHeads; ++h) {
+          const Int8Queries::Block& query = queries.blocks[b][head + h];
+          Words acc = splat_word(query.start);
+          TLLM_UNROLL
+          for (int i = 0; i < 4; ++i) acc = dot_keys(acc, quads[i], splat_word(query.quads[i]));
+          totals[h] = fma(dot_total(acc, splat_word(query.multiplier)), scale, totals[h]);
+        }
+      }
+      if (!kAdd) store(magnitudes_ + start + token, largest);
+      TLLM_UNROLL
+      for (int h = 0; h < kHeads; ++h) {
+        float* logit = &out.at[head + h][start + token];
+        const Floats scaled = totals[h] * splat(queries.unit[head + h] * key_factor_);
+        store(logit, kAdd ? scaled + load(logit) : scaled);
+      }
+    }
+  }
+
+  // Tiles t and t + 1. Each weight times its block's scale is rounded to 8 bits, on one step for each head.
+  template <int kHeads>
+  TLLM_INLINE void accumulate_pair(const Span& span, const Span& next, int t, int head, const SpanValues& weights) const {
+    constexpr int kVectors = 2 * kVectors16;
+    // Weights add up to at most kWeightSum, and codes reach 12: the sum then fits a 16-bit accumulator.
+    constexpr float kLargestWeight = 255, kWeightSum = 2700;
+    // A weight is the product of two 16-bit fractions: its token's, and its block's scale over the token's largest.
+    constexpr float kTokenUnit = 16, kBlockUnit = 32768 / kTokenUnit;
+    const int dim = rows_.value_dim, blocks = dim / kBlockChannels, start = t * kTileTokens;
+
+    Floats block_scales[kMaxBlocks][kVectors], largest[kVectors], to_fraction[kVectors];
+    TLLM_UNROLL
+    for (int v = 0; v < kVectors; ++v) largest[v] = splat(0x1p-20f);  // Under the smallest scale.
+    for (int b = 0; b < blocks; ++b) {
+      TLLM_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        block_scales[b][v] = load_positive(scales(span.tiles[t + v / kVectors16].values, dim, b) + v % kVectors16 * kLanes);
+        largest[v] = max(largest[v], block_scales[b][v]);
+      }
+    }
+    // A stale scale may be NaN. Its token's fraction is 0, and in integers that cancels whatever NaN turned into.
+    if (!span.whole()) {
+      for (int v = 0; v < kVectors; ++v) largest[v] = span.mask(start + v * kLanes, largest[v], 1);
+    }
+    TLLM_UNROLL
+    for (int v = 0; v < kVectors; ++v) to_fraction[v] = splat(kBlockUnit) / largest[v];
+
+    Shorts token_fractions[kHeads];
+    float steps[kHeads];
+    TLLM_UNROLL
+    for (int h = 0; h < kHeads; ++h) {
+      Floats u[kVectors];
+      TLLM_UNROLL
+      for (int v = 0; v < kVectors; ++v) u[v] = load(&weights.at[head + h][start + v * kLanes]) * largest[v];
+      Floats top = u[0], total = u[0];
+      TLLM_UNROLL
+      for (int v = 1; v < kVectors; ++v) top = max(top, u[v]), total = total + u[v];
+      const float step = greater(greater(maximum(top) * (1 / kLargestWeight), sum(total) * (1 / kWeightSum)), 0x1p-100f);
+      const Floats to_steps = splat(kTokenUnit / step);
+      TLLM_UNROLL
+      for (int v = 0; v < kVectors; ++v) u[v] = u[v] * to_steps;
+      token_fractions[h] = round_to_shorts(u);
+      steps[h] = step * value_factor_;
+    }
+
+    alignas(kCacheLine) uint32_t bytes[kMaxBlocks][kHeads][8];
+    for (int b = 0; b < blocks; ++b) {
+      Floats ratios[kVectors];
+      TLLM_UNROLL
+      for (int v = 0; v < kVectors; ++v) ratios[v] = block_scales[b][v] * to_fraction[v];
+      const Shorts block_fractions = round_to_shorts(ratios);
+      TLLM_UNROLL
+      for (int h = 0; h < kHeads; ++h) store_products(bytes[b][h], token_fractions[h], block_fractions);
+    }
+
+    for (int b = 0; b < blocks; ++b) {
+      Words acc[kHeads][kVectors16];
+      TLLM_UNROLL
+      for (int h = 0; h < kHeads; ++h) {
+        const Words first = splat_word(accumulator_word(-kValueBias * (kValueBias ? sum_bytes(bytes[b][h]) : 0)));
+        TLLM_UNROLL
+        for (int v = 0; v < kVectors16; ++v) acc[h][v] = first;
+      }
+      TLLM_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        prefetch_block(next.tiles[t + i].values, dim, b);
+        TLLM_UNROLL
+        for (int v = 0; v < kVectors16; ++v) {
+          Words quads[4];
+          unpack<kValueBias>(span.tiles[t + i].values + b * kBlockBytes, v * kLanes, quads);
+          TLLM_UNROLL
+          for (int n = 0; n < 4 * kHeads; ++n) {
+            const int quad = n / kHeads, h = n % kHeads;
+            acc[h][v] = dot_values(acc[h][v], splat_word(bytes[b][h][quad_slot(4 * i + quad)]), quads[quad]);
+          }
+        }
+      }
+      TLLM_UNROLL
+      for (int n = 0; n < kHeads * kVectors16; ++n) {
+        const int h = n / kVectors16, v = n % kVectors16;
+        float* sums = rows_.sums + (head + h) * dim + b * kBlockChannels + v * kLanes;
+        store(sums, fma(dot_total(acc[h][v]), splat(steps[h]), load(sums)));
+      }
+    }
+  }
+
+  static TLLM_INLINE int sum_bytes(const uint32_t* words) {
+    int total = 0;
+    for (int i = 0; i < 32; ++i) total += reinterpret_cast<const uint8_t*>(words)[i];
+    return total;
+  }
+
+  DecodeRows rows_;
+  float key_factor_, value_factor_;
+  Int8Queries coarse_, fine_;
+  float error_per_magnitude_[kDecodeHeads];
+  alignas(kCacheLine) float magnitudes_[kSpanTokens] = {};  // Each key's largest scale.
+};
+
+}  // namespace tllm::TLLM_PATH::nvfp4

@@ -1,0 +1,56 @@
+// The unit that decode and prefill walk a context in: a few tiles that need not be neighbours in memory.
+#pragma once
+
+#include "common/products.h"
+#include "kernels/nvfp4_kv/cpu/tasks.h"
+
+namespace tllm::TLLM_PATH {
+
+constexpr int kSpanTiles = 4;
+constexpr int kSpanTokens = kSpanTiles * kTileTokens;
+
+struct Span {
+  // Tiles past the last valid token repeat the last tile, so they can be read but mean nothing.
+  Layout::Tile tiles[kSpanTiles];
+  Range valid;  // Counted from the first tile's start. Other slots may hold any bytes.
+
+  Span() = default;
+
+  // The span from position `start`, a multiple of 16, cut to `keys`, which must not be empty.
+  TLLM_INLINE Span(const Layout& layout, int sequence, int head, int start, Range keys)
+      : valid{greater(keys.begin - start, 0), lesser(keys.end - start, kSpanTokens)} {
+    const int last = (keys.end - 1) / kTileTokens;
+    for (int t = 0; t < kSpanTiles; ++t) tiles[t] = layout.tile(sequence, head, lesser(start / kTileTokens + t, last));
+  }
+
+  TLLM_INLINE bool whole() const { return valid.begin == 0 && valid.end == kSpanTokens; }
+  TLLM_INLINE int used_tiles() const { return (valid.end + kTileTokens - 1) / kTileTokens; }
+
+  // x, which belongs to tokens `token` and up, with `other` for those that are not valid.
+  TLLM_INLINE Floats mask(int token, Floats x, float other) const {
+    return select_range(ramp(token), splat(static_cast<float>(valid.begin)), splat(static_cast<float>(valid.end)), x,
+                        splat(other));
+  }
+};
+
+// One value for each query head of a decode task and each token of a span.
+struct alignas(kCacheLine) SpanValues {
+  float at[kDecodeHeads][kSpanTokens];
+};
+
+// The queries of a decode task as a format's reader gets them, and where it adds up the weighted values.
+struct DecodeRows {
+  const float* queries;  // [count, key_dim]
+  float* sums;           // [count, value_dim]
+  int count, key_dim, value_dim;
+};
+
+// How to quantize one head's keys or values.
+struct Quantizer {
+  int dim;
+  float scale;
+  bool search;
+  const float* feedback;  // [dim, dim], or null.
+};
+
+}  // namespace tllm::TLLM_PATH

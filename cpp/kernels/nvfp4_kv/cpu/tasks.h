@@ -1,0 +1,55 @@
+// The pieces that attention.cpp cuts a call into, and that each instruction set implements.
+#pragma once
+
+#include "kernels/nvfp4_kv/layout.h"
+
+namespace tllm {
+
+constexpr int kDecodeHeads = 8;    // Query heads in one decode task.
+constexpr int kPrefillRows = 192;  // Pairs of a token and a query head in one prefill task.
+
+// What all tasks of one call share.
+struct AttentionCall : Layout {
+  using Layout::Layout;
+
+  // The new tokens as rows of the ring. They wait here until every query has read the ring's old rows.
+  Fp16* staged = nullptr;
+
+  TLLM_INLINE int group() const { return static_cast<int>(params.heads / params.kv_heads); }
+
+  // One head's exact key and, after it, value.
+  TLLM_INLINE const Fp16* exact(int sequence, int head, int position) const {
+    const Sequence& s = params.sequences[sequence];
+    const Fp16* row = position < s.past ? ring_row(sequence, position)
+                                        : staged + int64_t{s.token_start + position - s.past} * exact_row;
+    return row + head * (key_dim + value_dim);
+  }
+};
+
+// One tile's worth of new tokens, so that no two tasks write the same byte.
+struct AppendTask {
+  int sequence, kv_head;
+  Range positions;
+};
+
+// Row r of a sequence and KV head is its new token r / group, in the group's query head r % group.
+struct QueryRows {
+  int sequence, kv_head;
+  Range rows;
+};
+
+// A softmax over some of a query's keys, in log2 units: weight = 2^(logit - top).
+struct Softmax {
+  float top, total;
+  float offset;  // The key mean's share of each logit, where `top` leaves it out.
+};
+
+// One piece of the context of one query token. The first piece also covers the exact keys.
+struct DecodeTask {
+  QueryRows queries;
+  int split, splits;
+  Softmax* softmax;  // [splits, rows]
+  float* sums;       // [splits, rows, value_dim]
+};
+
+}  // namespace tllm

@@ -1,0 +1,99 @@
+// Where each token lies in a page, and which keys a query reads from where. docs/kernels.md draws the layout.
+#pragma once
+
+#include "kernels/nvfp4_kv/params.h"
+
+namespace tllm {
+
+constexpr int kTileTokens = 16;
+constexpr int kBlockChannels = 16;
+constexpr int kMaxHeadDim = 512;
+constexpr int kExactFirst = 4;
+constexpr int kExactRecent = 32;
+constexpr int kRingTokens = kExactFirst + kExactRecent;
+
+// One head's keys, or values, of 16 tokens: the codes, then their scales.
+constexpr int tile_bytes(CacheFormat format, int dim) {
+  switch (format) {
+    case CacheFormat::kFloat32:
+      return kTileTokens * dim * 4;
+    case CacheFormat::kBfloat16:
+    case CacheFormat::kFloat16:
+      return kTileTokens * dim * 2;
+    case CacheFormat::kFp8:
+      return kTileTokens * dim;
+    case CacheFormat::kFp8Dynamic:
+      return kTileTokens * (dim + 4);
+    case CacheFormat::kNvfp4:
+      return kTileTokens * dim * 9 / 16;
+  }
+  return 0;
+}
+
+// Positions [begin, end). It is empty if end <= begin.
+struct Range {
+  int begin, end;
+  TLLM_INLINE int size() const { return end > begin ? end - begin : 0; }
+};
+
+// The keys that one query sees, each in exactly one of the three ranges.
+struct KeyRanges {
+  Range first, packed, recent;
+};
+
+// A page is [keys, values][head][tile]. A ring page is rows of [head][key, value] in float16.
+struct Layout {
+  const AttentionParams& params;
+  int key_dim, value_dim;  // Padded to whole blocks.
+  int key_tile_bytes, value_tile_bytes, tiles_per_page;
+  int exact_row;  // Float16 values in one token's row of the ring.
+  int ring_rows_per_page;
+
+  static constexpr int padded(int64_t dim) {
+    return static_cast<int>(dim + kBlockChannels - 1) / kBlockChannels * kBlockChannels;
+  }
+
+  TLLM_INLINE explicit Layout(const AttentionParams& p)
+      : params(p),
+        key_dim(padded(p.key.dim)),
+        value_dim(padded(p.value.dim)),
+        key_tile_bytes(tile_bytes(p.format, key_dim)),
+        value_tile_bytes(tile_bytes(p.format, value_dim)),
+        tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),
+        exact_row(static_cast<int>(p.kv_heads) * (key_dim + value_dim)),
+        ring_rows_per_page(tiles_per_page * (key_tile_bytes + value_tile_bytes) / (2 * (key_dim + value_dim))) {}
+
+  struct Tile {
+    uint8_t *keys, *values;
+  };
+
+  // The tile that holds tokens 16 * index and up.
+  TLLM_INLINE Tile tile(int sequence, int head, int index) const {
+    const int32_t page = params.block_table[sequence * params.block_table_width + index / tiles_per_page];
+    uint8_t* base = params.pages + page * params.page_stride;
+    const int64_t at = head * tiles_per_page + index % tiles_per_page;
+    return {base + at * key_tile_bytes,
+            base + params.kv_heads * tiles_per_page * key_tile_bytes + at * value_tile_bytes};
+  }
+
+  TLLM_INLINE Fp16* ring_row(int sequence, int position) const {
+    const int slot = position < kExactFirst ? position : kExactFirst + position % kExactRecent;
+    const int32_t page = params.ring_table[sequence * params.ring_table_width + slot / ring_rows_per_page];
+    return reinterpret_cast<Fp16*>(params.pages + page * params.page_stride) +
+           int64_t{slot % ring_rows_per_page} * exact_row;
+  }
+
+  // The rule that makes results independent of chunking: query i reads key j exactly if j < 4 or i - j < 32,
+  // as far as the ring holds it, and from its page otherwise.
+  TLLM_INLINE KeyRanges keys_of(const Sequence& s, int query) const {
+    const auto clamp = [](int x, int low, int high) { return x < low ? low : x > high ? high : x; };
+    const int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
+    const int end = params.causal ? query + 1 : s.past + s.new_tokens;
+    if (params.ring_table == nullptr) return {{begin, begin}, {begin, end}, {end, end}};
+    const int packed = clamp(s.exact_first, begin, end);
+    const int recent = clamp(query + 1 - kExactRecent, clamp(s.past - s.exact_recent, packed, end), end);
+    return {{begin, packed}, {packed, recent}, {recent, end}};
+  }
+};
+
+}  // namespace tllm
