@@ -1,0 +1,1 @@
+"""torch.library ops over the native kernels."""

@@ -1,0 +1,220 @@
+"""The paged attention op: appends new keys and values to a layer's pages, then attends over them."""
+
+import itertools
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from tensorrt_llm._torch.kernels import native
+from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
+
+
+class BatchTables(NamedTuple):
+    """Where each sequence of a step lives, in int32.
+
+    sequences: [batch, 5], the fields of `Sequence` in cpp/kernels/nvfp4_kv/params.h.
+    blocks: [batch, pages], its pages in order. rings: [batch, ring pages].
+    """
+
+    sequences: Tensor
+    blocks: Tensor
+    rings: Tensor
+
+
+class AttentionOptions(NamedTuple):
+    softmax_scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: Tensor | None = None  # [heads] in float32.
+    causal: bool = True
+    kv_scales: Tensor | None = None  # [1, key scale, value scale], in place of the spec's.
+
+
+class LayerCache:
+    """One layer's spec and its part of each page: uint8 [pages, page_bytes].
+
+    The op takes it by `handle`. A compiler may copy a tensor that an op mutates, so the pool stays out of graphs.
+    """
+
+    def __init__(self, spec: LayerSpec, pages: Tensor) -> None:
+        if pages.dtype != torch.uint8 or pages.shape[1:] != (spec.page_bytes,) or pages.stride(1) != 1:
+            raise ValueError(f"pages must be uint8 rows of {spec.page_bytes} bytes, not {list(pages.shape)}")
+        if spec.recipe.changes_basis and (spec.key.transform is None or spec.value.transform is None):
+            raise ValueError(f"the {spec.recipe.name} recipe needs a transform for keys and one for values")
+        self.spec = spec
+        self.pages = pages
+        self.handle = next(_handles)
+        self.fields = {
+            "pages": pages,
+            "num_pages": len(pages),
+            "page_stride": pages.stride(0),
+            "tokens_per_block": spec.tokens_per_block,
+            "kv_heads": spec.kv_heads,
+            "format": spec.format.kernel_id,
+            "search_scales": spec.recipe.searches_scales,
+            **_side_fields("key", spec.key),
+            **_side_fields("value", spec.value),
+        }
+        _layers[self.handle] = self
+
+
+_handles = itertools.count()
+_layers: WeakValueDictionary[int, LayerCache] = WeakValueDictionary()
+
+
+def _side_fields(name: str, side: SideSpec) -> dict[str, Tensor | float | None]:
+    fields = {
+        "dim": side.dim,
+        "scale": side.scale,
+        "mean": None,
+        "basis": None,
+        "reader": None,
+        "feedback": None,
+    }
+    if transform := side.transform:
+        reader = transform.inverse.mT.contiguous() if name == "key" else transform.inverse
+        tensors = {
+            "mean": transform.mean,
+            "basis": transform.basis,
+            "reader": reader,
+            "feedback": transform.feedback,
+        }
+        return {f"{name}_{field}": x for field, x in {**fields, **tensors}.items()}
+    return {f"{name}_{field}": x for field, x in fields.items()}
+
+
+def paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer: LayerCache,
+    tables: BatchTables,
+    options: AttentionOptions,
+    splits: int = 0,
+) -> Tensor:
+    """q: [tokens, heads * key dim]; k, v: [tokens, kv_heads * their dim] -> [tokens, heads * value dim].
+
+    `splits` forces the number of pieces that decode cuts a context into.
+    """
+    scale, window, cap, sinks, causal, kv_scales = options
+    out: Tensor = _ATTENTION(
+        q, k, v, *tables, layer.handle, scale, window or 0, cap or 0.0, sinks, causal, kv_scales, splits
+    )
+    return out
+
+
+def append(k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables) -> None:
+    """Fills the cache as `paged_attention` would, without attending."""
+    _launch(None, k, v, None, layer, tables, AttentionOptions(1.0), 0)
+
+
+def _rows(name: str, x: Tensor, like: Tensor, width: int) -> Tensor:
+    if x.shape != (len(like), width) or x.dtype != like.dtype or not x.is_cpu:
+        raise ValueError(
+            f"{name} is {x.dtype} {list(x.shape)} on {x.device} but must be {like.dtype} [{len(like)}, {width}] on the CPU"
+        )
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def _launch(
+    q: Tensor | None,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    layer: LayerCache,
+    tables: BatchTables,
+    options: AttentionOptions,
+    splits: int,
+) -> None:
+    """The one place that checks the tensors, since the kernels take them by address."""
+    spec = layer.spec
+    heads = spec.kv_heads if q is None else q.shape[-1] // spec.key.dim
+    if k.dtype not in native.DTYPE_IDS or not layer.pages.is_cpu:
+        raise ValueError(
+            f"the CPU kernels need float32, bfloat16 or float16 inputs, not {k.dtype}, and pages on the CPU"
+        )
+    if heads == 0 or heads % spec.kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {spec.kv_heads} KV heads evenly")
+    q = q if q is None else _rows("q", q, k, heads * spec.key.dim)
+    k = _rows("k", k, k, spec.kv_heads * spec.key.dim)
+    v = _rows("v", v, k, spec.kv_heads * spec.value.dim)
+    batch = tables.sequences.shape[0]
+    if tables.sequences.shape != (batch, 5) or not all(
+        x.dtype == torch.int32 and x.ndim == 2 and x.shape[0] == batch and x.is_cpu and x.is_contiguous()
+        for x in tables
+    ):
+        raise ValueError("the batch tables must be contiguous int32 on the CPU, with a row for each sequence")
+    if spec.recipe.has_ring and not tables.rings.shape[1]:
+        raise ValueError(
+            f"the {spec.recipe.name} recipe needs {spec.ring_pages} ring pages for each sequence"
+        )
+    sinks = options.sinks
+    if sinks is not None and (sinks.shape != (heads,) or not sinks.is_cpu):
+        raise ValueError(f"sinks are {list(sinks.shape)} on {sinks.device} but must be [{heads}] on the CPU")
+
+    fields = {
+        **layer.fields,
+        "q": q,
+        "k": k,
+        "v": v,
+        "out": out,
+        "dtype": native.DTYPE_IDS[k.dtype],
+        "tokens": k.shape[0],
+        "heads": heads,
+        "q_stride": 0 if q is None else q.stride(0),
+        "k_stride": k.stride(0),
+        "v_stride": v.stride(0),
+        "sequences": tables.sequences,
+        "num_sequences": batch,
+        "block_table": tables.blocks,
+        "block_table_width": tables.blocks.shape[1],
+        "ring_table": tables.rings if spec.recipe.has_ring else None,
+        "ring_table_width": tables.rings.shape[1],
+        "softmax_scale": options.softmax_scale,
+        "soft_cap": options.soft_cap,
+        "sinks": None if sinks is None else sinks.float().contiguous(),
+        "window": options.window,
+        "causal": options.causal,
+        "splits": splits,
+    }
+    if options.kv_scales is not None:
+        _, fields["key_scale"], fields["value_scale"] = options.kv_scales.tolist()
+    native.launch("attention", fields)
+
+
+def _new_output(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[1] * v.shape[1] // k.shape[1])
+
+
+def _attention_on_cpu(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Tensor,
+    blocks: Tensor,
+    rings: Tensor,
+    handle: int,
+    scale: float,
+    window: int,
+    cap: float,
+    sinks: Tensor | None,
+    causal: bool,
+    kv_scales: Tensor | None,
+    splits: int,
+) -> Tensor:
+    out = _new_output(q, k, v)
+    options = AttentionOptions(scale, window, cap, sinks, causal, kv_scales)
+    _launch(q, k, v, out, _layers[handle], BatchTables(sequences, blocks, rings), options, splits)
+    return out
+
+
+torch.library.define(
+    "trtllm::paged_attention",
+    "(Tensor q, Tensor k, Tensor v, Tensor sequences, Tensor blocks, Tensor rings, int handle, float scale, "
+    "int window, float cap, Tensor? sinks, bool causal, Tensor? kv_scales, int splits) -> Tensor",
+)
+torch.library.impl("trtllm::paged_attention", "cpu", _attention_on_cpu)
+torch.library.register_fake("trtllm::paged_attention", _new_output)
+_ATTENTION = torch.ops.trtllm.paged_attention.default

@@ -1,0 +1,80 @@
+"""Calls into the compiled CPU kernels, on the best instruction set ("path") that this CPU has."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tensorrt_llm import _C
+
+# DType in cpp/common/number_formats.h.
+DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_AVX2 = ("avx2", "fma3", "f16c")
+_AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
+# Best first, with what each needs of torch.cpu.get_capabilities().
+_PATHS = {
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2_vnni": (*_AVX2, "avx_vnni"),
+    "avx2": _AVX2,
+    "neon": ("neon", "dot"),
+    "portable": (),
+}
+
+
+@cache
+def available_paths() -> tuple[str, ...]:
+    """The paths that this build has and this CPU can run, best first."""
+    cpu = torch.cpu.get_capabilities()
+    return tuple(
+        name for name, needs in _PATHS.items() if name in _C.compiled_paths() and all(map(cpu.get, needs))
+    )
+
+
+def current_path() -> str:
+    """The best path, unless the TLLM_CPU_KERNELS environment variable forces one."""
+    path = os.environ.get("TLLM_CPU_KERNELS") or available_paths()[0]
+    if path not in available_paths():
+        raise ValueError(
+            f"TLLM_CPU_KERNELS is {path!r} but this CPU and build offer: {', '.join(available_paths())}; "
+            "choose one of them or unset it"
+        )
+    return path
+
+
+@cache
+def _torch_library() -> ctypes.CDLL:
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+
+
+@cache
+def _parallel_for() -> int:
+    """The address of the function through which the kernels use torch's threads."""
+    return ctypes.cast(_torch_library().torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+def release_idle_threads() -> None:
+    """Ends the calling thread's OpenMP workers, which start again when next needed.
+
+    GNU OpenMP keeps workers for each thread that has used it. With more of them than cores, all stop spinning
+    between operations and go to sleep, and waking them costs more than a small operation does.
+    """
+    if pause := getattr(_torch_library(), "omp_pause_resource_all", None):
+        omp_pause_soft = 1
+        pause(omp_pause_soft)
+
+
+def launch(kernel: str, fields: Mapping[str, Tensor | float | None]) -> None:
+    """Runs a kernel on the fields of its parameter struct. The caller has checked the tensors."""
+    plain = {name: x.data_ptr() if type(x) not in _SCALARS else x or 0 for name, x in fields.items()}  # type: ignore[union-attr]
+    getattr(_C, kernel)(current_path(), _parallel_for(), torch.get_num_threads(), plain)
+
+
+_SCALARS = {int, float, bool, type(None)}

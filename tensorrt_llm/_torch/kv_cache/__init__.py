@@ -1,0 +1,1 @@
+"""The page pool and the order of bytes in a page."""

@@ -1,0 +1,1 @@
+"""Loads a transformers model, puts our modules in it and calibrates it."""

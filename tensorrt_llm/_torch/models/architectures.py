@@ -1,0 +1,49 @@
+"""Refuses, from its config alone, a model that the engine cannot serve."""
+
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from tensorrt_llm.errors import UnsupportedError
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_OTHER_MODALITIES = ("vision_config", "audio_config", "vq_config", "speech_config", "visual")
+_STATE_SPACE_WORDS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
+
+
+def refusal(config: Any, reason: str) -> UnsupportedError:
+    name = (getattr(config, "architectures", None) or [config.model_type])[0]
+    return UnsupportedError(
+        f"{name} ({config.model_type}) cannot be served: {reason}. "
+        "Use a decoder-only text model with ordinary attention; docs/models.md lists tested families"
+    )
+
+
+def check_architecture(config: Any, trust_remote_code: bool) -> None:
+    if reason := _obstacle(config, trust_remote_code):
+        raise refusal(config, reason)
+
+
+def _obstacle(config: Any, trust_remote_code: bool) -> str | None:
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if known else None
+    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
+    if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
+        return "it is an encoder-decoder model"
+    if any(getattr(config, name, None) is not None for name in _OTHER_MODALITIES):
+        return "it is a multimodal model"
+    if getattr(model_class, "_is_stateful", False) or any(
+        w in kind for kind in other_layers for w in _STATE_SPACE_WORDS
+    ):
+        return "it has state-space or recurrent layers"
+    if getattr(config, "kv_lora_rank", None):
+        return "it uses latent attention"
+    if other_layers:
+        return f"it has layers of type {', '.join(other_layers)}"
+    if getattr(config, "num_kv_shared_layers", 0):
+        return "its layers share keys and values"
+    if getattr(config, "is_decoder", None) is False and hasattr(config, "type_vocab_size"):
+        return "it is an encoder"
+    if not known and not (trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})):
+        return "it is not a causal language model"
+    return None

@@ -1,0 +1,49 @@
+"""One layer's attention over the paged cache."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from tensorrt_llm._torch.attention_backend.interface import AttentionBackend, AttentionMetadata
+from tensorrt_llm.quantization.config import QuantConfig
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionShape:
+    """What a model asks of one layer's attention."""
+
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    softmax_scale: float
+    window: int | None
+    soft_cap: float | None
+    sinks: Tensor | None  # [heads] in float32.
+
+
+class Attention(nn.Module):
+    def __init__(
+        self,
+        layer_idx: int,
+        shape: AttentionShape,
+        backend: type[AttentionBackend],
+        quant_config: QuantConfig,
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.backend = backend(
+            layer_idx,
+            shape.heads,
+            shape.key_dim,
+            shape.kv_heads,
+            quant_config,
+            q_scaling=shape.key_dim**-0.5 / shape.softmax_scale,
+            logit_soft_cap=shape.soft_cap,
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, metadata: AttentionMetadata) -> Tensor:
+        """q, k, v: [tokens, their heads * dim], after RoPE -> [tokens, heads * value dim]."""
+        return self.backend.forward(
+            q, k, v, metadata, attention_window_size=self.shape.window, attention_sinks=self.shape.sinks
+        )

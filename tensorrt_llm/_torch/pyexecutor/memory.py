@@ -1,0 +1,65 @@
+"""How many pages the pool gets."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from tensorrt_llm._torch.kv_cache.pool import PageGeometry
+from tensorrt_llm.config.kv_cache import KvCacheConfig
+
+# Main memory is shared with the user's other programs, so with no limit given the pool takes this much of what is free.
+_MODEST_FRACTION = 0.25
+# A container's limit, its usage and the statistic for what of that is droppable file cache: cgroup v2, then v1.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for folder, limit_file, usage_file, droppable in _CGROUPS:
+        if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
+            stats = folder / "memory.stat"
+            counts = dict(line.split() for line in stats.read_text().splitlines()) if stats.exists() else {}
+            free = min(
+                free, int(limit) - int((folder / usage_file).read_text()) + int(counts.get(droppable, 0))
+            )
+    return max(free, 0)
+
+
+def pool_pages(
+    config: KvCacheConfig, geometry: PageGeometry, max_seq_len: int, max_batch_size: int, device: torch.device
+) -> int:
+    """The smallest of the limits that are set, and no more than the largest batch could fill."""
+    free = free_memory(device)
+    fraction = config.free_gpu_memory_fraction
+    if fraction == 1:
+        raise ValueError(
+            "free_gpu_memory_fraction is 1, which leaves no memory to compute in; use at most 0.95"
+        )
+    fraction = KvCacheConfig().free_gpu_memory_fraction if fraction is None else fraction
+    limits = {f"free_gpu_memory_fraction={fraction}": int(free * (fraction or 0)) // geometry.page_bytes}
+    if config.max_gpu_total_bytes:
+        limits[f"max_gpu_total_bytes={config.max_gpu_total_bytes:,}"] = (
+            config.max_gpu_total_bytes // geometry.page_bytes
+        )
+    if config.max_tokens:
+        limits[f"max_tokens={config.max_tokens:,}"] = geometry.pages_for(config.max_tokens)
+    setting, pages = min(limits.items(), key=lambda limit: limit[1])
+    if pages < geometry.pages_for(1):
+        raise ValueError(
+            f"the KV cache gets {pages * geometry.page_bytes:,} bytes under {setting}, but even the shortest sequence "
+            f"needs {geometry.pages_for(1) * geometry.page_bytes:,}; raise that limit"
+        )
+
+    longest = geometry.pages_for(max_seq_len)
+    fraction_given = (
+        "free_gpu_memory_fraction" in config.model_fields_set and config.free_gpu_memory_fraction is not None
+    )
+    if device.type == "cpu" and len(limits) == 1 and not fraction_given:
+        pages = min(pages, max(longest, int(free * _MODEST_FRACTION) // geometry.page_bytes))
+    return min(pages, longest * max_batch_size)

@@ -1,0 +1,47 @@
+"""What all configs share."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
+
+from tensorrt_llm.errors import UnsupportedError
+
+
+class StrictModel(BaseModel):
+    """Refuses unknown keys, and upstream options that we lack unless they are at their defaults."""
+
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, arbitrary_types_allowed=True, protected_namespaces=()
+    )
+
+    # Upstream's fields that would change behaviour, with what we lack.
+    _unsupported: ClassVar[Mapping[str, str]] = {}
+    # Upstream's fields that only tune speed, in ways that do not apply here.
+    _without_effect: ClassVar[tuple[str, ...]] = ()
+
+    _frozen: bool = PrivateAttr(False)
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> "StrictModel":
+        for name, lacking in self._unsupported.items():
+            value, default = getattr(self, name), type(self).model_fields[name].default
+            if value != default:
+                raise UnsupportedError(
+                    f"{name} is {value!r} but {lacking} is not supported; leave it at {default!r}"
+                )
+        return self
+
+    def options_without_effect(self) -> list[str]:
+        return [name for name in self._without_effect if name in self.model_fields_set]
+
+    def frozen_copy(self, **settled: Any) -> Self:
+        """A copy with these values, which refuses changes: a loaded engine would not see them."""
+        copy = self.model_copy(update=settled)
+        copy._frozen = True
+        return copy
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._frozen and not name.startswith("_"):
+            raise AttributeError(f"{name} cannot change after loading; make a new LLM")
+        super().__setattr__(name, value)

@@ -1,0 +1,94 @@
+"""The arguments of `LLM`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+
+from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
+from tensorrt_llm.config.base import StrictModel
+from tensorrt_llm.config.cuda_graph import CudaGraphConfig
+from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name
+from tensorrt_llm.errors import choose
+from tensorrt_llm.quantization.config import QuantConfig
+from tensorrt_llm.quantization.formats import FORMATS
+
+MODEL_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class LlmArgs(StrictModel):
+    """docs/api.md describes each. On a loaded `LLM`, what was left open holds the value that it came to."""
+
+    model: str
+    tokenizer: Any = None
+    tokenizer_mode: Literal["auto", "slow"] = "auto"
+    skip_tokenizer_init: bool = False
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    load_format: Literal["auto", "dummy"] = "auto"
+    device: str | None = None
+
+    max_batch_size: PositiveInt = 2048
+    max_num_tokens: PositiveInt = 8192
+    max_input_len: PositiveInt | None = None  # Upstream's default of 1024 does not bind its PyTorch backend.
+    max_seq_len: int | None = Field(None, ge=2)
+    enable_chunked_prefill: bool = True
+    attn_backend: str = "TRTLLM"
+    kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig())
+    stream_interval: PositiveInt = 1
+    enable_iter_perf_stats: bool = False
+
+    cuda_graph_config: CudaGraphConfig | None = Field(default_factory=lambda: CudaGraphConfig())
+    disable_overlap_scheduler: bool = False
+    _without_effect: ClassVar[tuple[str, ...]] = ("cuda_graph_config", "disable_overlap_scheduler")
+
+    backend: str = "pytorch"
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    max_beam_width: int = 1
+    torch_compile_config: Any = None
+    cache_transceiver_config: Any = None
+    _unsupported: ClassVar[Mapping[str, str]] = {
+        "backend": "any other backend",
+        "tensor_parallel_size": "tensor parallelism",
+        "pipeline_parallel_size": "pipeline parallelism",
+        "max_beam_width": "beam search",
+        "torch_compile_config": "compiling the model",
+        "cache_transceiver_config": "disaggregated serving",
+    }
+
+    @property
+    def quant_config(self) -> QuantConfig:
+        cache_format = FORMATS.get(self.kv_cache_config.dtype)
+        return QuantConfig(kv_cache_quant_algo=cache_format.quant_algo if cache_format else None)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, model: object) -> object:
+        return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+    @field_validator("device", "load_format", mode="before")
+    @classmethod
+    def _as_lower_case(cls, value: object) -> object:
+        return value if value is None else str(value).lower()
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _check_dtype(cls, dtype: object) -> str:
+        choose("dtype", dtype_name(dtype), MODEL_DTYPES)
+        return dtype_name(dtype)
+
+    @field_validator("attn_backend")
+    @classmethod
+    def _check_backend(cls, name: str) -> str:
+        get_attention_backend(name)
+        return name.upper()
+
+    @field_validator("max_batch_size", "max_num_tokens", "max_beam_width", mode="before")
+    @classmethod
+    def _none_is_the_default(cls, value: object, info: ValidationInfo) -> object:
+        return cls.model_fields[str(info.field_name)].default if value is None else value

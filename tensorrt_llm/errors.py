@@ -1,0 +1,35 @@
+"""The package's exceptions. A bad setting is a ValueError; a request that fails is a RequestError."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class RequestError(RuntimeError):
+    """One request failed. The engine and the other requests go on.
+
+    When `LLM.generate` raises it for a request that had started, `outputs` holds the whole batch's
+    `RequestOutput`s, so that the answers of the others are not lost.
+    """
+
+    outputs: Sequence[Any] = ()
+
+
+class InvalidRequestError(RequestError, ValueError):
+    """A request was refused before it started."""
+
+
+class UnsupportedError(ValueError):
+    """A model or an upstream option that this engine cannot serve."""
+
+
+class CalibrationFileError(ValueError):
+    """A calibration file is missing, damaged or made for a model of another shape."""
+
+
+def choose(what: str, name: str, choices: Mapping[str, T]) -> T:
+    """`choices[name]`, or a ValueError that lists the choices."""
+    if name not in choices:
+        raise ValueError(f"{what} is {name!r} but must be one of: {', '.join(choices)}")
+    return choices[name]

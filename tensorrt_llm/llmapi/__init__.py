@@ -1,0 +1,42 @@
+"""`LLM`, its configs and its outputs."""
+
+from typing import TYPE_CHECKING
+
+from tensorrt_llm._lazy import lazy_exports
+
+__all__ = [
+    "CompletionOutput",
+    "CudaGraphConfig",
+    "KvCacheConfig",
+    "LLM",
+    "QuantAlgo",
+    "QuantConfig",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
+
+if TYPE_CHECKING:
+    from tensorrt_llm.config.cuda_graph import CudaGraphConfig
+    from tensorrt_llm.config.kv_cache import KvCacheConfig
+    from tensorrt_llm.config.sampling_params import SamplingParams
+    from tensorrt_llm.errors import RequestError
+    from tensorrt_llm.llmapi.llm import LLM
+    from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
+    from tensorrt_llm.quantization.config import QuantConfig
+    from tensorrt_llm.quantization.mode import QuantAlgo
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "LLM": "tensorrt_llm.llmapi.llm",
+            "CompletionOutput": "tensorrt_llm.llmapi.outputs",
+            "RequestOutput": "tensorrt_llm.llmapi.outputs",
+            "SamplingParams": "tensorrt_llm.config.sampling_params",
+            "KvCacheConfig": "tensorrt_llm.config.kv_cache",
+            "CudaGraphConfig": "tensorrt_llm.config.cuda_graph",
+            "QuantAlgo": "tensorrt_llm.quantization.mode",
+            "QuantConfig": "tensorrt_llm.quantization.config",
+            "RequestError": "tensorrt_llm.errors",
+        },
+    )

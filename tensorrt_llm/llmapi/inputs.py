@@ -1,0 +1,154 @@
+"""Checks a prompt and its parameters, and turns them into a request. Nothing invalid reaches the engine."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from tensorrt_llm._torch.pyexecutor.engine import Engine
+from tensorrt_llm._torch.pyexecutor.request import Request
+from tensorrt_llm.config.sampling_params import SamplingParams, as_list
+from tensorrt_llm.errors import InvalidRequestError
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+
+def is_batch(inputs: object) -> bool:
+    return isinstance(inputs, list | tuple) and not (inputs and isinstance(inputs[0], Integral))
+
+
+def make_request(
+    engine: Engine, request_id: int, prompt: Prompt, params: SamplingParams | None, streaming: bool
+) -> tuple[str | None, Request]:
+    """Also returns the prompt's text, if it came as text."""
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequestError(
+            f"sampling_params is a {type(params).__name__} but must be a SamplingParams"
+        )
+    # The copy is checked again, and is safe from the caller's later edits.
+    params = params or SamplingParams()
+    params = replace(params, stop_token_ids=_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
+    if streaming and params.best_of != params.n:
+        raise InvalidRequestError(
+            "the best answers are known only at the end, so best_of above n cannot stream"
+        )
+    if engine.tokenizer is None and (params.stop or params.bad):
+        raise InvalidRequestError("stop and bad need a tokenizer; use stop_token_ids and bad_token_ids")
+
+    text, token_ids = _read_prompt(prompt, params, engine)
+    if params.truncate_prompt_tokens:
+        token_ids = token_ids[-params.truncate_prompt_tokens :]
+    max_tokens = _output_limit(len(token_ids), params.max_tokens, engine)
+    return text, Request(
+        request_id,
+        token_ids,
+        params,
+        max_tokens,
+        _end_ids(params, engine),
+        _bad_words(params, engine),
+        streaming,
+    )
+
+
+def _token_ids(what: str, values: Iterable[Any], engine: Engine) -> list[int]:
+    try:
+        token_ids = [operator.index(value) for value in values]
+    except TypeError as error:
+        raise InvalidRequestError(f"{what} must be a list of integers: {error}") from error
+    vocab_size = engine.decoder.vocab_size
+    for token_id in token_ids:
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequestError(
+                f"{what} has token id {token_id} but the model's ids run from 0 to {vocab_size - 1}"
+            )
+    return token_ids
+
+
+def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tuple[str | None, list[int]]:
+    text, token_ids = None, None
+    if isinstance(prompt, Mapping):
+        text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        if prompt.keys() - {"prompt", "prompt_token_ids"} or (
+            token_ids is None and not isinstance(text, str)
+        ):
+            raise InvalidRequestError(
+                f"a prompt dict takes 'prompt' (a string) or 'prompt_token_ids', but this one has {list(prompt)}"
+            )
+    elif isinstance(prompt, str):
+        text = prompt
+    elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
+        token_ids = prompt
+    else:
+        raise InvalidRequestError(
+            f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}"
+        )
+
+    if token_ids is None:
+        token_ids = _encode(text, params.add_special_tokens, engine) if text else []
+    checked = _token_ids("the prompt", token_ids, engine)
+    if not checked:
+        raise InvalidRequestError("the prompt is empty; give at least one token")
+    return text, checked
+
+
+def _encode(text: str, add_special_tokens: bool, engine: Engine) -> list[int]:
+    if engine.tokenizer is None:
+        raise InvalidRequestError(
+            "this LLM has no tokenizer (skip_tokenizer_init); give the prompt as token ids"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"the text is not valid Unicode: {error}") from error
+    token_ids: list[int] = engine.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    return token_ids
+
+
+def _output_limit(prompt_tokens: int, max_tokens: int | None, engine: Engine) -> int:
+    """The model's length cuts an answer short. A pool that is too small refuses it, as it can be made larger."""
+    args, pool = engine.args, engine.pool
+    has = f"prompt has {prompt_tokens:,} tokens"
+    room = engine.decoder.max_seq_len - prompt_tokens
+    if room < 1:
+        raise InvalidRequestError(
+            f"{has} but max_seq_len is {engine.decoder.max_seq_len:,}, which must leave room for one more; "
+            "raise max_seq_len or set truncate_prompt_tokens"
+        )
+    if args.max_input_len and prompt_tokens > args.max_input_len:
+        raise InvalidRequestError(
+            f"{has} but max_input_len is {args.max_input_len:,}; raise it or set truncate_prompt_tokens"
+        )
+    if not args.enable_chunked_prefill and prompt_tokens > args.max_num_tokens:
+        raise InvalidRequestError(
+            f"{has} but max_num_tokens is {args.max_num_tokens:,}; raise it or set enable_chunked_prefill"
+        )
+    capacity = pool.geometry.tokens_in(pool.num_pages)
+    fits = capacity + 1 - prompt_tokens  # The last token is never cached.
+    wanted = min(room, max(fits, 1) if max_tokens is None else max_tokens)
+    if wanted > fits:
+        raise InvalidRequestError(
+            f"{has} and may grow by {wanted:,}, but the KV cache holds {capacity:,}; "
+            "raise the limits in kv_cache_config, or shorten the prompt or max_tokens"
+        )
+    return wanted
+
+
+def _end_ids(params: SamplingParams, engine: Engine) -> frozenset[int]:
+    if params.ignore_eos or params.end_id == -1:
+        return frozenset()
+    if params.end_id is not None:
+        return frozenset(_token_ids("end_id", [params.end_id], engine))
+    end_ids: list[int] = as_list(engine.decoder.model.generation_config.eos_token_id)
+    end_ids += as_list(getattr(engine.tokenizer, "eos_token_id", None))
+    return frozenset(each for each in end_ids if 0 <= each < engine.decoder.vocab_size)
+
+
+def _bad_words(params: SamplingParams, engine: Engine) -> list[list[int]]:
+    words = [[token_id] for token_id in _token_ids("bad_token_ids", params.bad_token_ids or (), engine)]
+    for word in as_list(params.bad):
+        # Inside a text, most tokenizers join a word to the space before it.
+        words += [
+            _token_ids("bad", _encode(form, False, engine), engine) for form in {word, " " + word.lstrip(" ")}
+        ]
+    return [word for word in words if word]

@@ -1,0 +1,167 @@
+"""`LLM`: load a model, and generate from it."""
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import AsyncIterator, Sequence
+from os import PathLike
+from typing import Any, Self
+
+import torch
+from tqdm import tqdm
+
+from tensorrt_llm._torch.pyexecutor.engine import Engine, load_engine
+from tensorrt_llm._torch.pyexecutor.request import Request
+from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.config.sampling_params import SamplingParams
+from tensorrt_llm.errors import InvalidRequestError, RequestError, UnsupportedError
+from tensorrt_llm.llmapi.inputs import Prompt, is_batch, make_request
+from tensorrt_llm.llmapi.outputs import RequestOutput
+from tensorrt_llm.logger import logger
+
+_SECONDS_BEFORE_PROGRESS_BAR = 1.0
+
+
+class LLM:
+    """A model with its KV cache. docs/api.md lists the further keywords. Any thread may call its methods."""
+
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        tokenizer: Any = None,
+        tokenizer_mode: str = "auto",
+        skip_tokenizer_init: bool = False,
+        trust_remote_code: bool = False,
+        tensor_parallel_size: int = 1,
+        dtype: str | torch.dtype = "auto",
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if unknown := sorted(kwargs.keys() - LlmArgs.model_fields.keys()):
+            raise ValueError(
+                f"LLM takes no argument {', '.join(unknown)}; it takes: {', '.join(LlmArgs.model_fields)}"
+            )
+        named = {
+            "model": model,
+            "tokenizer": tokenizer,
+            "tokenizer_mode": tokenizer_mode,
+            "skip_tokenizer_init": skip_tokenizer_init,
+            "trust_remote_code": trust_remote_code,
+            "tensor_parallel_size": tensor_parallel_size,
+            "dtype": dtype,
+            "revision": revision,
+            "tokenizer_revision": tokenizer_revision,
+        }
+        engine = load_engine(LlmArgs.model_validate(named | kwargs))
+        self.args = engine.args
+        self.tokenizer = engine.tokenizer
+        self._engine: Engine | None = engine
+        self._request_ids = itertools.count(1)
+
+    def generate(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        **unsupported: Any,
+    ) -> Any:
+        """A RequestOutput for one prompt, and a list of them for a list.
+
+        If any prompt is invalid, none starts. If one fails later, the others finish, and the RequestError
+        carries all the outputs.
+        """
+        prompts: Any = inputs if is_batch(inputs) else [inputs]
+        params: Any = (
+            sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
+        )
+        if len(params) != len(prompts):
+            raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+        outputs = self._submit(prompts, params, False, unsupported)
+        errors = []
+        try:
+            quiet = not use_tqdm or len(outputs) < 2
+            for output in tqdm(
+                outputs, "Processed requests", disable=quiet, delay=_SECONDS_BEFORE_PROGRESS_BAR
+            ):
+                try:
+                    output.result()
+                except RequestError as error:
+                    errors.append(error)
+        except BaseException:  # Such as Ctrl-C: nobody is left to read the answers.
+            for output in outputs:
+                output.abort()
+            raise
+        if errors:
+            errors[0].outputs = outputs
+            raise errors[0]
+        return outputs if is_batch(inputs) else outputs[0]
+
+    def generate_async(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        **unsupported: Any,
+    ) -> RequestOutput:
+        """Starts one request and returns at once. With `streaming`, iterating gives it token by token."""
+        return self._submit([inputs], [sampling_params], streaming, unsupported)[0]
+
+    def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
+        """One dict for each step since the last call, up to the latest 1,000."""
+        if not self.args.enable_iter_perf_stats:
+            logger.warning("There are no statistics, because enable_iter_perf_stats is off")
+            return []
+        return self._running().executor.take_stats(timeout)
+
+    async def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[dict[str, Any]]:
+        """Yields each step's dict until the engine is idle, or silent for `timeout` seconds."""
+        while stats := await asyncio.to_thread(self.get_stats, timeout):
+            for each in stats:
+                yield each
+
+    def shutdown(self) -> None:
+        """Cancels all requests, and frees the model and the cache."""
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            engine.executor.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _running(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("this LLM has been shut down; make a new one")
+        return self._engine
+
+    def _submit(
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams | None],
+        streaming: bool,
+        unsupported: dict[str, Any],
+    ) -> list[RequestOutput]:
+        if given := [name for name, value in unsupported.items() if value is not None]:
+            raise UnsupportedError(f"{', '.join(given)} is not supported when generating; leave it out")
+        engine = self._running()
+        requests = []
+        for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+            try:
+                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming))
+            except InvalidRequestError as error:
+                if len(prompts) > 1:
+                    error.args = (f"prompt {index} of the batch: {error}",)
+                raise
+        # An output must not keep the model in memory. While its request runs, the engine's thread does.
+        executor = weakref.ref(engine.executor)
+
+        def cancel(request: Request) -> None:
+            if alive := executor():
+                alive.cancel(request)
+
+        outputs = [RequestOutput(text, request, cancel) for text, request in requests]
+        engine.executor.submit(request for _, request in requests)
+        return outputs

@@ -1,0 +1,97 @@
+"""Calibration files. docs/calibration.md describes the format."""
+
+import hashlib
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from tensorrt_llm.errors import CalibrationFileError
+from tensorrt_llm.quantization.recipes import Transform
+
+FORMAT = "trtllm-nvfp4-kv-calibration"
+FORMAT_VERSION = "1"
+_SIDES = ("key", "value")
+_PARTS = ("basis", "mean", "feedback")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    layers: list[tuple[Transform, Transform]]  # For the keys and for the values.
+    weights: str  # A fingerprint of the weights that it was made from.
+
+
+def digest(tensors: Mapping[str, Tensor]) -> str:
+    """SHA-256 over the tensors' names, shapes and bytes, in order of name."""
+    sha = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        sha.update(f"{name}{list(tensor.shape)}".encode())
+        raw = bytearray(tensor.nbytes)
+        torch.frombuffer(raw, dtype=tensor.dtype).copy_(tensor.flatten())
+        sha.update(raw)
+    return sha.hexdigest()
+
+
+def save_calibration(calibration: Calibration, path: Path) -> None:
+    """Writes the file whole or not at all."""
+    tensors = {
+        f"layers.{index}.{side}.{part}": getattr(transform, part)
+        for index, layer in enumerate(calibration.layers)
+        for side, transform in zip(_SIDES, layer, strict=True)
+        for part in _PARTS
+    }
+    metadata = {
+        "format": FORMAT,
+        "version": FORMAT_VERSION,
+        "weights": calibration.weights,
+        "sha256": digest(tensors),
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_bytes(save(tensors, metadata))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_calibration(path: Path) -> Calibration:
+    def refuse(
+        cause: str, remedy: str = "leave out calibration_file to calibrate afresh"
+    ) -> CalibrationFileError:
+        return CalibrationFileError(f"the calibration file {path} {cause}; {remedy}")
+
+    if not path.is_file():
+        raise refuse("does not exist or is not a file")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise refuse("is a safetensors file of another kind")
+            if metadata.get("version") != FORMAT_VERSION:
+                raise refuse(
+                    f"has version {metadata.get('version')}, not {FORMAT_VERSION}", "upgrade this package"
+                )
+            # Copies, since these would otherwise change with the file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+    except (SafetensorError, OSError) as error:
+        raise refuse(f"cannot be read ({error})") from error
+
+    layers = range(len(tensors) // (len(_SIDES) * len(_PARTS)))
+    names = {f"layers.{index}.{side}.{part}" for index in layers for side in _SIDES for part in _PARTS}
+    if tensors.keys() != names or not all(x.numel() for x in tensors.values()):
+        raise refuse("is damaged: it lacks some tensors")
+    if digest(tensors) != metadata.get("sha256"):
+        raise refuse("is damaged: its checksum does not match")
+
+    def transform(index: int, side: str) -> Transform:
+        return Transform(*(tensors[f"layers.{index}.{side}.{part}"] for part in _PARTS))
+
+    return Calibration(
+        [(transform(i, "key"), transform(i, "value")) for i in layers], metadata.get("weights", "")
+    )

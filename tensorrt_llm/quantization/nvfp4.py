@@ -1,0 +1,90 @@
+"""NVFP4 in plain torch: 16 E2M1 codes to one E4M3 scale. The kernels compute the same."""
+
+import torch
+from torch import Tensor
+
+BLOCK = 16
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E4M3_SMALLEST = 2.0**-9
+_E4M3_MAX_CODE = 0x7E
+_SEARCHED_CODES = (-2, 6)
+
+
+def to_e4m3(x: Tensor) -> Tensor:
+    """The uint8 codes of x, saturating."""
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def from_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def to_e2m1(x: Tensor) -> Tensor:
+    """One uint8 code for each value: nearest, ties to even, saturating. Bit 3 is the sign."""
+    magnitude = x.abs()
+    # The grid's step is 0.5 up to 2, then 1 up to 4, then 2.
+    code = torch.where(
+        magnitude < 2,
+        (magnitude * 2).round(),
+        torch.where(magnitude < 4, magnitude.round() + 2, (magnitude / 2).round() + 4),
+    )
+    return code.nan_to_num(7).clamp(max=7).to(torch.uint8) | ((x < 0).to(torch.uint8) << 3)
+
+
+def from_e2m1(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.long()]
+
+
+def join_nibbles(low: Tensor, high: Tensor) -> Tensor:
+    return low | (high << 4)
+
+
+def split_nibbles(packed: Tensor, dim: int = -1) -> Tensor:
+    """Stacks the low and the high nibbles along a new dimension."""
+    return torch.stack([packed & 15, packed >> 4], dim)
+
+
+def _choose_scale(block: Tensor, global_scale: Tensor, search: bool) -> Tensor:
+    """block: [..., 16] -> E4M3 codes [..., 1]."""
+    amax = block.abs().amax(-1, keepdim=True)
+    wanted = amax / (E2M1_MAX * global_scale)
+    # As in ModelOpt, a scale is never 0, and a block of zeros has scale 1.
+    nearest = to_e4m3(torch.where(wanted == 0, 1.0, wanted).clamp(min=_E4M3_SMALLEST))
+    if not search:
+        return nearest
+    offsets = torch.arange(_SEARCHED_CODES[0], _SEARCHED_CODES[1] + 1, device=block.device)
+    candidates = (nearest + offsets).clamp(1, _E4M3_MAX_CODE).to(torch.uint8)
+    steps = (from_e4m3(candidates) * global_scale)[..., None]
+    errors = block[..., None, :] - from_e2m1(to_e2m1(block[..., None, :] / steps)) * steps
+    best = candidates.gather(-1, errors.square().sum(-1).argmin(-1, keepdim=True))
+    return torch.where(amax == 0, 1, best)
+
+
+def quantize(
+    x: Tensor, global_scale: float = 1.0, search: bool = False, feedback: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """x: [..., tokens, dim] -> codes [..., tokens, dim / 2], even channels in the low nibbles, and scales.
+
+    `search` picks each scale by squared error. `feedback` [..., dim, dim] moves each block's error into the
+    later channels.
+    """
+    x = x.to(torch.float32, copy=True)
+    factor = torch.tensor(global_scale, dtype=torch.float32, device=x.device)
+    codes, scales = [], []
+    for start in range(0, x.shape[-1], BLOCK):
+        block, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
+        scales.append(_choose_scale(x[..., block], factor, search))
+        step = from_e4m3(scales[-1]) * factor
+        codes.append(to_e2m1(x[..., block] / step))
+        if feedback is not None:
+            x[..., later] -= (x[..., block] - from_e2m1(codes[-1]) * step) @ feedback[..., block, later]
+    joined = torch.cat(codes, -1)
+    return join_nibbles(joined[..., 0::2], joined[..., 1::2]), torch.cat(scales, -1)
+
+
+def dequantize(codes: Tensor, scales: Tensor, global_scale: float = 1.0) -> Tensor:
+    blocks = from_e2m1(split_nibbles(codes).flatten(-2)).unflatten(-1, (-1, BLOCK))
+    return (blocks * (from_e4m3(scales) * global_scale)[..., None]).flatten(-2)
