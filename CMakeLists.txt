@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.26)
 project(trtllm_nvfp4_kv LANGUAGES CXX)
 
 option(TLLM_KERNEL_HOST "Build the tests' kernel host in place of the Python module" OFF)
+option(TLLM_EMULATE_X86 "For tests: run the AVX-512 and VNNI paths on AVX2, through SIMDe" OFF)
+set(TLLM_PATHS ".*" CACHE STRING "A regular expression for the kernel paths to build")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -68,7 +68,7 @@ TLLM_INLINE float to_float(E4m3 x) {
   return to_float(Fp16{half}) * kE4m3ShiftFactor;
 }
 
-// Float16 and E4M3 saturate, so that a large finite value never turns into infinity or NaN.
+// E4M3 has no infinity, and saturates.
 template <class T>
 T from_float(float x);
 
@@ -86,7 +86,7 @@ TLLM_INLINE Bf16 from_float<Bf16>(float x) {
 template <>
 TLLM_INLINE Fp16 from_float<Fp16>(float x) {
   const uint32_t sign = (bit_cast<uint32_t>(x) >> 16) & 0x8000u;
-  return {static_cast<uint16_t>(x != x ? 0x7E00u : sign | encode_magnitude<10, 15>(x, kFp16Max))};
+  return {static_cast<uint16_t>(x != x ? 0x7E00u : sign | encode_magnitude<10, 15>(x, 0x1p16f))};
 }
 
 template <>

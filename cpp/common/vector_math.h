@@ -74,7 +74,14 @@ TLLM_INLINE void narrow(const float* from, int64_t count, T* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(from[i]);
 }
 
-// The same for elements [offset, offset + count) of a tensor whose type is known only at run time.
+// For the cache, where a large finite value must not become infinity.
+template <class T>
+TLLM_INLINE void narrow_saturating(const float* from, int64_t count, T* to) {
+  constexpr float kLimit = std::is_same_v<T, Fp16> ? kFp16Max : kInfinity;
+  for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(lesser(greater(from[i], -kLimit), kLimit));
+}
+
+// `widen` and `narrow` for elements [offset, offset + count) of a tensor whose type is known only at run time.
 inline void widen(DType dtype, const void* from, int64_t offset, int64_t count, float* to) {
   with_dtype(dtype, [&](auto type) { widen(static_cast<const decltype(type)*>(from) + offset, count, to); });
 }

@@ -13,6 +13,9 @@ target_link_libraries(tllm_kernels PUBLIC tllm_options)
 # Compiles path.cpp for one instruction set, if the compiler and target allow it.
 # tensorrt_llm/_torch/kernels/native.py says which CPUs can run each.
 function(add_kernel_path name layer vnni gnu_flags msvc_flags)
+  if(NOT name MATCHES "^(${TLLM_PATHS})$")
+    return()
+  endif()
   if(MSVC)
     set(flags ${msvc_flags})
   else()
@@ -47,6 +50,10 @@ endfunction()
 
 set(avx2 "-mavx2 -mfma -mf16c")
 set(avx512 "${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC 12's own AVX-512 headers set these off.
+  string(APPEND avx512 " -Wno-uninitialized -Wno-maybe-uninitialized")
+endif()
 add_kernel_path(portable portable 0 "" "")
 add_kernel_path(avx2 avx2 0 "${avx2}" /arch:AVX2)
 add_kernel_path(avx2_vnni avx2 1 "${avx2} -mavxvnni" /arch:AVX2)

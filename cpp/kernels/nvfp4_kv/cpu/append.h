@@ -26,7 +26,7 @@ inline void append(const AttentionCall& call, const AppendTask& task) {
     change_basis(rows, count, side.basis, head, dim);
     const Quantizer how{dim, static_cast<float>(side.scale), p.search_scales != 0, of_head(side.feedback, head, dim * dim)};
     for (int i = 0; i < count; ++i) {
-      if (call.staged) narrow(rows + i * dim, dim, call.staged + (first_token + i) * call.exact_row + exact_at);
+      if (call.staged) narrow_saturating(rows + i * dim, dim, call.staged + (first_token + i) * call.exact_row + exact_at);
       write(rows + i * dim, how, tile, (task.positions.begin + i) % kTileTokens);
     }
   };

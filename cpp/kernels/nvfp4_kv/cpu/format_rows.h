@@ -24,7 +24,7 @@ struct RowFormat {
       }
       for (int d = 0; d < how.dim; d += kLanes) store(x + d, load(x + d) / splat(scale));
     }
-    narrow(x, how.dim, row(tile, token, how.dim));
+    narrow_saturating(x, how.dim, row(tile, token, how.dim));
   }
   static void write_value(float* x, const Quantizer& how, uint8_t* tile, int token) { write_key(x, how, tile, token); }
 

@@ -1,0 +1,138 @@
+"""The attention kernels beside torch, and beside merely reading a BF16 cache.
+
+python -m benchmarks.attention [decode | prefill]
+"""
+
+import argparse
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from benchmarks.timing import alternate, fastest, milliseconds, print_header, print_row, ratio
+from tensorrt_llm._torch.kernels.attention import AttentionOptions, append, paged_attention
+from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
+from tensorrt_llm.quantization.calibration import fit_transform, second_moment
+from tensorrt_llm.quantization.formats import FORMATS
+from tensorrt_llm.quantization.recipes import RECIPES
+from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
+
+# A small case gets as many layers as make its BF16 cache this large, so that none is read from a CPU cache.
+_COLD_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int = 8
+    kv_heads: int = 8
+    group: int = 4
+    dim: int = 128
+    tokens: int = 16384
+    logit_std: float = 1.0
+    chunk: int = 1
+
+    def activations(self, heads: int, tokens: int) -> torch.Tensor:
+        return torch.randn(tokens, heads * self.dim).bfloat16()
+
+
+DECODE_CASES = {
+    "reference": Case(),
+    "peaked logits": Case(logit_std=6),
+    "batch 1": Case(batch=1),
+    "head size 64": Case(dim=64),
+    "group 1": Case(group=1),
+    "group 8": Case(group=8),
+    "1,024 tokens": Case(tokens=1024),
+}
+PREFILL_CASES = {
+    "512 after 15,872": Case(batch=1, chunk=512),
+    "512 after 3,584": Case(batch=1, tokens=4096, chunk=512),
+    "the same, head size 64, group 3": Case(batch=1, kv_heads=3, group=3, dim=64, tokens=4096, chunk=512),
+    "2,048 after 0": Case(batch=1, tokens=2048, chunk=2048),
+}
+
+
+class FilledCache:
+    """A pool in the format's default recipe, with the sequences' pages interleaved as decoding leaves them."""
+
+    def __init__(self, case: Case, dtype: str, layers: int) -> None:
+        side, cache_format = SideSpec(case.dim), FORMATS[dtype]
+        spec = LayerSpec(cache_format, RECIPES[cache_format.default_recipe], case.kv_heads, side, side)
+        if spec.recipe.calibrated:
+            samples = torch.randn(4, case.kv_heads, 2048, case.dim)
+            spec = spec.with_transforms(*(fit_transform(samples[i], second_moment(samples[i + 1])) for i in (0, 2)))
+        self.pool = PagePool([spec] * layers, case.batch * PageGeometry.of([spec]).pages_for(case.tokens))
+        ids, past = list(range(case.batch)), case.tokens - case.chunk
+        for tokens in range(spec.tokens_per_block, case.tokens + 1, spec.tokens_per_block):
+            for each in ids:
+                self.pool.reserve(each, tokens)
+        k, v = (case.activations(case.kv_heads, past) for _ in range(2))
+        for each in ids:
+            append(k, v, self.pool.layers[0], self.pool.tables([each], [0], [past]))
+        for layer in self.pool.layers[1:]:
+            layer.pages.copy_(self.pool.layers[0].pages)
+
+        self.tables = self.pool.tables(ids, [past] * case.batch, [case.chunk] * case.batch)
+        self.q = case.activations(case.kv_heads * case.group, case.batch * case.chunk) * case.logit_std
+        self.k, self.v = (case.activations(case.kv_heads, case.batch * case.chunk) for _ in range(2))
+        self.options = AttentionOptions(case.dim**-0.5)
+
+    def step(self) -> None:
+        """Appends the new tokens and attends, as a model's step does."""
+        for layer in self.pool.layers:
+            paged_attention(self.q, self.k, self.v, layer, self.tables, self.options)
+
+
+def decode(name: str, case: Case, rounds: int) -> None:
+    shape = (2, case.batch, case.kv_heads, case.tokens, case.dim)
+    layers = max(1, _COLD_BYTES // (2 * torch.Size(shape).numel()))
+    caches = {dtype: FilledCache(case, dtype, layers) for dtype in ("nvfp4", "fp8", "bfloat16")}
+    raw = caches["bfloat16"].pool.memory.flatten()
+    dense = torch.randn(shape[2:]).bfloat16().expand(layers, *shape).contiguous()
+    # The group's heads go in as the query length, which is ten times faster than enable_gqa.
+    q = (torch.randn(case.batch, case.kv_heads, case.group, case.dim) * case.logit_std).bfloat16()
+    seconds = alternate(
+        {
+            **{dtype: cache.step for dtype, cache in caches.items()},
+            "torch": lambda: [sdpa(q, k, v) for k, v in dense],
+            "read by sum": raw.view(torch.int64).sum,
+            "read by dot": lambda: torch.dot(*dense.view(torch.float32).view(2, -1)),
+            "read by maximum": raw.view(torch.int32).max,
+        },
+        rounds,
+    )
+    floor, ours = fastest(seconds, "read"), seconds["nvfp4"]
+    peers = floor, seconds["torch"], seconds["bfloat16"], seconds["fp8"]
+    print_row(name, milliseconds(ours, layers), milliseconds(floor, layers), *(ratio(peer, ours) for peer in peers))
+
+
+def prefill(name: str, case: Case, rounds: int) -> None:
+    contenders = {dtype: FilledCache(case, dtype, 1).step for dtype in ("nvfp4", "bfloat16")}
+    for dtype in (torch.float32, torch.bfloat16):
+        k, v = torch.randn(2, 1, case.kv_heads, case.tokens, case.dim).to(dtype)
+        q = torch.randn(1, case.kv_heads * case.group, case.chunk, case.dim).to(dtype)
+        # After a prefix torch gets no mask at all, which is its fastest case and slightly more keys.
+        contenders[f"torch {dtype}"] = lambda q=q, k=k, v=v: sdpa(q, k, v, is_causal=case.chunk == case.tokens, enable_gqa=True)
+    seconds = alternate(contenders, rounds)
+    ours = seconds["nvfp4"]
+    print_row(name, milliseconds(ours), ratio(ours, fastest(seconds, "torch")), ratio(ours, seconds["bfloat16"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernel", nargs="?", choices=["decode", "prefill"])
+    parser.add_argument("--rounds", type=int, default=21)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    if args.kernel != "prefill":
+        print_header("Decode", "NVFP4, ms", "Floor, ms", "Speed over the floor", "Over torch", "Over our BF16", "Over our FP8")
+        for name, case in DECODE_CASES.items():
+            decode(name, case, args.rounds)
+    if args.kernel != "decode":
+        print_header("Prefill", "NVFP4, ms", "Time over torch's", "Over our BF16's")
+        for name, case in PREFILL_CASES.items():
+            prefill(name, case, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Alternated timing, and the way that results are printed."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from tensorrt_llm._torch.kernels.native import current_path
+
+
+def alternate(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Seconds for each contender in each round, after one round of warming up."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, run in contenders.items():
+            started = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def fastest(seconds: Mapping[str, list[float]], prefix: str) -> list[float]:
+    """The times of the best of several ways to do one job."""
+    return min((times for name, times in seconds.items() if name.startswith(prefix)), key=statistics.median)
+
+
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    """The median of the rounds' ratios, and their quartiles."""
+    low, middle, high = statistics.quantiles([a / b for a, b in zip(numerators, denominators, strict=True)], n=4, method="inclusive")
+    return f"{middle:.2f}x ({low:.2f}–{high:.2f})"
+
+
+def milliseconds(seconds: Sequence[float], per: int = 1) -> str:
+    return f"{statistics.median(seconds) * 1e3 / per:.3g}" if statistics.median(seconds) < per else f"{statistics.median(seconds) * 1e3 / per:,.0f}"
+
+
+def print_header(*columns: str) -> None:
+    cpu = torch.cpu.get_capabilities().get("cpu_name")
+    print(f"\n{cpu}, {torch.get_num_threads()} threads, {current_path()} kernels, torch {torch.__version__}\n")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,54 @@
+// Lets the AVX-512 and VNNI layers run on an AVX2 CPU. SIMDe supplies the intrinsics; the few that its 0.7
+// releases lack are made here of two halves.
+#pragma once
+
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+#define __m512 simde__m512
+#define __m512i simde__m512i
+
+namespace emulated {
+
+template <class Half, class Whole>
+Half half(const Whole& whole, int index) {
+  Half out;
+  __builtin_memcpy(&out, reinterpret_cast<const char*>(&whole) + index * sizeof out, sizeof out);
+  return out;
+}
+
+template <class Result, class Half, class Whole, class Function>
+Result by_halves(const Whole& whole, Function f) {
+  const decltype(f(Half{})) halves[2] = {f(half<Half>(whole, 0)), f(half<Half>(whole, 1))};
+  return half<Result>(halves, 0);
+}
+
+template <class Function>
+float reduce(const __m512& x, Function f) {
+  float result = half<float>(x, 0);
+  for (int i = 1; i < 16; ++i) result = f(result, half<float>(x, i));
+  return result;
+}
+
+}  // namespace emulated
+
+#define TLLM_BY_HALVES(Result, Half, f, x) emulated::by_halves<Result, Half>(x, [](Half h) { return f(h); })
+
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtps_epi32
+#undef _mm512_cvtepi32_ps
+#undef _mm512_extractf32x8_ps
+#undef _mm512_reduce_add_ps
+#undef _mm512_reduce_max_ps
+#undef _mm256_dpbusd_avx_epi32
+#define _mm512_cvtph_ps(x) TLLM_BY_HALVES(__m512, __m128i, _mm256_cvtph_ps, x)
+#define _mm512_cvtepu16_epi32(x) TLLM_BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
+#define _mm512_cvtps_epi32(x) TLLM_BY_HALVES(__m512i, __m256, _mm256_cvtps_epi32, x)
+#define _mm512_cvtepi32_ps(x) TLLM_BY_HALVES(__m512, __m256i, _mm256_cvtepi32_ps, x)
+#define _mm512_extractf32x8_ps(x, index) emulated::half<__m256>(x, index)
+#define _mm512_reduce_add_ps(x) emulated::reduce(x, [](float l, float r) { return l + r; })
+#define _mm512_reduce_max_ps(x) emulated::reduce(x, [](float l, float r) { return l > r ? l : r; })
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from tensorrt_llm._torch.kernels import native
+from tests.support.kernel_host import BUILDS, KernelHost
+
+_TARGETS = {path: (None, path) for path in native.available_paths()}
+_TARGETS |= {f"{path}@{build.name}": (build, path) for build in BUILDS for path in build.paths}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TLLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def _use_target(name, monkeypatch):
+    build, path = _TARGETS[name]
+    if build is None:
+        monkeypatch.setenv("TLLM_CPU_KERNELS", path)
+        yield "TRTLLM"
+    else:
+        host = KernelHost(build, path)
+        monkeypatch.setattr(native, "launch", host.launch)
+        yield "TRTLLM"
+        host.close()
+
+
+@pytest.fixture(params=_TARGETS)
+def kernels(request, monkeypatch):
+    """Runs the test on every kernel path: natively, under sanitizers, and emulated."""
+    yield from _use_target(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*_TARGETS, "vanilla"])
+def backend(request, monkeypatch):
+    """The same, and then on the VANILLA backend. It gives the backend's name."""
+    if request.param == "vanilla":
+        yield "VANILLA"
+    else:
+        yield from _use_target(request.param, monkeypatch)

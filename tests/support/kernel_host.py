@@ -1,0 +1,124 @@
+"""Builds cpp/tests/kernel_host.cpp in ways that Python cannot load, and sends it the kernel calls."""
+
+import ctypes
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from tensorrt_llm._torch.kernels import native
+
+ROOT = Path(__file__).parents[2]
+ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
+SANITIZE = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    paths: tuple[str, ...]
+    cmake: tuple[str, ...]
+    tools: tuple[str, ...] = ()  # Programs, or headers in angle brackets.
+    runner: tuple[str, ...] = ()
+
+
+BUILDS = [
+    Build(
+        "sanitized",
+        native.available_paths()[:1],
+        (f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"),
+    )
+]
+if ON_X86_LINUX:
+    BUILDS.append(
+        Build(
+            "qemu",
+            ("neon",),
+            (
+                "-DCMAKE_SYSTEM_NAME=Linux",
+                "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+                "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+                "-DCMAKE_EXE_LINKER_FLAGS=-static",
+            ),
+            tools=("aarch64-linux-gnu-g++", "qemu-aarch64"),
+            runner=("qemu-aarch64", "-cpu", "neoverse-n1"),
+        )
+    )
+if ON_X86_LINUX and "avx2" in native.available_paths():
+    BUILDS.append(
+        Build(
+            "simde",
+            tuple(p for p in ("avx512_vnni", "avx512", "avx2_vnni") if p not in native.available_paths()),
+            ("-DTLLM_EMULATE_X86=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"),
+            tools=("<simde/x86/avx512.h>",),
+        )
+    )
+
+
+def _is_installed(tool):
+    if not tool.startswith("<"):
+        return shutil.which(tool) is not None
+    compiler = [os.environ.get("CXX", "c++"), "-E", "-x", "c++", "-"]
+    return subprocess.run(compiler, input=f"#include {tool}", text=True, capture_output=True).returncode == 0
+
+
+def _run(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PATH": path})
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+
+
+@cache
+def executable(build):
+    if missing := [tool for tool in build.tools if not _is_installed(tool)]:
+        # CI installs the tools, so there a missing one must not pass as a skip.
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}; see docs/development.md")
+    folder = ROOT / "build" / f"host-{build.name}"
+    paths = f"-DTLLM_PATHS={'|'.join(build.paths)}"
+    _run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DTLLM_KERNEL_HOST=ON", paths, *build.cmake)
+    _run("cmake", "--build", folder)
+    return folder / "kernel_host"
+
+
+def _extent(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
+class KernelHost:
+    """`launch` stands in for `native.launch`."""
+
+    def __init__(self, build, path):
+        self.path = path
+        command = [*build.runner, executable(build)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def launch(self, kernel, fields):
+        message = [f"{kernel} {self.path} {torch.get_num_threads()} {len(fields)}\n".encode()]
+        outputs = []
+        for name, value in fields.items():
+            if not isinstance(value, torch.Tensor):
+                message.append(f"{name} number {float(value or 0)!r}\n".encode())
+                continue
+            kind = "out" if name in ("out", "pages") else "in"
+            message += [f"{name} {kind} {_extent(value)}\n".encode(), ctypes.string_at(value.data_ptr(), _extent(value))]
+            outputs += [value] if kind == "out" else []
+        self.process.stdin.write(b"".join(message))
+        self.process.stdin.flush()
+        reply = self.process.stdout.readline().decode().strip()
+        assert reply, f"the kernel host died with status {self.process.wait()}; its report is on stderr"
+        if reply != "ok":
+            raise ValueError(reply)
+        for tensor in outputs:
+            ctypes.memmove(tensor.data_ptr(), self.process.stdout.read(_extent(tensor)), _extent(tensor))
+
+    def close(self):
+        self.process.communicate()
+        assert self.process.returncode == 0, "the kernel host failed; its report is on stderr"

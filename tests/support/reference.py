@@ -1,0 +1,80 @@
+"""Float64 attention on the bytes in a pool. It follows docs/kernels.md and shares no code with the package."""
+
+import numpy as np
+import torch
+
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_code = np.arange(128)
+_positive = np.where(_code < 8, _code / 8 * 2.0**-6, (1 + _code % 8 / 8) * 2.0 ** (_code // 8 - 7))
+E4M3 = np.concatenate([_positive, -_positive])
+
+
+def relative_rms(actual, expected):
+    actual, expected = (torch.as_tensor(x).double() for x in (actual, expected))
+    return float((actual - expected).norm() / expected.norm())
+
+
+def _decode_tiles(tiles, name, dim, is_key):
+    """[..., tile bytes] -> [..., 16 tokens, dim]"""
+    token, channel = np.arange(16)[:, None], np.arange(dim)
+    if name == "nvfp4":
+        word, inner = (token, channel % 16) if is_key else (channel % 16, token)
+        byte = tiles[..., channel // 16 * 128 + inner // 8 * 64 + word * 4 + inner % 4]
+        return E2M1[(byte >> (inner & 4)) & 15] * E4M3[tiles[..., 8 * dim + channel // 16 * 16 + token]]
+    if name.startswith("fp8"):
+        scales = tiles[..., 16 * dim :].copy().view(np.float32)[..., None] if name == "fp8_dynamic" else 1
+        return E4M3[tiles[..., token * dim + channel]] * scales
+    values = torch.from_numpy(tiles.copy()).view(getattr(torch, name)).double().numpy()
+    return values[..., token * dim + channel]
+
+
+def read_pages(spec, pages, length):
+    """pages: one sequence's, in order -> its stored keys and values [kv_heads, length, padded dim]."""
+    name, sides, start = spec.format.name, [], 0
+    for side, is_key in ((spec.key, True), (spec.value, False)):
+        dim = -(-side.dim // 16) * 16
+        tile = {"float32": 64 * dim, "fp8": 16 * dim, "fp8_dynamic": 16 * dim + 64, "nvfp4": 9 * dim}.get(name, 32 * dim)
+        size = spec.kv_heads * spec.tokens_per_block // 16 * tile
+        tiles = pages.numpy()[:, start : start + size].reshape(len(pages), spec.kv_heads, -1, tile)
+        with np.errstate(invalid="ignore"):  # Slots past the end hold anything.
+            values = _decode_tiles(tiles.swapaxes(0, 1), name, dim, is_key).reshape(spec.kv_heads, -1, dim)
+        sides.append(torch.from_numpy(values[:, :length] * (1 if name == "fp8_dynamic" else side.scale)))
+        start += size
+    return sides
+
+
+def to_stored(x, side):
+    """[kv_heads, tokens, dim] -> centred, in the stored basis."""
+    x = torch.nn.functional.pad(x.double(), (0, -side.dim % 16))
+    if side.transform is None:
+        return x
+    mean = 0 if side.transform.mean is None else side.transform.mean.double()[:, None]
+    return (x - mean) @ side.transform.basis.double()
+
+
+def from_stored(x, side):
+    if side.transform is not None:
+        mean = 0 if side.transform.mean is None else side.transform.mean.double()[:, None]
+        x = x @ side.transform.basis.double().inverse() + mean
+    return x[..., : side.dim]
+
+
+def attention(q, packed, exact, scale, window=None, soft_cap=None, sinks=None, causal=True, held=(4, 0)):
+    """q: [heads, queries, dim], of a sequence's last tokens -> [queries, heads * value dim].
+
+    packed, exact: (keys, values), each [kv_heads, tokens, dim]; exact is None without a ring.
+    held: the ring has the first held[0] tokens, and those from position held[1] on.
+    """
+    length = packed[0].shape[1]
+    i, j = torch.arange(length - q.shape[1], length)[:, None], torch.arange(length)
+    visible = ((j <= i) | (not causal)) & (i - j < (window or length))
+    from_ring = ((j < held[0]) | ((i - j < 32) & (j >= held[1]))) & (exact is not None)
+    keys, values = (torch.cat(pair, 1).double() for pair in zip(packed, exact or packed, strict=True))
+    q = q.double().unflatten(0, (len(keys), -1))
+    logits = q @ keys[:, None].mT * scale
+    if soft_cap:
+        logits = soft_cap * torch.tanh(logits / soft_cap)
+    logits = logits.masked_fill(~torch.cat([visible & ~from_ring, visible & from_ring], 1), -torch.inf)
+    sinks = torch.full(q.shape[:2], -torch.inf) if sinks is None else sinks.view(q.shape[:2])
+    logits = torch.cat([logits, sinks.double()[..., None, None].expand(*logits.shape[:3], 1)], -1)
+    return (logits.softmax(-1)[..., :-1] @ values[:, None]).permute(2, 0, 1, 3).flatten(1)
