@@ -95,11 +95,6 @@ TLLM_INLINE E4m3 from_float<E4m3>(float x) {
   return {static_cast<uint8_t>(x != x ? 0x7Fu : sign | encode_magnitude<3, 7>(x, kE4m3Max))};
 }
 
-// The E2M1 code of x: bit 3 is the sign. NaN gives the largest magnitude.
-TLLM_INLINE uint8_t to_e2m1(float x) {
-  return static_cast<uint8_t>((x < 0 ? 8u : 0u) | encode_magnitude<1, 1>(x, kE2m1Max));
-}
-
 // Twice the value of each E2M1 code, which is an integer.
 constexpr int8_t kE2m1Doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 

@@ -8,11 +8,12 @@ namespace tllm::TLLM_PATH {
 // Vectors in 16 floats, of which every padded row is a multiple.
 constexpr int kVectors16 = 16 / kLanes;
 
-// Covers [0, count) with f(size, start), where size is a compile-time constant of at most kMax.
-template <int kMax, class Function>
+// Covers [0, count) with f(size, start), where size is a compile-time constant of at most kMax. With kHalves
+// the only smaller sizes are its half, its quarter and so on, which makes less code.
+template <int kMax, bool kHalves = false, class Function>
 TLLM_INLINE void for_chunks(int count, Function f, int start = 0) {
   for (; start + kMax <= count; start += kMax) f(std::integral_constant<int, kMax>{}, start);
-  if constexpr (kMax > 1) for_chunks<kMax - 1>(count, f, start);
+  if constexpr (kMax > 1) for_chunks<kHalves ? kMax / 2 : kMax - 1, kHalves>(count, f, start);
 }
 
 // finish(r, v, init(r, v) + the sum over k below `depth` of scalar(r, k) * vector(k, v)), for a tile that
@@ -48,8 +49,7 @@ TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim,
   for (int i = 0; i < kQueries * 4; ++i) acc[i / 4][i % 4] = splat(0);
   const char* next = static_cast<const char*>(ahead);
   for (int64_t d = 0; d < dim; d += kLanes, next += kStepBytes) {
-    TLLM_UNROLL
-    for (int at = 0; at < kStepBytes; at += kCacheLine) prefetch(next + at);
+    prefetch_bytes<kStepBytes>(next);
     Floats query[kQueries];
     TLLM_UNROLL
     for (int q = 0; q < kQueries; ++q) query[q] = load(queries + q * dim + d);
@@ -64,16 +64,27 @@ TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim,
   for (int q = 0; q < kQueries; ++q) store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
 }
 
-// out = rows × matrix. rows, out: [count, dim]; matrix: [dim, dim]; dim is a multiple of 16.
-inline void multiply_rows(const float* rows, int count, const float* matrix, int dim, float* out) {
-  for_chunks<4>(count, [&](auto height, int row) {
-    for_chunks<2>(dim / kLanes, [&](auto width, int vector) {
-      const float* columns = matrix + vector * kLanes;
-      outer_products<height, width>(
-          dim, [](int, int) { return splat(0); }, [&](int r, int64_t k) { return rows[(row + r) * dim + k]; },
-          [&](int64_t k, int v) { return load(columns + k * dim + v * kLanes); },
-          [&](int r, int v, Floats x) { store(out + (row + r) * dim + (vector + v) * kLanes, x); });
-    });
+// Covers a product of `rows` rows and `vectors` vectors with f(height, row, width, vector). Fewer rows get wider
+// tiles, since it takes eight independent sums to keep the multipliers busy.
+template <class Function>
+TLLM_INLINE void for_tiles(int rows, int vectors, Function f) {
+  for_chunks<4>(rows, [&](auto height, int row) {
+    constexpr int kWidth = height == 1 ? 8 : height == 2 ? 4 : 2;
+    for_chunks<kWidth, true>(vectors, [&](auto width, int vector) { f(height, row, width, vector); });
+  });
+}
+
+// out += rows × matrix. rows: [count, depth]. matrix: [depth, columns] and out: [count, columns], both with
+// rows `stride` apart. columns is a multiple of 16.
+inline void add_product(const float* rows, int depth, int count, const float* matrix, int columns, int64_t stride, float* out) {
+  for_tiles(count, columns / kLanes, [=](auto height, int row, auto width, int vector) {
+    const float *left = rows + row * depth, *right = matrix + vector * kLanes;
+    float* tile = out + row * stride + vector * kLanes;
+    outer_products<height, width>(
+        depth, [&](int r, int v) { return load(tile + r * stride + v * kLanes); },
+        [&](int r, int64_t k) { return left[r * depth + k]; },
+        [&](int64_t k, int v) { return load(right + k * stride + v * kLanes); },
+        [&](int r, int v, Floats x) { store(tile + r * stride + v * kLanes, x); });
   });
 }
 

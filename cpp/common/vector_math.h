@@ -23,6 +23,13 @@ constexpr T greater(T a, T b) {
 
 TLLM_INLINE Floats abs(Floats x) { return and_bits(x, 0x7FFFFFFFu); }
 
+// Calls for consecutive pieces of memory together prefetch all of it.
+template <int kBytes>
+TLLM_INLINE void prefetch_bytes(const void* start) {
+  TLLM_UNROLL
+  for (int at = 0; at < kBytes; at += kCacheLine) prefetch(static_cast<const char*>(start) + at);
+}
+
 // start, start + 1, ...
 TLLM_INLINE Floats ramp(int start) {
   static constexpr float kSteps[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -34,16 +41,20 @@ TLLM_INLINE Floats select_range(Floats position, Floats begin, Floats end, Float
   return select_less(position, begin, other, select_less(position, end, x, other));
 }
 
-// 2^x for x < 128, within 2e-7. It is exactly 0 from -127 down, which makes a masked weight vanish.
+// 2^x for x < 128, within 2e-7, or 1e-4 if kRough. It is exactly 0 from -127 down, so a masked weight vanishes.
+template <bool kRough = false>
 TLLM_INLINE Floats exp2(Floats x) {
   const Floats magic = splat(0x1.8p23f + 127);  // The sum's low bits are round(x) plus the exponent bias.
   x = max(splat(-127), x);
   const Floats rounded = x + magic;
   const Floats f = x - (rounded - magic);
-  Floats p = fma(splat(1.326472727e-3f), f, splat(9.671513054e-3f));
-  p = fma(p, f, splat(5.550733747e-2f));
-  p = fma(p, f, splat(2.402224208e-1f));
-  p = fma(p, f, splat(6.931469776e-1f));
+  Floats p;
+  if constexpr (kRough) {
+    p = fma(fma(splat(5.500893e-2f), f, splat(2.4221097e-1f)), f, splat(6.9328293e-1f));
+  } else {
+    p = fma(fma(splat(1.326472727e-3f), f, splat(9.671513054e-3f)), f, splat(5.550733747e-2f));
+    p = fma(fma(p, f, splat(2.402224208e-1f)), f, splat(6.931469776e-1f));
+  }
   return fma(p, f, splat(1)) * shift_to_exponent(rounded);
 }
 

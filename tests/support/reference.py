@@ -34,8 +34,9 @@ def read_pages(spec, pages, length):
     for side, is_key in ((spec.key, True), (spec.value, False)):
         dim = -(-side.dim // 16) * 16
         tile = {"float32": 64 * dim, "fp8": 16 * dim, "fp8_dynamic": 16 * dim + 64, "nvfp4": 9 * dim}.get(name, 32 * dim)
-        size = spec.kv_heads * spec.tokens_per_block // 16 * tile
-        tiles = pages.numpy()[:, start : start + size].reshape(len(pages), spec.kv_heads, -1, tile)
+        size = spec.tokens_per_block // 16 * tile
+        heads = pages.numpy().reshape(len(pages), spec.kv_heads, -1)
+        tiles = heads[..., start : start + size].reshape(len(pages), spec.kv_heads, -1, tile)
         with np.errstate(invalid="ignore"):  # Slots past the end hold anything.
             values = _decode_tiles(tiles.swapaxes(0, 1), name, dim, is_key).reshape(spec.kv_heads, -1, dim)
         sides.append(torch.from_numpy(values[:, :length] * (1 if name == "fp8_dynamic" else side.scale)))

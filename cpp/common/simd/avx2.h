@@ -19,7 +19,7 @@ struct Shorts {
   __m256i low, high;
 };
 
-TLLM_INLINE void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T1); }
+TLLM_INLINE void prefetch(const void* p) { _mm_prefetch(static_cast<const char*>(p), _MM_HINT_T0); }
 
 TLLM_INLINE __m128i load8(const void* p) { return _mm_loadl_epi64(static_cast<const __m128i*>(p)); }
 TLLM_INLINE __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
@@ -93,7 +93,9 @@ TLLM_INLINE Floats dot_total(Words acc) { return {_mm256_cvtepi32_ps(acc.v)}; }
 TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }
 TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier) * 0x10001u; }
 TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
-  return {_mm256_add_epi16(acc.v, _mm256_maddubs_epi16(codes.v, query.v))};
+  acc.v = _mm256_add_epi16(acc.v, _mm256_maddubs_epi16(codes.v, query.v));
+  TLLM_KEEP_ORDER(acc.v);
+  return acc;
 }
 TLLM_INLINE Floats dot_total(Words acc) {
   return {_mm256_cvtepi32_ps(_mm256_madd_epi16(acc.v, _mm256_set1_epi16(1)))};

@@ -19,7 +19,7 @@ struct Shorts {
   int16x8_t v[4];
 };
 
-TLLM_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+TLLM_INLINE void prefetch(const void* p) { __builtin_prefetch(p); }
 
 TLLM_INLINE uint8x8_t load4(const void* p) {
   uint32_t word;

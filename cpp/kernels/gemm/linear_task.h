@@ -23,7 +23,7 @@ void linear_block(const LinearParams& p, const float* x, int64_t token, int64_t 
     const int at = lesser(f, features - 4);
     const T* rows = static_cast<const T*>(p.weight) + (feature + at) * dim;
     const T* ahead = feature + at + 8 <= p.out_features ? rows + 4 * dim : rows;
-    for_chunks<3>(tokens, [&](auto count, int t) TLLM_LAMBDA {
+    for_chunks<3>(tokens, [&](auto count, int t) {
       dot_four_rows<count>(rows, x + (token + t) * dim, dim, &sums[t][kSpare + at], kStride, ahead);
     });
   }

@@ -41,11 +41,12 @@ struct KeyRanges {
   Range first, packed, recent;
 };
 
-// A page is [keys, values][head][tile]. A ring page is rows of [head][key, value] in float16.
+// A page is [head][keys, values][tile]. A ring page is rows of [head][key, value] in float16.
 struct Layout {
   const AttentionParams& params;
   int key_dim, value_dim;  // Padded to whole blocks.
   int key_tile_bytes, value_tile_bytes, tiles_per_page;
+  int head_bytes;  // One head's part of a page.
   int exact_row;  // Float16 values in one token's row of the ring.
   int ring_rows_per_page;
 
@@ -60,20 +61,25 @@ struct Layout {
         key_tile_bytes(tile_bytes(p.format, key_dim)),
         value_tile_bytes(tile_bytes(p.format, value_dim)),
         tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),
+        head_bytes(tiles_per_page * (key_tile_bytes + value_tile_bytes)),
         exact_row(static_cast<int>(p.kv_heads) * (key_dim + value_dim)),
-        ring_rows_per_page(tiles_per_page * (key_tile_bytes + value_tile_bytes) / (2 * (key_dim + value_dim))) {}
+        ring_rows_per_page(head_bytes / (2 * (key_dim + value_dim))) {}
 
   struct Tile {
     uint8_t *keys, *values;
   };
 
+  TLLM_INLINE uint8_t* head_in_page(int sequence, int head, int page_index) const {
+    const int32_t page = params.block_table[sequence * params.block_table_width + page_index];
+    return params.pages + page * params.page_stride + int64_t{head} * head_bytes;
+  }
+
   // The tile that holds tokens 16 * index and up.
   TLLM_INLINE Tile tile(int sequence, int head, int index) const {
-    const int32_t page = params.block_table[sequence * params.block_table_width + index / tiles_per_page];
-    uint8_t* base = params.pages + page * params.page_stride;
-    const int64_t at = head * tiles_per_page + index % tiles_per_page;
-    return {base + at * key_tile_bytes,
-            base + params.kv_heads * tiles_per_page * key_tile_bytes + at * value_tile_bytes};
+    uint8_t* keys = head_in_page(sequence, head, index / tiles_per_page);
+    uint8_t* values = keys + tiles_per_page * key_tile_bytes;
+    const int at = index % tiles_per_page;
+    return {keys + at * key_tile_bytes, values + at * value_tile_bytes};
   }
 
   TLLM_INLINE Fp16* ring_row(int sequence, int position) const {

@@ -17,11 +17,7 @@ def unpack(spec: LayerSpec, pages: Tensor) -> tuple[Encoded, Encoded]:
     """pages: [count, page_bytes] -> keys and values, with codes and scales as [kv_heads, tokens, bytes]."""
 
     def side(plane: Tensor, of: SideSpec, axes: tuple[int, ...]) -> Encoded:
-        tiles = (
-            plane.unflatten(1, (spec.kv_heads, -1))
-            .transpose(0, 1)
-            .reshape(-1, TILE_TOKENS * spec.vector_bytes(of))
-        )
+        tiles = plane.transpose(0, 1).reshape(-1, TILE_TOKENS * spec.vector_bytes(of))
         split = TILE_TOKENS * spec.format.code_bytes(of.padded_dim)
         codes, scales = tiles[:, :split], tiles[:, split:]
         if isinstance(spec.format, Nvfp4Format):
@@ -35,8 +31,9 @@ def unpack(spec: LayerSpec, pages: Tensor) -> tuple[Encoded, Encoded]:
             codes.reshape(*shape, -1), scales.reshape(*shape, spec.format.scale_bytes(of.padded_dim))
         )
 
-    split = spec.kv_heads * spec.tokens_per_block * spec.vector_bytes(spec.key)
-    return side(pages[:, :split], spec.key, _KEY_AXES), side(pages[:, split:], spec.value, _VALUE_AXES)
+    heads = pages.unflatten(1, (spec.kv_heads, -1))
+    split = spec.tokens_per_block * spec.vector_bytes(spec.key)
+    return side(heads[..., :split], spec.key, _KEY_AXES), side(heads[..., split:], spec.value, _VALUE_AXES)
 
 
 def pack(spec: LayerSpec, keys: Encoded, values: Encoded) -> Tensor:
@@ -56,9 +53,9 @@ def pack(spec: LayerSpec, keys: Encoded, values: Encoded) -> Tensor:
             codes = join_nibbles(nibbles[..., 0, :], nibbles[..., 1, :]).transpose(2, 3)
             scales = scales.mT
         tiles = torch.cat([codes.flatten(1), scales.flatten(1)], 1)
-        return tiles.view(spec.kv_heads, count, -1).transpose(0, 1).flatten(1)
+        return tiles.view(spec.kv_heads, count, -1).transpose(0, 1)
 
-    return torch.cat([plane(keys, _KEY_AXES), plane(values, _VALUE_AXES)], 1)
+    return torch.cat([plane(keys, _KEY_AXES), plane(values, _VALUE_AXES)], 2).flatten(1)
 
 
 def ring_rows(

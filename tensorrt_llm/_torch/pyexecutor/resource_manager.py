@@ -126,9 +126,9 @@ class KVCacheManager(PagePool):
                 "use pack and unpack of tensorrt_llm._torch.kv_cache.layout"
             )
         pages = layer.pages.view(spec.format.element).unflatten(
-            1, (2, spec.kv_heads, spec.tokens_per_block, -1)
+            1, (spec.kv_heads, 2, spec.tokens_per_block, -1)
         )
-        pages = pages[..., : spec.key.dim]
+        pages = pages[..., : spec.key.dim].transpose(1, 2)
         return choose("kv_layout", kv_layout, {"NHD": pages.transpose(2, 3), "HND": pages})
 
     def shutdown(self) -> None:

@@ -51,7 +51,10 @@ void append_all(const Kernels& kernels, const Threads& threads, const AttentionC
       const Sequence& s = p.sequences[i];
       for (int begin = s.past, end; begin < s.past + s.new_tokens; begin = end) {
         end = std::min((begin / kTileTokens + 1) * kTileTokens, s.past + s.new_tokens);
-        tasks.push_back({i, head, {begin, end}});
+        if (tasks.empty() || tasks.back().kv_head != head || tasks.back().count + end - begin > kTileTokens) {
+          tasks.push_back({head, 0, {}});
+        }
+        for (int position = begin; position < end; ++position) tasks.back().tokens[tasks.back().count++] = {i, position};
       }
     }
   }
@@ -84,10 +87,10 @@ std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) 
 
   std::vector<DecodeTask> tasks;
   const int heads_per_task = ceil_div(call.group(), ceil_div(call.group(), kDecodeHeads));
-  for (int i = 0; i < p.num_sequences; ++i) {
-    if (p.sequences[i].new_tokens != 1) continue;
-    const int splits = p.splits > 0 ? static_cast<int>(p.splits) : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
-    for (int head = 0; head < p.kv_heads; ++head) {
+  for (int head = 0; head < p.kv_heads; ++head) {  // Outermost, so that the head's matrices stay in cache.
+    for (int i = 0; i < p.num_sequences; ++i) {
+      if (p.sequences[i].new_tokens != 1) continue;
+      const int splits = p.splits > 0 ? static_cast<int>(p.splits) : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
       for (int row = 0; row < call.group(); row += heads_per_task) {
         const QueryRows queries{i, head, {row, std::min(row + heads_per_task, call.group())}};
         for (int split = 0; split < splits; ++split) tasks.push_back({queries, split, splits, nullptr, nullptr});

@@ -25,7 +25,8 @@ inline void change_basis(float* rows, int count, const float* matrices, int head
   for (int row = 0; row < count; row += kBatch) {
     const int batch = lesser(kBatch, count - row);
     std::memcpy(copy, rows + row * dim, sizeof(float) * batch * dim);
-    multiply_rows(copy, batch, of_head(matrices, head, dim * dim), dim, rows + row * dim);
+    std::memset(rows + row * dim, 0, sizeof(float) * batch * dim);
+    add_product(copy, dim, batch, of_head(matrices, head, dim * dim), dim, dim, rows + row * dim);
   }
 }
 

@@ -15,79 +15,98 @@ class Decoder {
   template <class Reader>
   void read(Reader& reader, const Span& span, const Span& next) {
     reader.logits(span, next, logits_);
+    // Each stage runs for all heads in turn, so that one head's long chains of latency overlap the next one's.
     Weighed weighed[kDecodeHeads];
-    if constexpr (Reader::kApproximate) {
-      for (int h = 0; h < rows_.count; ++h) weighed[h] = weigh<true>(span, h, reader.magnitudes());
-      const float largest = max_magnitude(reader.magnitudes(), kSpanTokens);
-      for (int h = 0; h < rows_.count; ++h) {
-        const float error = reader.error_per_magnitude(h);
-        weighed[h].error *= error * error;
-        if (error * largest < kLargestLogitError && credit_after(h, weighed[h]) >= 0) continue;
-        reader.refine(span, h, logits_);
-        weighed[h] = weigh<false>(span, h, nullptr);
+    for (int h = 0; h < rows_.count; ++h) find_top(span, h, weighed[h]);
+    for (int h = 0; h < rows_.count; ++h) weigh(reader, h, weighed[h]);
+    for (int h = 0; h < rows_.count; ++h) {
+      if constexpr (Reader::kApproximate) {
+        if (!within_budget(reader, h, weighed[h])) {
+          reader.refine_logits(span, h, logits_);
+          find_top(span, h, weighed[h]);
+          weigh(reader, h, weighed[h]);
+          weighed[h].error = 0;
+          commit(h, weighed[h]);
+          reader.accumulate_heaviest(span, h, weights_);
+          continue;
+        }
       }
-    } else {
-      for (int h = 0; h < rows_.count; ++h) weighed[h] = weigh<false>(span, h, nullptr);
+      commit(h, weighed[h]);
     }
-    for (int h = 0; h < rows_.count; ++h) commit(h, weighed[h]);
     reader.accumulate(span, next, weights_);
   }
 
  private:
-  // Approximate logits may move the output by this much, relative RMS, in log2 units. Over that they are refined.
-  static constexpr float kErrorBudget = 0.0068f * kLog2E;
-  // Beyond this a weight is too wrong to tell whether it matters.
-  static constexpr float kLargestLogitError = 0.5f;
+  // An approximate reader may move the output by this much, as relative RMS by its own cautious estimate.
+  static constexpr float kErrorBudget = 0.0112f;
+  // Beyond this a logit is too wrong to tell whether its weight matters.
+  static constexpr float kLargestLogitError = 0.35f;
   // A new top is set this far above the largest logit, so that the sums are rarely rescaled.
   static constexpr float kHeadroom = 2;
 
+  // One head's span. Finding it changes no state, so it can be done again on better logits.
   struct Weighed {
-    float top;
-    float rescale;  // Brings the sums so far to the new top.
-    float total, squares;
-    float error;  // The sum of (weight * logit error)^2.
+    const float* logits;  // Capped and masked.
+    float largest, top;
+    float rescale;                          // Brings the sums so far to the new top.
+    float total, squares, error;  // Of the weights. The error is squared, and in their units.
   };
 
-  // Turns one head's logits into weights. It changes no state, so it can be repeated on better logits.
-  template <bool kWithError>
-  TLLM_INLINE Weighed weigh(const Span& span, int h, const float* magnitudes) {
-    const float* logits = logits_.at[h];
-    float* weights = weights_.at[h];
+  TLLM_INLINE void find_top(const Span& span, int h, Weighed& w) {
+    w.logits = logits_.at[h];
     if (cap_ > 0 || !span.whole()) {
       for (int j = 0; j < kSpanTokens; j += kLanes) {
-        const Floats x = load(logits + j);
-        store(weights + j, span.mask(j, cap_ > 0 ? soft_cap(x + splat(softmax_[h].offset), cap_) : x, -kInfinity));
+        const Floats x = load(w.logits + j);
+        store(&weights_.at[h][j], span.mask(j, cap_ > 0 ? soft_cap(x + splat(softmax_[h].offset), cap_) : x, -kInfinity));
       }
-      logits = weights;
+      w.logits = weights_.at[h];
     }
-    Floats tops = load(logits);
+    Floats tops = load(w.logits);
     TLLM_UNROLL
-    for (int j = kLanes; j < kSpanTokens; j += kLanes) tops = max(tops, load(logits + j));
-    float top = softmax_[h].top, rescale = 1;
-    if (const float largest = maximum(tops); largest > top) {
-      top = largest + kHeadroom;
-      rescale = std::exp2(softmax_[h].top - top);
+    for (int j = kLanes; j < kSpanTokens; j += kLanes) tops = max(tops, load(w.logits + j));
+    w.largest = maximum(tops), w.top = softmax_[h].top, w.rescale = 1;
+    if (w.largest > w.top) {
+      w.top = w.largest + kHeadroom;
+      w.rescale = std::exp2(softmax_[h].top - w.top);
     }
+  }
+
+  template <class Reader>
+  TLLM_INLINE void weigh(const Reader& reader, int h, Weighed& w) {
+    const Floats top = splat(w.top);
+    const float* logits = w.logits;
+    float* weights = weights_.at[h];
+    TLLM_UNROLL
+    for (int j = 0; j < kSpanTokens; j += kLanes) store(weights + j, exp2<Reader::kApproximate>(load(logits + j) - top));
     Floats total = splat(0), squares = splat(0), error = splat(0);
     for (int j = 0; j < kSpanTokens; j += kLanes) {
-      const Floats weight = exp2(load(logits + j) - splat(top));
-      store(weights + j, weight);
+      const Floats weight = load(weights + j);
       total = total + weight;
       squares = fma(weight, weight, squares);
-      if constexpr (kWithError) {
-        const Floats moved = weight * load(magnitudes + j);
+      if constexpr (Reader::kApproximate) {
+        const Floats moved = weight * load(reader.magnitudes() + j);
         error = fma(moved, moved, error);
       }
     }
+    if constexpr (Reader::kApproximate) {
+      const Floats rounding = exp2<true>(splat(w.largest) - top) * splat(Reader::kWeightError);
+      error = fma(error, splat(reader.logit_error(h) * reader.logit_error(h)), rounding * rounding * splat(1.0f / kLanes));
+    }
     float sums[4];
     store_sums(sums, total, squares, error, error);
-    return {top, rescale, sums[0], sums[1], sums[2]};
+    w.total = sums[0], w.squares = sums[1], w.error = sums[2];
   }
 
-  // Independent logit errors e move the output by sqrt(sum (weight * e)^2 / sum weight^2), relative to its
-  // size. The credit is what the budget leaves of that numerator, and it never falls below 0.
-  TLLM_INLINE float credit_after(int h, const Weighed& w) const {
-    return credit_[h] * w.rescale * w.rescale + kErrorBudget * kErrorBudget * w.squares - w.error;
+  // Independent errors e in the weights move the output by sqrt(sum e^2 / sum weight^2), relative to its size.
+  // The credit is what the budget leaves of that numerator, and it never falls below 0.
+  TLLM_INLINE float credit_after(int h, const Weighed& w, float share = 1) const {
+    return share * credit_[h] * w.rescale * w.rescale + kErrorBudget * kErrorBudget * w.squares - w.error;
+  }
+
+  template <class Reader>
+  TLLM_INLINE bool within_budget(const Reader& reader, int h, const Weighed& w) const {
+    // No span may spend much of the credit: refining one heavy span is cheaper than many light ones later.
+    return credit_after(h, w, 0.125f) >= 0 && reader.logit_error(h) * reader.largest_magnitude() < kLargestLogitError;
   }
 
   TLLM_INLINE void commit(int h, const Weighed& w) {
@@ -105,11 +124,10 @@ class Decoder {
   SpanValues logits_ = {}, weights_;
 };
 
-// Reads the up to 36 exact keys as one span of float rows, gathered in `buffer`.
-inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys, const DecodeRows& rows,
-                       float* buffer, Decoder& decoder) {
-  static_assert(kRingTokens <= kSpanTokens);
-  float *key_rows = buffer, *value_rows = buffer + kSpanTokens * call.key_dim;
+// Reads the up to 36 exact keys as one span of float rows.
+inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys, const DecodeRows& rows, Decoder& decoder) {
+  static_assert(kRingTokens <= kSpanTokens && kSpanTokens <= kWorkspaceRows);
+  float *key_rows = rows.workspace, *value_rows = key_rows + kSpanTokens * call.key_dim;
   int count = 0;
   for (const Range range : {keys.first, keys.recent}) {
     for (int j = range.begin; j < range.end; ++j, ++count) {
@@ -129,12 +147,30 @@ inline void read_exact(const AttentionCall& call, const QueryRows& task, const K
   decoder.read(reader, span, span);
 }
 
+// Prefetches one line from each memory page that holds a head's tokens. A head's tiles are scattered, so nearly
+// every one needs an address translation, and the core waits for those. Asked for together, they overlap.
+inline void translate_ahead(const Layout& layout, const QueryRows& task, Range keys) {
+  constexpr int kMemoryPage = 4096;
+  const int page_tokens = layout.tiles_per_page * kTileTokens;
+  for (int page = keys.begin / page_tokens; page * page_tokens < keys.end; ++page) {
+    const uint8_t* start = layout.head_in_page(task.sequence, task.kv_head, page);
+    for (int at = 0; at < layout.head_bytes; at += kMemoryPage) prefetch(start + at);
+    prefetch(start + layout.head_bytes - 1);
+  }
+}
+
 template <class Format>
 void read_pages(const AttentionCall& call, const QueryRows& task, Range keys, const DecodeRows& rows, Decoder& decoder) {
+  constexpr int kTranslatedTokens = 256;
   typename Format::Reader reader(rows, static_cast<float>(call.params.key.scale), static_cast<float>(call.params.value.scale));
   int start = keys.begin / kTileTokens * kTileTokens;
+  int translated = start;
   for (Span span(call, task.sequence, task.kv_head, start, keys); start < keys.end;) {
     start += kSpanTokens;
+    if (translated < lesser(start + kSpanTokens, keys.end)) {
+      translate_ahead(call, task, {translated, lesser(translated + kTranslatedTokens, keys.end)});
+      translated += kTranslatedTokens;
+    }
     const Span next(call, task.sequence, task.kv_head, start, keys);
     decoder.read(reader, span, next);
     span = next;
@@ -153,8 +189,8 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   const Sequence& s = call.params.sequences[task.queries.sequence];
   const int count = task.queries.rows.size(), both = call.key_dim + call.value_dim;
   // Work in this thread's own memory: the results of neighbouring tasks share cache lines.
-  float* queries = task_scratch().take<float>((count + kSpanTokens) * both);
-  const DecodeRows rows{queries, queries + count * call.key_dim, count, call.key_dim, call.value_dim};
+  float* queries = task_scratch().take<float>((count + kWorkspaceRows) * both);
+  const DecodeRows rows{queries, queries + count * call.key_dim, queries + count * both, count, call.key_dim, call.value_dim};
   Softmax softmax[kDecodeHeads];
   load_queries(call, task.queries, queries, softmax);
   std::memset(rows.sums, 0, sizeof(float) * count * call.value_dim);
@@ -162,7 +198,7 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   Decoder decoder(rows, softmax, log2_cap(call.params));
   const KeyRanges keys = call.keys_of(s, s.past);
   // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the rest.
-  if (task.split == 0) read_exact(call, task.queries, keys, rows, queries + count * both, decoder);
+  if (task.split == 0) read_exact(call, task.queries, keys, rows, decoder);
   if (const Range piece = split_range(keys.packed, task.split, task.splits); piece.size() > 0) {
     with_format(call.params.format, [&](auto format) { read_pages<decltype(format)>(call, task.queries, piece, rows, decoder); });
   }

@@ -18,70 +18,105 @@ TLLM_INLINE E4m3 nearest_scale(float amax, float global) {
   return from_float<E4m3>(wanted == 0 ? 1 : wanted > 0x1p-9f ? wanted : 0x1p-9f);
 }
 
+// Every positive code, with the ends repeated so that a search may run past them.
+struct ScaleCodes {
+  static constexpr int kBelow = 2, kAbove = 6;
+  E4m3 at[kE4m3MaxCode + 16] = {};  // at[c] is the first candidate around code c.
+  constexpr ScaleCodes() {
+    for (int i = 0; i < kE4m3MaxCode + 16; ++i) at[i].bits = static_cast<uint8_t>(lesser(greater(i - kBelow, 1), kE4m3MaxCode));
+  }
+};
+
 // The scale of least squared error, from 2 codes below the nearest one to 6 above.
 TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
+  static constexpr ScaleCodes kCodes;
+  constexpr int kCandidates = ScaleCodes::kBelow + 1 + ScaleCodes::kAbove;
   if (amax == 0) return {1};  // The reader's weights follow the scales, so zeros must not claim a large one.
-  const int nearest = nearest_scale(amax, global).bits;
-  E4m3 best{static_cast<uint8_t>(nearest)};
-  float least = kInfinity;
-  for (int code = greater(nearest - 2, 1); code <= lesser(nearest + 6, kE4m3MaxCode); ++code) {
-    const E4m3 scale{static_cast<uint8_t>(code)};
-    const float step = to_float(scale) * global;
-    Floats squares = splat(0);
+  const E4m3* candidates = kCodes.at + nearest_scale(amax, global).bits;
+  float steps[16], inverses[16], errors[12];
+  widen(candidates, 16, steps, global);
+  for (int i = 0; i < 16; i += kLanes) store(inverses + i, splat(1) / load(steps + i));
+
+  Floats squares[12] = {};
+  TLLM_UNROLL
+  for (int c = 0; c < kCandidates; ++c) {
     TLLM_UNROLL
     for (int i = 0; i < kBlockChannels; i += kLanes) {
-      const Floats magnitude = abs(load(x + i));
-      const Floats error = magnitude - round_magnitude(magnitude / splat(step)) * splat(step);
-      squares = fma(error, error, squares);
+      const Floats scaled = abs(load(x + i)) * splat(inverses[c]), error = scaled - round_magnitude(scaled);
+      squares[c] = fma(error, error, squares[c]);
     }
-    const float error = sum(squares);
-    best.bits = error < least ? scale.bits : best.bits;
-    least = error < least ? error : least;
   }
-  return best;
+  for (int c = 0; c < 12; c += 4) store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
+  // Positive floats order as their bits do, so with the index in the last bits the least one names itself.
+  uint32_t least = ~0u;
+  TLLM_UNROLL
+  for (uint32_t c = 0; c < kCandidates; ++c) {
+    least = lesser(least, (bit_cast<uint32_t>(errors[c] * steps[c] * steps[c]) & ~15u) | c);
+  }
+  return candidates[least & 15];
 }
 
-// Quantizes x block by block, and hands put(block, scale, codes) each result.
-template <class Put>
-TLLM_INLINE void quantize(float* x, const Quantizer& how, Put put) {
-  for (int d = 0; d < how.dim; d += kBlockChannels) {
-    const float amax = max_magnitude(x + d, kBlockChannels);
-    const E4m3 scale = how.search ? search_scale(x + d, amax, how.scale) : nearest_scale(amax, how.scale);
-    const float step = to_float(scale) * how.scale;
-    uint8_t codes[kBlockChannels];
-    for (int i = 0; i < kBlockChannels; ++i) codes[i] = to_e2m1(x[d + i] / step);
-    put(d / kBlockChannels, scale, codes);
-    if (how.feedback == nullptr) continue;
+// Rounds a block to codes, and leaves in `gain` what that added to each value.
+TLLM_INLINE void round_block(const float* x, float step, uint8_t* codes, float* gain) {
+  float biased[kBlockChannels];
+  TLLM_UNROLL
+  for (int i = 0; i < kBlockChannels; i += kLanes) {
+    const Floats zero = splat(0), scaled = load(x + i) / splat(step), m = round_magnitude(abs(scaled));
+    // The grid's step is 0.5 up to 2, then 1 up to 4, then 2. Adding 2^23 puts the code in the lowest bits.
+    const Floats code = min(min(m + m, m + splat(2)), fma(m, splat(0.5f), splat(4)));
+    store(biased + i, code + select_less(scaled, zero, splat(0x1p23f + 8), splat(0x1p23f)));
+    store(gain + i, select_less(scaled, zero, zero - m, m) * splat(step) - load(x + i));
+  }
+  for (int i = 0; i < kBlockChannels; ++i) codes[i] = bit_cast<uint32_t>(biased[i]) & 15;
+}
 
-    float gain[kBlockChannels];  // Minus the error.
-    for (int i = 0; i < kBlockChannels; ++i) gain[i] = kE2m1Doubled[codes[i]] * (step / 2) - x[d + i];
-    const int later = d + kBlockChannels;
-    for_chunks<4>((how.dim - later) / kLanes, [&](auto width, int vector) TLLM_LAMBDA {
-      const int column = later + vector * kLanes;
-      outer_products<1, width>(
-          kBlockChannels, [&](int, int v) { return load(x + column + v * kLanes); },
-          [&](int, int64_t k) { return gain[k]; },
-          [&](int64_t k, int v) { return load(how.feedback + (d + k) * how.dim + column + v * kLanes); },
-          [&](int, int v, Floats moved) { store(x + column + v * kLanes, moved); });
-    });
+// Quantizes the rows block by block, and hands put(slot, block, scale, codes) each result.
+template <class Put>
+TLLM_INLINE void quantize(const Rows& rows, Put put) {
+  const int dim = rows.dim;
+  for (int d = 0; d < dim; d += kBlockChannels) {
+    // The rows are independent, so going through all of them at each stage hides its latency.
+    E4m3 scales[kTileTokens];
+    for (int r = 0; r < rows.count; ++r) {
+      const float* x = rows.x + r * dim + d;
+      const float amax = max_magnitude(x, kBlockChannels);
+      scales[r] = rows.search ? search_scale(x, amax, rows.scale) : nearest_scale(amax, rows.scale);
+    }
+    float gain[kTileTokens][kBlockChannels];
+    uint8_t codes[kTileTokens][kBlockChannels];
+    for (int r = 0; r < rows.count; ++r) round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, codes[r], gain[r]);
+    for (int r = 0; r < rows.count; ++r) put(rows.slots[r], d / kBlockChannels, scales[r], codes[r]);
+    if (rows.feedback) {
+      const int later = d + kBlockChannels;
+      add_product(gain[0], kBlockChannels, rows.count, rows.feedback + d * dim + later, dim - later, dim, rows.x + later);
+    }
   }
 }
 
 struct Format {
   using Reader = nvfp4::Reader;
 
-  static void write_key(float* x, const Quantizer& how, uint8_t* tile, int token) {
-    quantize(x, how, [&](int block, E4m3 scale, const uint8_t* codes) {
-      scales(tile, how.dim, block)[token] = scale;
-      TLLM_UNROLL
-      for (int c = 0; c < kBlockChannels; ++c) set_code(tile + block * kBlockBytes, token, c, codes[c]);
+  static void write_keys(const Rows& rows) {
+    quantize(rows, [&](Slot slot, int block, E4m3 scale, const uint8_t* codes) {
+      scales(slot.tile, rows.dim, block)[slot.token] = scale;
+      uint32_t quads[4];
+      std::memcpy(quads, codes, sizeof quads);
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t word = quads[2 * half] | quads[2 * half + 1] << 4;
+        std::memcpy(slot.tile + block * kBlockBytes + half * kHalfBytes + slot.token * 4, &word, sizeof word);
+      }
     });
   }
 
-  static void write_value(float* x, const Quantizer& how, uint8_t* tile, int token) {
-    quantize(x, how, [&](int block, E4m3 scale, const uint8_t* codes) {
-      scales(tile, how.dim, block)[token] = scale;
-      for (int c = 0; c < kBlockChannels; ++c) set_code(tile + block * kBlockBytes, c, token, codes[c]);
+  static void write_values(const Rows& rows) {
+    quantize(rows, [&](Slot slot, int block, E4m3 scale, const uint8_t* codes) {
+      scales(slot.tile, rows.dim, block)[slot.token] = scale;
+      uint8_t* half = slot.tile + block * kBlockBytes + slot.token / 8 * kHalfBytes;
+      const int shift = slot.token % 4 * 8 + (slot.token & 4);
+      uint32_t words[kBlockChannels];
+      std::memcpy(words, half, sizeof words);
+      for (int c = 0; c < kBlockChannels; ++c) words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
+      std::memcpy(half, words, sizeof words);
     });
   }
 
@@ -91,10 +126,7 @@ struct Format {
     for (int b = 0; b < dim / kBlockChannels; ++b, out += kBlockChannels * kTileTokens) {
       for (int token = 0; token < kTileTokens; token += kLanes) {
         const Floats step = load_positive(scales(tile, dim, b) + token) * splat(scale * kCodeFactor);
-        Words quads[4];
-        unpack<kValueBias>(tile + b * kBlockBytes, token, quads);
-        TLLM_UNROLL
-        for (int c = 0; c < kBlockChannels; ++c) store(out + c * kTileTokens + token, code_at(quads, c) * step);
+        for_each_code(tile + b * kBlockBytes, token, [&](int c, Floats code) { store(out + c * kTileTokens + token, code * step); });
       }
     }
   }
@@ -104,12 +136,7 @@ struct Format {
       float steps[kTileTokens];
       widen(scales(tile, dim, b), kTileTokens, steps, scale / 2);
       for (int c = 0; c < kBlockChannels; c += kLanes) {
-        Words quads[4];
-        unpack<kValueBias>(tile + b * kBlockBytes, c, quads);
-        TLLM_UNROLL
-        for (int token = 0; token < kTileTokens; ++token) {
-          store(out + token * dim + c, code_at(quads, token) * splat(steps[token]));
-        }
+        for_each_code(tile + b * kBlockBytes, c, [&](int token, Floats code) { store(out + token * dim + c, code * splat(steps[token])); });
       }
     }
   }

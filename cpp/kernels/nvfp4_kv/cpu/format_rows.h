@@ -14,19 +14,22 @@ struct RowFormat {
   static TLLM_INLINE T* row(uint8_t* tile, int token, int dim) { return reinterpret_cast<T*>(tile) + token * dim; }
   static TLLM_INLINE float* scales(uint8_t* tile, int dim) { return reinterpret_cast<float*>(row(tile, kTileTokens, dim)); }
 
-  // Stores x, which it may overwrite, as the tile's token.
-  static void write_key(float* x, const Quantizer& how, uint8_t* tile, int token) {
-    if constexpr (kFp8) {
-      float scale = how.scale;
-      if constexpr (kDynamic) {
-        scale = greater(std::numeric_limits<float>::min(), max_magnitude(x, how.dim) / kE4m3Max);
-        scales(tile, how.dim)[token] = scale;
+  static void write_keys(const Rows& rows) {
+    for (int r = 0; r < rows.count; ++r) {
+      float* x = rows.x + r * rows.dim;
+      const Slot slot = rows.slots[r];
+      if constexpr (kFp8) {
+        float scale = rows.scale;
+        if constexpr (kDynamic) {
+          scale = greater(std::numeric_limits<float>::min(), max_magnitude(x, rows.dim) / kE4m3Max);
+          scales(slot.tile, rows.dim)[slot.token] = scale;
+        }
+        for (int d = 0; d < rows.dim; d += kLanes) store(x + d, load(x + d) / splat(scale));
       }
-      for (int d = 0; d < how.dim; d += kLanes) store(x + d, load(x + d) / splat(scale));
+      narrow_saturating(x, rows.dim, row(slot.tile, slot.token, rows.dim));
     }
-    narrow_saturating(x, how.dim, row(tile, token, how.dim));
   }
-  static void write_value(float* x, const Quantizer& how, uint8_t* tile, int token) { write_key(x, how, tile, token); }
+  static void write_values(const Rows& rows) { write_keys(rows); }
 
   // Expands a tile to floats, for prefill. Keys become [dim][16] if kKeysByChannel, else [16][dim] as values do.
   static constexpr bool kKeysByChannel = false;
@@ -50,7 +53,7 @@ struct RowFormat {
       const int dim = rows_.key_dim;
       for (int t = 0; t < span.used_tiles(); ++t) {
         for (int token = 0; token < kTileTokens; token += 4) {
-          for_chunks<3>(rows_.count, [&](auto count, int h) TLLM_LAMBDA {
+          for_chunks<3>(rows_.count, [&](auto count, int h) {
             dot_four_rows<count>(row(span.tiles[t].keys, token, dim), rows_.queries + h * dim, dim,
                                  &out.at[h][t * kTileTokens + token], kSpanTokens, row(next.tiles[t].keys, token, dim));
           });
@@ -68,19 +71,18 @@ struct RowFormat {
         const int tokens = lesser(span.valid.end - t * kTileTokens, kTileTokens) - begin;
         const T* values = row(span.tiles[t].values, begin, dim);
         const T* ahead = row(next.tiles[t].values, 0, dim);
-        for_chunks<4>(rows_.count, [&](auto count, int h) TLLM_LAMBDA {
-          for_chunks<(count > 2 ? 2 : 4)>(dim / kLanes, [&](auto width, int vector) TLLM_LAMBDA {
-            float* sums = rows_.sums + h * dim + vector * kLanes;
-            outer_products<count, width>(
-                tokens, [&](int r, int v) { return load(sums + r * dim + v * kLanes); },
-                [&](int r, int64_t k) { return weights.at[h + r][t * kTileTokens + begin + k]; },
-                [&](int64_t k, int v) {
-                  // The tile is read by columns, but prefetched in address order.
-                  if (v * kLanes * sizeof(T) % kCacheLine == 0) prefetch(ahead + (vector * kTileTokens + k * width + v) * kLanes);
-                  return load(values + k * dim + (vector + v) * kLanes);
-                },
-                [&](int r, int v, Floats x) { store(sums + r * dim + v * kLanes, x); });
-          });
+        for_tiles(rows_.count, dim / kLanes, [&](auto count, int h, auto width, int vector) {
+          float* sums = rows_.sums + h * dim + vector * kLanes;
+          const float* weight = &weights.at[h][t * kTileTokens + begin];
+          outer_products<count, width>(
+              tokens, [&](int r, int v) { return load(sums + r * dim + v * kLanes); },
+              [&](int r, int64_t k) { return weight[r * kSpanTokens + k]; },
+              [&](int64_t k, int v) {
+                // The tile is read by columns, but prefetched in address order.
+                if (v == 0) prefetch_bytes<width * kLanes * sizeof(T)>(ahead + (vector * kTileTokens + k * width) * kLanes);
+                return load(values + k * dim + (vector + v) * kLanes);
+              },
+              [&](int r, int v, Floats x) { store(sums + r * dim + v * kLanes, x); });
         });
       }
     }

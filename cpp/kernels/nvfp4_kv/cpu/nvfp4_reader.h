@@ -10,13 +10,15 @@ constexpr int kKeyBias = 12;  // Makes the doubled codes unsigned, as the dot pr
 
 // Query heads in int8, with a step for each block: value = code * multiplier * unit.
 struct Int8Queries {
+  // Already spread over the lanes, so that loading is part of the instruction that uses them.
   struct Block {
-    uint32_t quads[4];
-    uint32_t start;  // Cancels kKeyBias.
-    uint32_t multiplier;
+    Words quads[4];
+    Words start;  // Cancels kKeyBias.
+    Words multiplier;
   };
-  Block blocks[kMaxBlocks][kDecodeHeads];
-  float unit[kDecodeHeads];
+  Block* blocks;  // [block][heads]
+  int heads;
+  float unit[kDecodeHeads] = {};
 
   // Rounds x to head h, and leaves the remainder in x.
   void take(int h, float* x, int dim) {
@@ -35,103 +37,120 @@ struct Int8Queries {
       int8_t codes[kBlockChannels];
       int total = 0;
       for (int i = 0; i < kBlockChannels; ++i) total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
-      std::memcpy(blocks[b][h].quads, codes, sizeof codes);
-      blocks[b][h].start = accumulator_word(-kKeyBias * total);
-      blocks[b][h].multiplier = multiplier_word(multiplier);
+      Block& block = blocks[b * heads + h];
+      uint32_t quads[4];
+      std::memcpy(quads, codes, sizeof codes);
+      for (int i = 0; i < 4; ++i) block.quads[i] = splat_word(quads[i]);
+      block.start = splat_word(accumulator_word(-kKeyBias * total));
+      block.multiplier = splat_word(multiplier_word(multiplier));
     }
   }
 };
 
 class Reader {
  public:
-  // Logits come from the queries' first 8 bits. `refine` adds the next 8 where that matters.
+  // Queries and weights are rounded to 8 bits. Where that matters, the caller asks for a finer reading.
   static constexpr bool kApproximate = true;
+  // The RMS error of a span's weights all together, over its heaviest weight.
+  static constexpr float kWeightError = 0.0125f;
 
   Reader(const DecodeRows& rows, float key_scale, float value_scale)
-      : rows_(rows), key_factor_(key_scale * kCodeFactor), value_factor_(value_scale * kCodeFactor) {
+      : rows_(rows),
+        key_factor_(key_scale * kCodeFactor),
+        value_factor_(value_scale * kCodeFactor),
+        coarse_{reinterpret_cast<Int8Queries::Block*>(rows.workspace), rows.count},
+        fine_{coarse_.blocks + rows.key_dim / kBlockChannels * rows.count, rows.count} {
+    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) <= kWorkspaceRows * kBlockChannels * sizeof(float));
     constexpr float kDoubledCodeRms = 6;
     for (int h = 0; h < rows.count; ++h) {
-      float rest[kMaxHeadDim];
+      float rest[kMaxHeadDim] = {};
       widen(rows.queries + h * rows.key_dim, rows.key_dim, rest);
       coarse_.take(h, rest, rows.key_dim);
       Floats squares = splat(0);
       for (int d = 0; d < rows.key_dim; d += kLanes) squares = fma(load(rest + d), load(rest + d), squares);
-      error_per_magnitude_[h] = std::sqrt(sum(squares)) * kDoubledCodeRms * key_factor_;
+      logit_error_[h] = std::sqrt(sum(squares)) * kDoubledCodeRms * key_factor_ / kLog2E;
       fine_.take(h, rest, rows.key_dim);
     }
   }
 
   void logits(const Span& span, const Span& next, SpanValues& out) {
-    for (int t = 0; t < span.used_tiles(); ++t) {
-      for_chunks<4>(rows_.count, [&](auto count, int h) TLLM_LAMBDA {
-        tile_logits<count, false>(coarse_, h, span.tiles[t].keys, next.tiles[t].keys, t * kTileTokens, out);
-      });
-    }
+    for_chunks<4>(rows_.count, [&](auto count, int h) { add_logits<count, false>(coarse_, span, next, h, out); });
     if (!span.whole()) {
       for (int j = 0; j < kSpanTokens; j += kLanes) store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
     }
+    largest_magnitude_ = max_magnitude(magnitudes_, kSpanTokens);
   }
 
-  // The last span's logit j of head h is off by about error_per_magnitude(h) * magnitudes()[j].
+  // The last span's logit j of head h is off by about logit_error(h) * magnitudes()[j], in natural units.
+  float logit_error(int h) const { return logit_error_[h]; }
   const float* magnitudes() const { return magnitudes_; }
-  float error_per_magnitude(int h) const { return error_per_magnitude_[h]; }
+  float largest_magnitude() const { return largest_magnitude_; }
 
-  void refine(const Span& span, int h, SpanValues& logits) {
-    for (int t = 0; t < span.used_tiles(); ++t) {
-      tile_logits<1, true>(fine_, h, span.tiles[t].keys, nullptr, t * kTileTokens, logits);
+  // Adds what the query's next 8 bits contribute.
+  void refine_logits(const Span& span, int h, SpanValues& logits) { add_logits<1, true>(fine_, span, span, h, logits); }
+
+  // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer step.
+  void accumulate_heaviest(const Span& span, int h, SpanValues& weights) const {
+    const Floats limit = splat(max_magnitude(weights.at[h], kSpanTokens) / 5);
+    SpanValues heavy;
+    for (int j = 0; j < kSpanTokens; j += kLanes) {
+      const Floats weight = load(&weights.at[h][j]), light = select_less(weight, limit, weight, splat(0));
+      store(&weights.at[h][j], light);
+      store(&heavy.at[h][j], weight - light);
+    }
+    for (int t = 0; t < span.used_tiles(); t += 2) {
+      if (max_magnitude(&heavy.at[h][t * kTileTokens], 2 * kTileTokens) > 0) accumulate_pair<1>(span, span, t, h, heavy);
     }
   }
 
   void accumulate(const Span& span, const Span& next, const SpanValues& weights) const {
     for (int t = 0; t < span.used_tiles(); t += 2) {
-      for_chunks<4>(rows_.count, [&](auto count, int h) TLLM_LAMBDA { accumulate_pair<count>(span, next, t, h, weights); });
+      for_chunks<4>(rows_.count, [&](auto count, int h) { accumulate_pair<count>(span, next, t, h, weights); });
     }
   }
 
  private:
-  static TLLM_INLINE void prefetch_block(uint8_t* tile, int dim, int block) {
-    prefetch(tile + block * kBlockBytes);
-    prefetch(tile + block * kBlockBytes + kCacheLine);
-    prefetch(scales(tile, dim, block));
-  }
-
   // Tokens lie across the lanes, so there are no horizontal sums.
-  template <int kHeads, bool kAdd>
-  TLLM_INLINE void tile_logits(const Int8Queries& queries, int head, uint8_t* tile, uint8_t* ahead, int start,
-                               SpanValues& out) {
+  template <int kHeads, bool kRefine>
+  void add_logits(const Int8Queries& queries, const Span& span, const Span& next, int head, SpanValues& out) {
     const int dim = rows_.key_dim;
-    for (int token = 0; token < kTileTokens; token += kLanes) {
+    for (int j = 0; j < span.used_tiles() * kTileTokens; j += kLanes) {
+      const int token = j % kTileTokens;
+      uint8_t *tile = span.tiles[j / kTileTokens].keys, *ahead = next.tiles[j / kTileTokens].keys;
+      ahead += token * dim * 9 / 16;
       Floats totals[kHeads], largest = splat(0);
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) totals[h] = splat(0);
       for (int b = 0; b < dim / kBlockChannels; ++b) {
-        if (!kAdd && token == 0) prefetch_block(ahead, dim, b);
-        Words quads[4];
-        unpack<kKeyBias>(tile + b * kBlockBytes, token, quads);
+        if (!kRefine) prefetch_bytes<kLanes * 9>(ahead + b * kLanes * 9);
         const Floats scale = load_positive(scales(tile, dim, b) + token);
         largest = max(largest, scale);
+        const Int8Queries::Block* query = queries.blocks + b * queries.heads + head;
+        Words acc[kHeads];
         TLLM_UNROLL
-        for (int h = 0; h < kHeads; ++h) {
-          const Int8Queries::Block& query = queries.blocks[b][head + h];
-          Words acc = splat_word(query.start);
+        for (int h = 0; h < kHeads; ++h) acc[h] = query[h].start;
+        TLLM_UNROLL
+        for (int quad = 0; quad < 4; ++quad) {
+          const Words codes = unpack<kKeyBias>(tile + b * kBlockBytes, token, quad);
           TLLM_UNROLL
-          for (int i = 0; i < 4; ++i) acc = dot_keys(acc, quads[i], splat_word(query.quads[i]));
-          totals[h] = fma(dot_total(acc, splat_word(query.multiplier)), scale, totals[h]);
+          for (int h = 0; h < kHeads; ++h) acc[h] = dot_keys(acc[h], codes, query[h].quads[quad]);
         }
+        TLLM_UNROLL
+        for (int h = 0; h < kHeads; ++h) totals[h] = fma(dot_total(acc[h], query[h].multiplier), scale, totals[h]);
       }
-      if (!kAdd) store(magnitudes_ + start + token, largest);
+      if (!kRefine) store(magnitudes_ + j, largest);
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) {
-        float* logit = &out.at[head + h][start + token];
+        float* logit = &out.at[head + h][j];
         const Floats scaled = totals[h] * splat(queries.unit[head + h] * key_factor_);
-        store(logit, kAdd ? scaled + load(logit) : scaled);
+        store(logit, kRefine ? scaled + load(logit) : scaled);
       }
     }
   }
 
   // Tiles t and t + 1. Each weight times its block's scale is rounded to 8 bits, on one step for each head.
   template <int kHeads>
-  TLLM_INLINE void accumulate_pair(const Span& span, const Span& next, int t, int head, const SpanValues& weights) const {
+  void accumulate_pair(const Span& span, const Span& next, int t, int head, const SpanValues& weights) const {
     constexpr int kVectors = 2 * kVectors16;
     // Weights add up to at most kWeightSum, and codes reach 12: the sum then fits a 16-bit accumulator.
     constexpr float kLargestWeight = 255, kWeightSum = 2700;
@@ -194,15 +213,18 @@ class Reader {
       }
       TLLM_UNROLL
       for (int i = 0; i < 2; ++i) {
-        prefetch_block(next.tiles[t + i].values, dim, b);
+        prefetch_bytes<kTileTokens * 9>(next.tiles[t + i].values + b * kTileTokens * 9);
+        const uint8_t* block = span.tiles[t + i].values + b * kBlockBytes;
         TLLM_UNROLL
-        for (int v = 0; v < kVectors16; ++v) {
-          Words quads[4];
-          unpack<kValueBias>(span.tiles[t + i].values + b * kBlockBytes, v * kLanes, quads);
+        for (int quad = 0; quad < 4; ++quad) {
+          Words codes[kVectors16];
           TLLM_UNROLL
-          for (int n = 0; n < 4 * kHeads; ++n) {
-            const int quad = n / kHeads, h = n % kHeads;
-            acc[h][v] = dot_values(acc[h][v], splat_word(bytes[b][h][quad_slot(4 * i + quad)]), quads[quad]);
+          for (int v = 0; v < kVectors16; ++v) codes[v] = unpack<kValueBias>(block, v * kLanes, quad);
+          TLLM_UNROLL
+          for (int h = 0; h < kHeads; ++h) {
+            const Words weights = splat_word(bytes[b][h][quad_slot(4 * i + quad)]);
+            TLLM_UNROLL
+            for (int v = 0; v < kVectors16; ++v) acc[h][v] = dot_values(acc[h][v], weights, codes[v]);
           }
         }
       }
@@ -224,7 +246,7 @@ class Reader {
   DecodeRows rows_;
   float key_factor_, value_factor_;
   Int8Queries coarse_, fine_;
-  float error_per_magnitude_[kDecodeHeads];
+  float logit_error_[kDecodeHeads], largest_magnitude_ = 0;
   alignas(kCacheLine) float magnitudes_[kSpanTokens] = {};  // Each key's largest scale.
 };
 

@@ -16,12 +16,6 @@ TLLM_INLINE E4m3* scales(uint8_t* tile, int dim, int block) {
   return reinterpret_cast<E4m3*>(tile + dim / kBlockChannels * kBlockBytes + block * kTileTokens);
 }
 
-// Sets code `inner` (of 16) of word `word` in a block.
-TLLM_INLINE void set_code(uint8_t* block, int word, int inner, uint8_t code) {
-  uint8_t& byte = block[inner / 8 * kHalfBytes + word * 4 + inner % 4];
-  byte = static_cast<uint8_t>(inner & 4 ? (byte & 0x0F) | code << 4 : (byte & 0xF0) | code);
-}
-
 // Twice each E2M1 value, plus kBias.
 template <int kBias>
 struct CodeTable {
@@ -31,22 +25,23 @@ struct CodeTable {
   }
 };
 
-// Decodes words [word, word + kLanes) of a block: quads[i] gets their codes 4i to 4i + 3, as a CodeTable.
+// Codes 4 * quad to 4 * quad + 3 of words [word, word + kLanes) of a block, through a CodeTable.
 template <int kBias>
-TLLM_INLINE void unpack(const uint8_t* block, int word, Words* quads) {
+TLLM_INLINE Words unpack(const uint8_t* block, int word, int quad) {
   static constexpr CodeTable<kBias> kTable;
-  TLLM_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const Words packed = load_words(block + half * kHalfBytes + word * 4);
-    quads[2 * half] = lookup_nibbles<0>(kTable.at, packed);
-    quads[2 * half + 1] = lookup_nibbles<4>(kTable.at, packed);
-  }
+  const Words packed = load_words(block + quad / 2 * kHalfBytes + word * 4);
+  return quad % 2 ? lookup_nibbles<4>(kTable.at, packed) : lookup_nibbles<0>(kTable.at, packed);
 }
 
-// Twice the value of code `inner` in each word that `unpack<kValueBias>` decoded.
-TLLM_INLINE Floats code_at(const Words* quads, int inner) {
-  const Words pick = splat_word(1u << (8 * (inner % 4)));
-  return dot_total(dot_values(splat_word(accumulator_word(-kValueBias)), pick, quads[inner / 4]));
+// Calls put(i, twice the value of code i) for the 16 codes of words [word, word + kLanes) of a block.
+template <class Put>
+TLLM_INLINE void for_each_code(const uint8_t* block, int word, Put put) {
+  TLLM_UNROLL
+  for (int quad = 0; quad < 4; ++quad) {
+    const Words codes = unpack<kValueBias>(block, word, quad), start = splat_word(accumulator_word(-kValueBias));
+    TLLM_UNROLL
+    for (int i = 0; i < 4; ++i) put(4 * quad + i, dot_total(dot_values(start, splat_word(1u << (8 * i)), codes)));
+  }
 }
 
 // What turns a doubled code times a loaded scale into a value.

@@ -38,16 +38,27 @@ struct alignas(kCacheLine) SpanValues {
   float at[kDecodeHeads][kSpanTokens];
 };
 
+constexpr int kWorkspaceRows = 128;
+
 // The queries of a decode task as a format's reader gets them, and where it adds up the weighted values.
 struct DecodeRows {
   const float* queries;  // [count, key_dim]
   float* sums;           // [count, value_dim]
+  float* workspace;      // [kWorkspaceRows, key_dim + value_dim], for one reader at a time.
   int count, key_dim, value_dim;
 };
 
-// How to quantize one head's keys or values.
-struct Quantizer {
-  int dim;
+// A token's place among one head's keys or values.
+struct Slot {
+  uint8_t* tile;
+  int token;
+};
+
+// Up to 16 of one head's keys or values, on their way into a format.
+struct Rows {
+  float* x;  // [count, dim]. Writing them may change them.
+  const Slot* slots;
+  int count, dim;
   float scale;
   bool search;
   const float* feedback;  // [dim, dim], or null.

@@ -26,10 +26,12 @@ struct AttentionCall : Layout {
   }
 };
 
-// One tile's worth of new tokens, so that no two tasks write the same byte.
+// New tokens of one KV head. A tile's new tokens are all in one task, so no two tasks write the same byte.
 struct AppendTask {
-  int sequence, kv_head;
-  Range positions;
+  int kv_head, count;
+  struct {
+    int sequence, position;
+  } tokens[kTileTokens];
 };
 
 // Row r of a sequence and KV head is its new token r / group, in the group's query head r % group.
