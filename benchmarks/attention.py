@@ -30,6 +30,7 @@ class Case:
     tokens: int = 16384
     logit_std: float = 1.0
     chunk: int = 1
+    scattered: bool = False  # Pages as decoding leaves them, interleaved; a prompt gets its pages in one run.
 
     def activations(self, heads: int, tokens: int) -> torch.Tensor:
         return torch.randn(tokens, heads * self.dim).bfloat16()
@@ -37,6 +38,7 @@ class Case:
 
 DECODE_CASES = {
     "reference": Case(),
+    "scattered pages": Case(scattered=True),
     "peaked logits": Case(logit_std=6),
     "batch 1": Case(batch=1),
     "head size 64": Case(dim=64),
@@ -53,7 +55,7 @@ PREFILL_CASES = {
 
 
 class FilledCache:
-    """A pool in the format's default recipe, with the sequences' pages interleaved as decoding leaves them."""
+    """A pool in the format's default recipe."""
 
     def __init__(self, case: Case, dtype: str, layers: int) -> None:
         side, cache_format = SideSpec(case.dim), FORMATS[dtype]
@@ -63,7 +65,8 @@ class FilledCache:
             spec = spec.with_transforms(*(fit_transform(samples[i], second_moment(samples[i + 1])) for i in (0, 2)))
         self.pool = PagePool([spec] * layers, case.batch * PageGeometry.of([spec]).pages_for(case.tokens))
         ids, past = list(range(case.batch)), case.tokens - case.chunk
-        for tokens in range(spec.tokens_per_block, case.tokens + 1, spec.tokens_per_block):
+        growth = spec.tokens_per_block if case.scattered else case.tokens
+        for tokens in range(growth, case.tokens + 1, growth):
             for each in ids:
                 self.pool.reserve(each, tokens)
         k, v = (case.activations(case.kv_heads, past) for _ in range(2))
@@ -87,7 +90,7 @@ def decode(name: str, case: Case, rounds: int) -> None:
     shape = (2, case.batch, case.kv_heads, case.tokens, case.dim)
     layers = max(1, _COLD_BYTES // (2 * torch.Size(shape).numel()))
     caches = {dtype: FilledCache(case, dtype, layers) for dtype in ("nvfp4", "fp8", "bfloat16")}
-    raw = caches["bfloat16"].pool.memory.flatten()
+    raw = caches["bfloat16"].pool.memory
     dense = torch.randn(shape[2:]).bfloat16().expand(layers, *shape).contiguous()
     # The group's heads go in as the query length, which is ten times faster than enable_gqa.
     q = (torch.randn(case.batch, case.kv_heads, case.group, case.dim) * case.logit_std).bfloat16()

@@ -74,16 +74,19 @@ TLLM_INLINE void for_tiles(int rows, int vectors, Function f) {
   });
 }
 
-// out += rows × matrix. rows: [count, depth]. matrix: [depth, columns] and out: [count, columns], both with
-// rows `stride` apart. columns is a multiple of 16.
-inline void add_product(const float* rows, int depth, int count, const float* matrix, int columns, int64_t stride, float* out) {
+// out += rows × matrix, for 16 rows of the matrix. rows: [count, 16], `rows_stride` apart. matrix: [16, columns]
+// and out: [count, columns], both `stride` apart. columns is a multiple of 16. It prefetches the matrix's next 16 rows.
+inline void add_product(const float* rows, int64_t rows_stride, int count, const float* matrix, int columns, int64_t stride, float* out) {
   for_tiles(count, columns / kLanes, [=](auto height, int row, auto width, int vector) {
-    const float *left = rows + row * depth, *right = matrix + vector * kLanes;
+    const float *left = rows + row * rows_stride, *right = matrix + vector * kLanes;
     float* tile = out + row * stride + vector * kLanes;
     outer_products<height, width>(
-        depth, [&](int r, int v) { return load(tile + r * stride + v * kLanes); },
-        [&](int r, int64_t k) { return left[r * depth + k]; },
-        [&](int64_t k, int v) { return load(right + k * stride + v * kLanes); },
+        16, [&](int r, int v) { return load(tile + r * stride + v * kLanes); },
+        [&](int r, int64_t k) { return left[r * rows_stride + k]; },
+        [&](int64_t k, int v) {
+          if (v % kVectors16 == 0) prefetch(right + (k + 16) * stride + v * kLanes);
+          return load(right + k * stride + v * kLanes);
+        },
         [&](int r, int v, Floats x) { store(tile + r * stride + v * kLanes, x); });
   });
 }

@@ -23,6 +23,8 @@ constexpr T greater(T a, T b) {
 
 TLLM_INLINE Floats abs(Floats x) { return and_bits(x, 0x7FFFFFFFu); }
 
+TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) { store4(p, sums(a, b, c, d)); }
+
 // Calls for consecutive pieces of memory together prefetch all of it.
 template <int kBytes>
 TLLM_INLINE void prefetch_bytes(const void* start) {

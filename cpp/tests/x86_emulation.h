@@ -40,7 +40,6 @@ float reduce(const __m512& x, Function f) {
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepi32_ps
-#undef _mm512_extractf32x8_ps
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
 #undef _mm256_dpbusd_avx_epi32
@@ -48,7 +47,6 @@ float reduce(const __m512& x, Function f) {
 #define _mm512_cvtepu16_epi32(x) TLLM_BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
 #define _mm512_cvtps_epi32(x) TLLM_BY_HALVES(__m512i, __m256, _mm256_cvtps_epi32, x)
 #define _mm512_cvtepi32_ps(x) TLLM_BY_HALVES(__m512, __m256i, _mm256_cvtepi32_ps, x)
-#define _mm512_extractf32x8_ps(x, index) emulated::half<__m256>(x, index)
 #define _mm512_reduce_add_ps(x) emulated::reduce(x, [](float l, float r) { return l + r; })
 #define _mm512_reduce_max_ps(x) emulated::reduce(x, [](float l, float r) { return l > r ? l : r; })
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

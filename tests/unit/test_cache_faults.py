@@ -107,7 +107,7 @@ def test_a_copied_page_carries_its_scales(backend, kind):
 def test_a_page_beyond_4_gib(kind, name):
     spec = make_spec(kind)
     pool = PagePool([spec], 2**32 // spec.page_bytes + 100)  # Only the pages in use get memory.
-    cache = Cache(spec, [80, 80], backend=name, pages=pool.memory).fill([70, 70])
+    cache = Cache(spec, [80, 80], backend=name, pages=pool.layers[0].pages).fill([70, 70])
     assert int(cache.blocks.min()) * spec.page_bytes > 2**32
     assert cache.error(*cache.random([1, 10])) < tolerance(kind)
 

@@ -68,10 +68,16 @@ TLLM_INLINE float maximum(Floats a) {
   x = _mm_max_ps(x, _mm_movehl_ps(x, x));
   return _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)));
 }
-TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
-  const __m256 x = _mm256_hadd_ps(_mm256_hadd_ps(a.v, b.v), _mm256_hadd_ps(c.v, d.v));
-  _mm_storeu_ps(p, _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1)));
+template <Floats (&kJoin)(Floats, Floats)>
+TLLM_INLINE Floats reduce4(Floats a, Floats b, Floats c, Floats d) {
+  const Floats ab = kJoin({_mm256_unpacklo_ps(a.v, b.v)}, {_mm256_unpackhi_ps(a.v, b.v)});
+  const Floats cd = kJoin({_mm256_unpacklo_ps(c.v, d.v)}, {_mm256_unpackhi_ps(c.v, d.v)});
+  const Floats x = kJoin({_mm256_shuffle_ps(ab.v, cd.v, 0x44)}, {_mm256_shuffle_ps(ab.v, cd.v, 0xEE)});
+  return kJoin(x, {_mm256_permute2f128_ps(x.v, x.v, 1)});
 }
+TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return reduce4<operator+>(a, b, c, d); }
+TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduce4<max>(a, b, c, d); }
+TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm256_castps256_ps128(a.v)); }
 
 TLLM_INLINE Words load_words(const void* p) { return {_mm256_loadu_si256(static_cast<const __m256i*>(p))}; }
 TLLM_INLINE Words splat_word(uint32_t x) { return {_mm256_set1_epi32(static_cast<int>(x))}; }

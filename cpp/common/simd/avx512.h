@@ -57,14 +57,17 @@ TLLM_INLINE Floats shift_to_exponent(Floats a) {
 }
 TLLM_INLINE float sum(Floats a) { return _mm512_reduce_add_ps(a.v); }
 TLLM_INLINE float maximum(Floats a) { return _mm512_reduce_max_ps(a.v); }
-TLLM_INLINE __m256 add_halves(Floats a) {
-  return _mm256_add_ps(_mm512_castps512_ps256(a.v), _mm512_extractf32x8_ps(a.v, 1));
+template <Floats (&kJoin)(Floats, Floats)>
+TLLM_INLINE Floats reduce4(Floats a, Floats b, Floats c, Floats d) {
+  const Floats ab = kJoin({_mm512_unpacklo_ps(a.v, b.v)}, {_mm512_unpackhi_ps(a.v, b.v)});
+  const Floats cd = kJoin({_mm512_unpacklo_ps(c.v, d.v)}, {_mm512_unpackhi_ps(c.v, d.v)});
+  const Floats x = kJoin({_mm512_shuffle_ps(ab.v, cd.v, 0x44)}, {_mm512_shuffle_ps(ab.v, cd.v, 0xEE)});
+  const Floats y = kJoin(x, {_mm512_shuffle_f32x4(x.v, x.v, 0x4E)});
+  return kJoin(y, {_mm512_shuffle_f32x4(y.v, y.v, 0xB1)});
 }
-TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
-  const __m256 pairs = _mm256_hadd_ps(_mm256_hadd_ps(add_halves(a), add_halves(b)),
-                                      _mm256_hadd_ps(add_halves(c), add_halves(d)));
-  _mm_storeu_ps(p, _mm_add_ps(_mm256_castps256_ps128(pairs), _mm256_extractf128_ps(pairs, 1)));
-}
+TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return reduce4<operator+>(a, b, c, d); }
+TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduce4<max>(a, b, c, d); }
+TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm512_castps512_ps128(a.v)); }
 
 TLLM_INLINE Words load_words(const void* p) { return {_mm512_loadu_si512(p)}; }
 TLLM_INLINE Words splat_word(uint32_t x) { return {_mm512_set1_epi32(static_cast<int>(x))}; }

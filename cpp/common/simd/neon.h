@@ -58,9 +58,9 @@ TLLM_INLINE Floats shift_to_exponent(Floats a) {
 }
 TLLM_INLINE float sum(Floats a) { return vaddvq_f32(a.v); }
 TLLM_INLINE float maximum(Floats a) { return vmaxvq_f32(a.v); }
-TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
-  vst1q_f32(p, vpaddq_f32(vpaddq_f32(a.v, b.v), vpaddq_f32(c.v, d.v)));
-}
+TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return {vpaddq_f32(vpaddq_f32(a.v, b.v), vpaddq_f32(c.v, d.v))}; }
+TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return {vpmaxq_f32(vpmaxq_f32(a.v, b.v), vpmaxq_f32(c.v, d.v))}; }
+TLLM_INLINE void store4(float* p, Floats a) { store(p, a); }
 
 TLLM_INLINE uint8x16_t as_unsigned(Words a) { return vreinterpretq_u8_u32(a.v); }
 TLLM_INLINE int8x16_t as_signed(Words a) { return vreinterpretq_s8_u32(a.v); }

@@ -68,10 +68,10 @@ TLLM_INLINE Floats shift_to_exponent(Floats a) {
 }
 TLLM_INLINE float sum(Floats a) { return (a.v[0] + a.v[1]) + (a.v[2] + a.v[3]); }
 TLLM_INLINE float maximum(Floats a) { return std::fmax(std::fmax(a.v[0], a.v[1]), std::fmax(a.v[2], a.v[3])); }
-// Stores sum(a), sum(b), sum(c) and sum(d).
-TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) {
-  store(p, {{sum(a), sum(b), sum(c), sum(d)}});
-}
+// The first four lanes get the sum, or the maximum, of a, b, c and d.
+TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return {{sum(a), sum(b), sum(c), sum(d)}}; }
+TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return {{maximum(a), maximum(b), maximum(c), maximum(d)}}; }
+TLLM_INLINE void store4(float* p, Floats a) { store(p, a); }
 
 TLLM_INLINE Words load_words(const void* p) {
   Words out;

@@ -57,11 +57,10 @@ class PagePool:
     ) -> None:
         self.geometry = PageGeometry.of(specs)
         self.num_pages = num_pages
-        self.memory = _allocate(num_pages * self.geometry.page_bytes, torch.device(device)).view(
-            num_pages, -1
-        )
-        parts = self.memory.split([spec.page_bytes for spec in specs], dim=1)
-        self.layers = [LayerCache(spec, part) for spec, part in zip(specs, parts, strict=True)]
+        # Layer by layer, so that what one kernel call reads lies close together.
+        self.memory = _allocate(num_pages * self.geometry.page_bytes, torch.device(device))
+        parts = self.memory.split([num_pages * spec.page_bytes for spec in specs])
+        self.layers = [LayerCache(spec, part.view(num_pages, -1)) for spec, part in zip(specs, parts, strict=True)]
         self._holdings: dict[int, _Holding] = {}
         # The lowest free page goes first, so that memory beyond the peak demand is never touched.
         self._returned: list[int] = []
@@ -141,7 +140,7 @@ def _allocate(size: int, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     try:
-        memory.madvise(mmap.MADV_HUGEPAGE)  # A layer's pages lie far apart, which small pages make slow.
+        memory.madvise(mmap.MADV_HUGEPAGE)  # One head's tiles are scattered, which small pages make slow.
     except OSError as error:
         logger.debug("The KV cache is on small memory pages: %s", error)
     return torch.frombuffer(memory, dtype=torch.uint8)

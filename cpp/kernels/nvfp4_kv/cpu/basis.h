@@ -26,7 +26,9 @@ inline void change_basis(float* rows, int count, const float* matrices, int head
     const int batch = lesser(kBatch, count - row);
     std::memcpy(copy, rows + row * dim, sizeof(float) * batch * dim);
     std::memset(rows + row * dim, 0, sizeof(float) * batch * dim);
-    add_product(copy, dim, batch, of_head(matrices, head, dim * dim), dim, dim, rows + row * dim);
+    for (int d = 0; d < dim; d += 16) {
+      add_product(copy + d, dim, batch, of_head(matrices, head, dim * dim) + d * dim, dim, dim, rows + row * dim);
+    }
   }
 }
 

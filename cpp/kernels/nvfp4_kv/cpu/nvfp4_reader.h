@@ -175,22 +175,27 @@ class Reader {
     TLLM_UNROLL
     for (int v = 0; v < kVectors; ++v) to_fraction[v] = splat(kBlockUnit) / largest[v];
 
+    // The heads' steps are found together, as four lanes of one reduction.
+    const float* p = &weights.at[head][start];
+    Floats tops[4] = {}, totals[4] = {};
+    TLLM_UNROLL
+    for (int n = 0; n < kHeads * kVectors; ++n) {
+      const int h = n / kVectors, v = n % kVectors;
+      const Floats u = load(p + h * kSpanTokens + v * kLanes) * largest[v];
+      tops[h] = v ? max(tops[h], u) : u, totals[h] = v ? totals[h] + u : u;
+    }
+    const Floats step = max(max(maxima(tops[0], tops[1], tops[2], tops[3]) * splat(1 / kLargestWeight),
+                                sums(totals[0], totals[1], totals[2], totals[3]) * splat(1 / kWeightSum)), splat(0x1p-100f));
+    float to_steps[kLanes], steps[kLanes];
+    store(to_steps, splat(kTokenUnit) / step);
+    store(steps, step * splat(value_factor_));
     Shorts token_fractions[kHeads];
-    float steps[kHeads];
     TLLM_UNROLL
     for (int h = 0; h < kHeads; ++h) {
       Floats u[kVectors];
       TLLM_UNROLL
-      for (int v = 0; v < kVectors; ++v) u[v] = load(&weights.at[head + h][start + v * kLanes]) * largest[v];
-      Floats top = u[0], total = u[0];
-      TLLM_UNROLL
-      for (int v = 1; v < kVectors; ++v) top = max(top, u[v]), total = total + u[v];
-      const float step = greater(greater(maximum(top) * (1 / kLargestWeight), sum(total) * (1 / kWeightSum)), 0x1p-100f);
-      const Floats to_steps = splat(kTokenUnit / step);
-      TLLM_UNROLL
-      for (int v = 0; v < kVectors; ++v) u[v] = u[v] * to_steps;
+      for (int v = 0; v < kVectors; ++v) u[v] = load(p + h * kSpanTokens + v * kLanes) * largest[v] * splat(to_steps[h]);
       token_fractions[h] = round_to_shorts(u);
-      steps[h] = step * value_factor_;
     }
 
     alignas(kCacheLine) uint32_t bytes[kMaxBlocks][kHeads][8];
@@ -203,7 +208,11 @@ class Reader {
       for (int h = 0; h < kHeads; ++h) store_products(bytes[b][h], token_fractions[h], block_fractions);
     }
 
-    for (int b = 0; b < blocks; ++b) {
+    // Copies, because any vector store might change the originals for all that the compiler knows.
+    float* const out = rows_.sums + head * dim;
+    const uint8_t* const tiles[2] = {span.tiles[t].values, span.tiles[t + 1].values};
+    const uint8_t* const ahead[2] = {next.tiles[t].values, next.tiles[t + 1].values};
+    for (int64_t b = 0; b < blocks; ++b) {
       Words acc[kHeads][kVectors16];
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) {
@@ -213,8 +222,8 @@ class Reader {
       }
       TLLM_UNROLL
       for (int i = 0; i < 2; ++i) {
-        prefetch_bytes<kTileTokens * 9>(next.tiles[t + i].values + b * kTileTokens * 9);
-        const uint8_t* block = span.tiles[t + i].values + b * kBlockBytes;
+        prefetch_bytes<kTileTokens * 9>(ahead[i] + b * kTileTokens * 9);
+        const uint8_t* block = tiles[i] + b * kBlockBytes;
         TLLM_UNROLL
         for (int quad = 0; quad < 4; ++quad) {
           Words codes[kVectors16];
@@ -231,8 +240,8 @@ class Reader {
       TLLM_UNROLL
       for (int n = 0; n < kHeads * kVectors16; ++n) {
         const int h = n / kVectors16, v = n % kVectors16;
-        float* sums = rows_.sums + (head + h) * dim + b * kBlockChannels + v * kLanes;
-        store(sums, fma(dot_total(acc[h][v]), splat(steps[h]), load(sums)));
+        float* at = out + h * int64_t{dim} + b * kBlockChannels + v * kLanes;
+        store(at, fma(dot_total(acc[h][v]), splat(steps[h]), load(at)));
       }
     }
   }
