@@ -27,17 +27,25 @@ def fastest(seconds: Mapping[str, list[float]], prefix: str) -> list[float]:
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
     """The median of the rounds' ratios, and their quartiles."""
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(numerators, denominators, strict=True)], n=4, method="inclusive")
+    low, middle, high = statistics.quantiles(
+        [a / b for a, b in zip(numerators, denominators, strict=True)], n=4, method="inclusive"
+    )
     return f"{middle:.2f}x ({low:.2f}–{high:.2f})"
 
 
 def milliseconds(seconds: Sequence[float], per: int = 1) -> str:
-    return f"{statistics.median(seconds) * 1e3 / per:.3g}" if statistics.median(seconds) < per else f"{statistics.median(seconds) * 1e3 / per:,.0f}"
+    return (
+        f"{statistics.median(seconds) * 1e3 / per:.3g}"
+        if statistics.median(seconds) < per
+        else f"{statistics.median(seconds) * 1e3 / per:,.0f}"
+    )
 
 
 def print_header(*columns: str) -> None:
     cpu = torch.cpu.get_capabilities().get("cpu_name")
-    print(f"\n{cpu}, {torch.get_num_threads()} threads, {current_path()} kernels, torch {torch.__version__}\n")
+    print(
+        f"\n{cpu}, {torch.get_num_threads()} threads, {current_path()} kernels, torch {torch.__version__}\n"
+    )
     print_row(*columns)
     print_row(*["---"] * len(columns))
 

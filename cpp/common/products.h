@@ -22,7 +22,8 @@ template <int kRows, int kVectors, class Init, class Scalar, class Vector, class
 TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vector, Finish finish) {
   Floats acc[kRows][kVectors];
   TLLM_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) acc[i / kVectors][i % kVectors] = init(i / kVectors, i % kVectors);
+  for (int i = 0; i < kRows * kVectors; ++i)
+    acc[i / kVectors][i % kVectors] = init(i / kVectors, i % kVectors);
   for (int64_t k = 0; k < depth; ++k) {
     Floats b[kVectors];
     TLLM_UNROLL
@@ -35,14 +36,15 @@ TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vect
     }
   }
   TLLM_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
+  for (int i = 0; i < kRows * kVectors; ++i)
+    finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
 }
 
 // out[q * out_stride + r] = queries[q] · rows[r], for four consecutive rows of `dim` values, a multiple of
 // kLanes. Meanwhile it prefetches as many bytes as the rows hold, from `ahead`.
 template <int kQueries, class T>
-TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out, int64_t out_stride,
-                               const void* ahead) {
+TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out,
+                               int64_t out_stride, const void* ahead) {
   constexpr int kStepBytes = 4 * kLanes * sizeof(T);
   Floats acc[kQueries][4];
   TLLM_UNROLL
@@ -61,11 +63,12 @@ TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim,
     }
   }
   TLLM_UNROLL
-  for (int q = 0; q < kQueries; ++q) store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
+  for (int q = 0; q < kQueries; ++q)
+    store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
 }
 
-// Covers a product of `rows` rows and `vectors` vectors with f(height, row, width, vector). Fewer rows get wider
-// tiles, since it takes eight independent sums to keep the multipliers busy.
+// Covers a product of `rows` rows and `vectors` vectors with f(height, row, width, vector). Fewer rows get
+// wider tiles, since it takes eight independent sums to keep the multipliers busy.
 template <class Function>
 TLLM_INLINE void for_tiles(int rows, int vectors, Function f) {
   for_chunks<4>(rows, [&](auto height, int row) {
@@ -74,9 +77,11 @@ TLLM_INLINE void for_tiles(int rows, int vectors, Function f) {
   });
 }
 
-// out += rows × matrix, for 16 rows of the matrix. rows: [count, 16], `rows_stride` apart. matrix: [16, columns]
-// and out: [count, columns], both `stride` apart. columns is a multiple of 16. It prefetches the matrix's next 16 rows.
-inline void add_product(const float* rows, int64_t rows_stride, int count, const float* matrix, int columns, int64_t stride, float* out) {
+// out += rows × matrix, for 16 rows of the matrix. rows: [count, 16], `rows_stride` apart. matrix: [16,
+// columns] and out: [count, columns], both `stride` apart. columns is a multiple of 16. It prefetches the
+// matrix's next 16 rows.
+inline void add_product(const float* rows, int64_t rows_stride, int count, const float* matrix, int columns,
+                        int64_t stride, float* out) {
   for_tiles(count, columns / kLanes, [=](auto height, int row, auto width, int vector) {
     const float *left = rows + row * rows_stride, *right = matrix + vector * kLanes;
     float* tile = out + row * stride + vector * kLanes;

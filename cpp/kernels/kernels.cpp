@@ -4,8 +4,8 @@
 
 namespace tllm {
 
-#define TLLM_DECLARE(path)      \
-  namespace path {              \
+#define TLLM_DECLARE(path)       \
+  namespace path {               \
   extern const Kernels kKernels; \
   }
 TLLM_FOR_EACH_PATH(TLLM_DECLARE)

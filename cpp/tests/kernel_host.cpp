@@ -1,8 +1,9 @@
-// Runs kernel calls that arrive on standard input, so that the Python tests can check builds that Python cannot
-// load: for another CPU, or under sanitizers. tests/support/kernel_host.py is the other end.
+// Runs kernel calls that arrive on standard input, so that the Python tests can check builds that Python
+// cannot load: for another CPU, or under sanitizers. tests/support/kernel_host.py is the other end.
 //
 // A call is a line "KERNEL PATH THREADS FIELDS", then for each field a line "NAME number VALUE", or a line
-// "NAME in|out BYTES" and the bytes. The reply is a line "ok" and the bytes of each `out` field, or an error line.
+// "NAME in|out BYTES" and the bytes. The reply is a line "ok" and the bytes of each `out` field, or an error
+// line.
 #include <iostream>
 #include <map>
 #include <thread>
@@ -16,7 +17,8 @@ struct Field {
   std::vector<char> bytes;  // Exactly the tensor's, so that a sanitizer sees any access beyond it.
 };
 
-int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                     void* context) {
   std::vector<std::thread> threads;
   for (int64_t i = begin; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
   for (std::thread& thread : threads) thread.join();
@@ -57,7 +59,8 @@ int main() {
       if (kind == "out") outputs.push_back(&field);
     }
     try {
-      (kernel == "linear" ? launch<tllm::LinearParams> : launch<tllm::AttentionParams>)(path, threads, fields);
+      (kernel == "linear" ? launch<tllm::LinearParams> : launch<tllm::AttentionParams>)(path, threads,
+                                                                                        fields);
       std::cout << "ok\n";
       for (const Field* field : outputs) std::cout.write(field->bytes.data(), field->bytes.size());
     } catch (const std::invalid_argument& error) {

@@ -79,7 +79,9 @@ def _run(*command):
 def executable(build):
     if missing := [tool for tool in build.tools if not _is_installed(tool)]:
         # CI installs the tools, so there a missing one must not pass as a skip.
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}; see docs/development.md")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            f"needs {', '.join(missing)}; see docs/development.md"
+        )
     folder = ROOT / "build" / f"host-{build.name}"
     paths = f"-DTLLM_PATHS={'|'.join(build.paths)}"
     _run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DTLLM_KERNEL_HOST=ON", paths, *build.cmake)
@@ -108,7 +110,10 @@ class KernelHost:
                 message.append(f"{name} number {float(value or 0)!r}\n".encode())
                 continue
             kind = "out" if name in ("out", "pages") else "in"
-            message += [f"{name} {kind} {_extent(value)}\n".encode(), ctypes.string_at(value.data_ptr(), _extent(value))]
+            message += [
+                f"{name} {kind} {_extent(value)}\n".encode(),
+                ctypes.string_at(value.data_ptr(), _extent(value)),
+            ]
             outputs += [value] if kind == "out" else []
         self.process.stdin.write(b"".join(message))
         self.process.stdin.flush()

@@ -33,7 +33,9 @@ def read_pages(spec, pages, length):
     name, sides, start = spec.format.name, [], 0
     for side, is_key in ((spec.key, True), (spec.value, False)):
         dim = -(-side.dim // 16) * 16
-        tile = {"float32": 64 * dim, "fp8": 16 * dim, "fp8_dynamic": 16 * dim + 64, "nvfp4": 9 * dim}.get(name, 32 * dim)
+        tile = {"float32": 64 * dim, "fp8": 16 * dim, "fp8_dynamic": 16 * dim + 64, "nvfp4": 9 * dim}.get(
+            name, 32 * dim
+        )
         size = spec.tokens_per_block // 16 * tile
         heads = pages.numpy().reshape(len(pages), spec.kv_heads, -1)
         tiles = heads[..., start : start + size].reshape(len(pages), spec.kv_heads, -1, tile)

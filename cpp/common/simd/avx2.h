@@ -75,7 +75,7 @@ TLLM_INLINE Floats reduce4(Floats a, Floats b, Floats c, Floats d) {
   const Floats x = kJoin({_mm256_shuffle_ps(ab.v, cd.v, 0x44)}, {_mm256_shuffle_ps(ab.v, cd.v, 0xEE)});
   return kJoin(x, {_mm256_permute2f128_ps(x.v, x.v, 1)});
 }
-TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return reduce4<operator+>(a, b, c, d); }
+TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return reduce4<operator+ >(a, b, c, d); }
 TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduce4<max>(a, b, c, d); }
 TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm256_castps256_ps128(a.v)); }
 

@@ -65,7 +65,7 @@ TLLM_INLINE Floats reduce4(Floats a, Floats b, Floats c, Floats d) {
   const Floats y = kJoin(x, {_mm512_shuffle_f32x4(x.v, x.v, 0x4E)});
   return kJoin(y, {_mm512_shuffle_f32x4(y.v, y.v, 0xB1)});
 }
-TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return reduce4<operator+>(a, b, c, d); }
+TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return reduce4<operator+ >(a, b, c, d); }
 TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduce4<max>(a, b, c, d); }
 TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm512_castps512_ps128(a.v)); }
 

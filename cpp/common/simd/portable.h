@@ -3,6 +3,10 @@
 
 #include "common/number_formats.h"
 
+// Each operation here is a loop already. Unrolling the kernels' loops around them would only slow the build.
+#undef TLLM_UNROLL
+#define TLLM_UNROLL
+
 namespace tllm::TLLM_PATH {
 
 constexpr int kLanes = 4;
@@ -22,7 +26,7 @@ struct Shorts {
 };
 
 template <class Vector, class Lane>
-TLLM_INLINE Vector each_lane(Lane lane) {
+inline Vector each_lane(Lane lane) {
   Vector out;
   for (int i = 0; i < kLanes; ++i) out.v[i] = lane(i);
   return out;
@@ -30,59 +34,61 @@ TLLM_INLINE Vector each_lane(Lane lane) {
 #define TLLM_FLOATS(lane) each_lane<Floats>([&](int i) { return lane; })
 #define TLLM_WORDS(lane) each_lane<Words>([&](int i) { return static_cast<uint32_t>(lane); })
 
-TLLM_INLINE void prefetch([[maybe_unused]] const void* p) {
+inline void prefetch([[maybe_unused]] const void* p) {
 #if defined(__GNUC__)
   __builtin_prefetch(p);
 #endif
 }
 
-TLLM_INLINE Floats splat(float x) { return {{x, x, x, x}}; }
+inline Floats splat(float x) { return {{x, x, x, x}}; }
 template <class T>
-TLLM_INLINE Floats load(const T* p) {
+inline Floats load(const T* p) {
   return TLLM_FLOATS(to_float(p[i]));
 }
 // E4M3 loads as its value over kE4m3ShiftFactor; callers fold that into a scale they apply anyway.
-TLLM_INLINE Floats load(const E4m3* p) { return TLLM_FLOATS(to_float(p[i]) * (1 / kE4m3ShiftFactor)); }
+inline Floats load(const E4m3* p) { return TLLM_FLOATS(to_float(p[i]) * (1 / kE4m3ShiftFactor)); }
 // The same, for codes known to be positive. A negative code gives garbage.
-TLLM_INLINE Floats load_positive(const E4m3* p) { return load(p); }
-TLLM_INLINE void store(float* p, Floats a) { std::memcpy(p, a.v, sizeof a.v); }
+inline Floats load_positive(const E4m3* p) { return load(p); }
+inline void store(float* p, Floats a) { std::memcpy(p, a.v, sizeof a.v); }
 
-TLLM_INLINE Floats operator+(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] + b.v[i]); }
-TLLM_INLINE Floats operator-(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] - b.v[i]); }
-TLLM_INLINE Floats operator*(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] * b.v[i]); }
-TLLM_INLINE Floats operator/(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] / b.v[i]); }
-TLLM_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Floats operator+(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] + b.v[i]); }
+inline Floats operator-(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] - b.v[i]); }
+inline Floats operator*(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] * b.v[i]); }
+inline Floats operator/(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] / b.v[i]); }
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 // A NaN in b comes through min and max. A NaN in a may or may not.
-TLLM_INLINE Floats min(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] < b.v[i] ? a.v[i] : b.v[i]); }
-TLLM_INLINE Floats max(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] > b.v[i] ? a.v[i] : b.v[i]); }
+inline Floats min(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] < b.v[i] ? a.v[i] : b.v[i]); }
+inline Floats max(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] > b.v[i] ? a.v[i] : b.v[i]); }
 // a < b ? x : y
-TLLM_INLINE Floats select_less(Floats a, Floats b, Floats x, Floats y) {
+inline Floats select_less(Floats a, Floats b, Floats x, Floats y) {
   return TLLM_FLOATS(a.v[i] < b.v[i] ? x.v[i] : y.v[i]);
 }
-TLLM_INLINE Floats and_bits(Floats a, uint32_t mask) {
+inline Floats and_bits(Floats a, uint32_t mask) {
   return TLLM_FLOATS(bit_cast<float>(bit_cast<uint32_t>(a.v[i]) & mask));
 }
 // Moves the lowest bits of each float into its exponent field.
-TLLM_INLINE Floats shift_to_exponent(Floats a) {
+inline Floats shift_to_exponent(Floats a) {
   return TLLM_FLOATS(bit_cast<float>(bit_cast<uint32_t>(a.v[i]) << 23));
 }
-TLLM_INLINE float sum(Floats a) { return (a.v[0] + a.v[1]) + (a.v[2] + a.v[3]); }
-TLLM_INLINE float maximum(Floats a) { return std::fmax(std::fmax(a.v[0], a.v[1]), std::fmax(a.v[2], a.v[3])); }
+inline float sum(Floats a) { return (a.v[0] + a.v[1]) + (a.v[2] + a.v[3]); }
+inline float maximum(Floats a) { return std::fmax(std::fmax(a.v[0], a.v[1]), std::fmax(a.v[2], a.v[3])); }
 // The first four lanes get the sum, or the maximum, of a, b, c and d.
-TLLM_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) { return {{sum(a), sum(b), sum(c), sum(d)}}; }
-TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return {{maximum(a), maximum(b), maximum(c), maximum(d)}}; }
-TLLM_INLINE void store4(float* p, Floats a) { store(p, a); }
+inline Floats sums(Floats a, Floats b, Floats c, Floats d) { return {{sum(a), sum(b), sum(c), sum(d)}}; }
+inline Floats maxima(Floats a, Floats b, Floats c, Floats d) {
+  return {{maximum(a), maximum(b), maximum(c), maximum(d)}};
+}
+inline void store4(float* p, Floats a) { store(p, a); }
 
-TLLM_INLINE Words load_words(const void* p) {
+inline Words load_words(const void* p) {
   Words out;
   std::memcpy(out.v, p, sizeof out.v);
   return out;
 }
-TLLM_INLINE Words splat_word(uint32_t x) { return {{x, x, x, x}}; }
+inline Words splat_word(uint32_t x) { return {{x, x, x, x}}; }
 
 // Replaces the low (kShift = 0) or high (4) nibble of each byte by table[nibble].
 template <int kShift>
-TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
+inline Words lookup_nibbles(const int8_t* table, Words a) {
   const auto byte = [&](uint32_t word, int at) {
     return uint32_t{static_cast<uint8_t>(table[(word >> (at + kShift)) & 15])} << at;
   };
@@ -91,10 +97,10 @@ TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
 
 // Dot products of four bytes a lane. An accumulator may be two 16-bit halves, so callers keep the
 // magnitudes that meet in it under 2^15, start it with accumulator_word and read it with dot_total.
-TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
-TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
+inline uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
+inline uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
 
-TLLM_INLINE uint32_t dot4(uint32_t unsigned_bytes, uint32_t signed_bytes) {
+inline uint32_t dot4(uint32_t unsigned_bytes, uint32_t signed_bytes) {
   int total = 0;
   for (int at = 0; at < 32; at += 8) {
     total += static_cast<uint8_t>(unsigned_bytes >> at) * static_cast<int8_t>(signed_bytes >> at);
@@ -102,22 +108,20 @@ TLLM_INLINE uint32_t dot4(uint32_t unsigned_bytes, uint32_t signed_bytes) {
   return static_cast<uint32_t>(total);
 }
 // Codes from 0 to 127 times a signed query.
-TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
+inline Words dot_keys(Words acc, Words codes, Words query) {
   return TLLM_WORDS(acc.v[i] + dot4(codes.v[i], query.v[i]));
 }
 // Weights from 0 to 255 times signed codes, to which the caller has added kValueBias.
 constexpr int kValueBias = 0;
-TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
-TLLM_INLINE Floats dot_total(Words acc) {
-  return TLLM_FLOATS(static_cast<float>(static_cast<int32_t>(acc.v[i])));
-}
+inline Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
+inline Floats dot_total(Words acc) { return TLLM_FLOATS(static_cast<float>(static_cast<int32_t>(acc.v[i]))); }
 // The total times a multiplier_word. Both are under 2^15.
-TLLM_INLINE Floats dot_total(Words acc, Words multiplier) {
+inline Floats dot_total(Words acc, Words multiplier) {
   return dot_total(TLLM_WORDS(acc.v[i] * multiplier.v[i]));
 }
 
 // Rounds 32 floats from 0 to 2^15. NaN gives any value.
-TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
+inline Shorts round_to_shorts(const Floats* a) {
   Shorts out;
   for (int i = 0; i < 32; ++i) {
     out.v[i] = static_cast<int16_t>(bit_cast<uint32_t>(a[i / kLanes].v[i % kLanes] + 0x1p23f) & 0x7FFF);
@@ -125,7 +129,7 @@ TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
   return out;
 }
 // Stores round(a * b / 2^15) as 32 bytes. Values 4i to 4i + 3 land in word quad_slot(i).
-TLLM_INLINE void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
+inline void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
   uint8_t bytes[32];
   for (int i = 0; i < 32; ++i) bytes[i] = static_cast<uint8_t>((a.v[i] * b.v[i] + 0x4000) >> 15);
   std::memcpy(p, bytes, sizeof bytes);

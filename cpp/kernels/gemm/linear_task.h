@@ -16,7 +16,8 @@ void linear_block(const LinearParams& p, const float* x, int64_t token, int64_t 
   const int64_t dim = p.in_features;
   const int tokens = static_cast<int>(lesser<int64_t>(kLinearTokens, p.tokens - token));
   const int features = static_cast<int>(lesser<int64_t>(kLinearFeatures, p.out_features - feature));
-  // Rows go four at a time. A last four that would pass the end starts earlier, at most in the 4 spare columns.
+  // Rows go four at a time. A last four that would pass the end starts earlier, at most in the 4 spare
+  // columns.
   constexpr int kSpare = 4, kStride = kSpare + kLinearFeatures;
   float sums[kLinearTokens][kStride];
   for (int f = 0; f < features; f += 4) {
@@ -29,7 +30,8 @@ void linear_block(const LinearParams& p, const float* x, int64_t token, int64_t 
   }
   for (int t = 0; t < tokens; ++t) {
     float* row = &sums[t][kSpare];
-    for (int f = 0; p.bias && f < features; ++f) row[f] += to_float(static_cast<const T*>(p.bias)[feature + f]);
+    for (int f = 0; p.bias && f < features; ++f)
+      row[f] += to_float(static_cast<const T*>(p.bias)[feature + f]);
     narrow(row, features, static_cast<T*>(p.out) + (token + t) * p.out_features + feature);
   }
 }

@@ -60,7 +60,9 @@ class PagePool:
         # Layer by layer, so that what one kernel call reads lies close together.
         self.memory = _allocate(num_pages * self.geometry.page_bytes, torch.device(device))
         parts = self.memory.split([num_pages * spec.page_bytes for spec in specs])
-        self.layers = [LayerCache(spec, part.view(num_pages, -1)) for spec, part in zip(specs, parts, strict=True)]
+        self.layers = [
+            LayerCache(spec, part.view(num_pages, -1)) for spec, part in zip(specs, parts, strict=True)
+        ]
         self._holdings: dict[int, _Holding] = {}
         # The lowest free page goes first, so that memory beyond the peak demand is never touched.
         self._returned: list[int] = []

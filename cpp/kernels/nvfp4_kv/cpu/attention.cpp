@@ -34,10 +34,12 @@ void check_tables(const AttentionCall& call) {
             "has tokens that overlap another's or lie outside the inputs");
     next_token = s.token_start + s.new_tokens;
     require(s.past >= 0 && s.past <= kLongestSequence - s.new_tokens, "has a length outside 0 to 16,777,216");
-    require_pages(p.block_table, p.block_table_width, call.keys_of(s, s.past).first.begin / static_cast<int>(p.tokens_per_block),
+    require_pages(p.block_table, p.block_table_width,
+                  call.keys_of(s, s.past).first.begin / static_cast<int>(p.tokens_per_block),
                   ceil_div(s.past + s.new_tokens, p.tokens_per_block));
     if (p.ring_table == nullptr) continue;
-    require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 && s.exact_recent <= kExactRecent,
+    require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 &&
+                s.exact_recent <= kExactRecent,
             "claims more exact tokens than a ring holds");
     require_pages(p.ring_table, p.ring_table_width, 0, ceil_div(kRingTokens, call.ring_rows_per_page));
   }
@@ -54,7 +56,8 @@ void append_all(const Kernels& kernels, const Threads& threads, const AttentionC
         if (tasks.empty() || tasks.back().kv_head != head || tasks.back().count + end - begin > kTileTokens) {
           tasks.push_back({head, 0, {}});
         }
-        for (int position = begin; position < end; ++position) tasks.back().tokens[tasks.back().count++] = {i, position};
+        for (int position = begin; position < end; ++position)
+          tasks.back().tokens[tasks.back().count++] = {i, position};
       }
     }
   }
@@ -69,7 +72,8 @@ std::vector<QueryRows> plan_prefill(const AttentionCall& call) {
     if (p.sequences[i].new_tokens <= 1) continue;
     const int rows = p.sequences[i].new_tokens * call.group();
     for (int row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
-      for (int head = 0; head < p.kv_heads; ++head) tasks.push_back({i, head, {row, std::min(row + kPrefillRows, rows)}});
+      for (int head = 0; head < p.kv_heads; ++head)
+        tasks.push_back({i, head, {row, std::min(row + kPrefillRows, rows)}});
     }
   }
   return tasks;
@@ -83,17 +87,20 @@ std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) 
   for (int i = 0; i < p.num_sequences; ++i) {
     if (p.sequences[i].new_tokens == 1) work += packed_keys(p.sequences[i]) * p.kv_heads;
   }
-  const int64_t piece = threads > 1 ? std::max<int64_t>(kShortestSplit, work / (threads * kTasksPerThread)) : work + 1;
+  const int64_t piece =
+      threads > 1 ? std::max<int64_t>(kShortestSplit, work / (threads * kTasksPerThread)) : work + 1;
 
   std::vector<DecodeTask> tasks;
   const int heads_per_task = ceil_div(call.group(), ceil_div(call.group(), kDecodeHeads));
   for (int head = 0; head < p.kv_heads; ++head) {  // Outermost, so that the head's matrices stay in cache.
     for (int i = 0; i < p.num_sequences; ++i) {
       if (p.sequences[i].new_tokens != 1) continue;
-      const int splits = p.splits > 0 ? static_cast<int>(p.splits) : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
+      const int splits = p.splits > 0 ? static_cast<int>(p.splits)
+                                      : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
       for (int row = 0; row < call.group(); row += heads_per_task) {
         const QueryRows queries{i, head, {row, std::min(row + heads_per_task, call.group())}};
-        for (int split = 0; split < splits; ++split) tasks.push_back({queries, split, splits, nullptr, nullptr});
+        for (int split = 0; split < splits; ++split)
+          tasks.push_back({queries, split, splits, nullptr, nullptr});
       }
     }
   }
@@ -119,7 +126,8 @@ void attend_all(const Kernels& kernels, const Threads& threads, const AttentionC
   }
 
   run_tasks(threads, prefills.size() + decodes.size(), [&](size_t i) {
-    i < prefills.size() ? kernels.prefill(call, prefills[i]) : kernels.decode(call, decodes[i - prefills.size()]);
+    i < prefills.size() ? kernels.prefill(call, prefills[i])
+                        : kernels.decode(call, decodes[i - prefills.size()]);
   });
   run_tasks(threads, merges.size(), [&](int64_t i) { kernels.merge(call, merges[i]); });
 }
@@ -129,7 +137,8 @@ void zero_padding(const AttentionParams& p) {
   const int64_t row_bytes = p.heads * p.value.dim * (p.dtype == DType::kFloat32 ? 4 : 2);
   int64_t covered = 0;
   const auto zero_up_to = [&](int64_t token) {
-    std::fill_n(static_cast<uint8_t*>(p.out) + covered * row_bytes, (token - covered) * row_bytes, uint8_t{0});
+    std::fill_n(static_cast<uint8_t*>(p.out) + covered * row_bytes, (token - covered) * row_bytes,
+                uint8_t{0});
   };
   for (const Sequence* s = p.sequences; s != p.sequences + p.num_sequences; ++s) {
     if (s->new_tokens == 0) continue;
@@ -143,7 +152,8 @@ void update_rings(const AttentionCall& call) {
   for (int i = 0; i < call.params.num_sequences; ++i) {
     const Sequence& s = call.params.sequences[i];
     for (int j = s.past, end = s.past + s.new_tokens; j < end; ++j) {
-      if (j < kExactFirst || j >= end - kExactRecent) std::copy_n(call.exact(i, 0, j), call.exact_row, call.ring_row(i, j));
+      if (j < kExactFirst || j >= end - kExactRecent)
+        std::copy_n(call.exact(i, 0, j), call.exact_row, call.ring_row(i, j));
     }
   }
 }

@@ -15,7 +15,8 @@ class Decoder {
   template <class Reader>
   void read(Reader& reader, const Span& span, const Span& next) {
     reader.logits(span, next, logits_);
-    // Each stage runs for all heads in turn, so that one head's long chains of latency overlap the next one's.
+    // Each stage runs for all heads in turn, so that one head's long chains of latency overlap the next
+    // one's.
     Weighed weighed[kDecodeHeads];
     for (int h = 0; h < rows_.count; ++h) find_top(span, h, weighed[h]);
     for (int h = 0; h < rows_.count; ++h) weigh(reader, h, weighed[h]);
@@ -48,7 +49,7 @@ class Decoder {
   struct Weighed {
     const float* logits;  // Capped and masked.
     float largest, top;
-    float rescale;                          // Brings the sums so far to the new top.
+    float rescale;                // Brings the sums so far to the new top.
     float total, squares, error;  // Of the weights. The error is squared, and in their units.
   };
 
@@ -57,7 +58,8 @@ class Decoder {
     if (cap_ > 0 || !span.whole()) {
       for (int j = 0; j < kSpanTokens; j += kLanes) {
         const Floats x = load(w.logits + j);
-        store(&weights_.at[h][j], span.mask(j, cap_ > 0 ? soft_cap(x + splat(softmax_[h].offset), cap_) : x, -kInfinity));
+        store(&weights_.at[h][j],
+              span.mask(j, cap_ > 0 ? soft_cap(x + splat(softmax_[h].offset), cap_) : x, -kInfinity));
       }
       w.logits = weights_.at[h];
     }
@@ -77,7 +79,8 @@ class Decoder {
     const float* logits = w.logits;
     float* weights = weights_.at[h];
     TLLM_UNROLL
-    for (int j = 0; j < kSpanTokens; j += kLanes) store(weights + j, exp2<Reader::kApproximate>(load(logits + j) - top));
+    for (int j = 0; j < kSpanTokens; j += kLanes)
+      store(weights + j, exp2<Reader::kApproximate>(load(logits + j) - top));
     Floats total = splat(0), squares = splat(0), error = splat(0);
     for (int j = 0; j < kSpanTokens; j += kLanes) {
       const Floats weight = load(weights + j);
@@ -90,15 +93,16 @@ class Decoder {
     }
     if constexpr (Reader::kApproximate) {
       const Floats rounding = exp2<true>(splat(w.largest) - top) * splat(Reader::kWeightError);
-      error = fma(error, splat(reader.logit_error(h) * reader.logit_error(h)), rounding * rounding * splat(1.0f / kLanes));
+      error = fma(error, splat(reader.logit_error(h) * reader.logit_error(h)),
+                  rounding * rounding * splat(1.0f / kLanes));
     }
     float sums[4];
     store_sums(sums, total, squares, error, error);
     w.total = sums[0], w.squares = sums[1], w.error = sums[2];
   }
 
-  // Independent errors e in the weights move the output by sqrt(sum e^2 / sum weight^2), relative to its size.
-  // The credit is what the budget leaves of that numerator, and it never falls below 0.
+  // Independent errors e in the weights move the output by sqrt(sum e^2 / sum weight^2), relative to its
+  // size. The credit is what the budget leaves of that numerator, and it never falls below 0.
   TLLM_INLINE float credit_after(int h, const Weighed& w, float share = 1) const {
     return share * credit_[h] * w.rescale * w.rescale + kErrorBudget * kErrorBudget * w.squares - w.error;
   }
@@ -106,7 +110,8 @@ class Decoder {
   template <class Reader>
   TLLM_INLINE bool within_budget(const Reader& reader, int h, const Weighed& w) const {
     // No span may spend much of the credit: refining one heavy span is cheaper than many light ones later.
-    return credit_after(h, w, 0.125f) >= 0 && reader.logit_error(h) * reader.largest_magnitude() < kLargestLogitError;
+    return credit_after(h, w, 0.125f) >= 0 &&
+           reader.logit_error(h) * reader.largest_magnitude() < kLargestLogitError;
   }
 
   TLLM_INLINE void commit(int h, const Weighed& w) {
@@ -125,7 +130,8 @@ class Decoder {
 };
 
 // Reads the up to 36 exact keys as one span of float rows.
-inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys, const DecodeRows& rows, Decoder& decoder) {
+inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys,
+                       const DecodeRows& rows, Decoder& decoder) {
   static_assert(kRingTokens <= kSpanTokens && kSpanTokens <= kWorkspaceRows);
   float *key_rows = rows.workspace, *value_rows = key_rows + kSpanTokens * call.key_dim;
   int count = 0;
@@ -147,8 +153,9 @@ inline void read_exact(const AttentionCall& call, const QueryRows& task, const K
   decoder.read(reader, span, span);
 }
 
-// Prefetches one line from each memory page that holds a head's tokens. A head's tiles are scattered, so nearly
-// every one needs an address translation, and the core waits for those. Asked for together, they overlap.
+// Prefetches one line from each memory page that holds a head's tokens. A head's tiles are scattered, so
+// nearly every one needs an address translation, and the core waits for those. Asked for together, they
+// overlap.
 inline void translate_ahead(const Layout& layout, const QueryRows& task, Range keys) {
   constexpr int kMemoryPage = 4096;
   const int page_tokens = layout.tiles_per_page * kTileTokens;
@@ -160,9 +167,11 @@ inline void translate_ahead(const Layout& layout, const QueryRows& task, Range k
 }
 
 template <class Format>
-void read_pages(const AttentionCall& call, const QueryRows& task, Range keys, const DecodeRows& rows, Decoder& decoder) {
+void read_pages(const AttentionCall& call, const QueryRows& task, Range keys, const DecodeRows& rows,
+                Decoder& decoder) {
   constexpr int kTranslatedTokens = 256;
-  typename Format::Reader reader(rows, static_cast<float>(call.params.key.scale), static_cast<float>(call.params.value.scale));
+  typename Format::Reader reader(rows, static_cast<float>(call.params.key.scale),
+                                 static_cast<float>(call.params.value.scale));
   int start = keys.begin / kTileTokens * kTileTokens;
   int translated = start;
   for (Span span(call, task.sequence, task.kv_head, start, keys); start < keys.end;) {
@@ -190,21 +199,25 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   const int count = task.queries.rows.size(), both = call.key_dim + call.value_dim;
   // Work in this thread's own memory: the results of neighbouring tasks share cache lines.
   float* queries = task_scratch().take<float>((count + kWorkspaceRows) * both);
-  const DecodeRows rows{queries, queries + count * call.key_dim, queries + count * both, count, call.key_dim, call.value_dim};
+  const DecodeRows rows{
+      queries, queries + count * call.key_dim, queries + count * both, count, call.key_dim, call.value_dim};
   Softmax softmax[kDecodeHeads];
   load_queries(call, task.queries, queries, softmax);
   std::memset(rows.sums, 0, sizeof(float) * count * call.value_dim);
 
   Decoder decoder(rows, softmax, log2_cap(call.params));
   const KeyRanges keys = call.keys_of(s, s.past);
-  // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the rest.
+  // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the
+  // rest.
   if (task.split == 0) read_exact(call, task.queries, keys, rows, decoder);
   if (const Range piece = split_range(keys.packed, task.split, task.splits); piece.size() > 0) {
-    with_format(call.params.format, [&](auto format) { read_pages<decltype(format)>(call, task.queries, piece, rows, decoder); });
+    with_format(call.params.format,
+                [&](auto format) { read_pages<decltype(format)>(call, task.queries, piece, rows, decoder); });
   }
   if (task.splits == 1) return store_outputs(call, task.queries, rows.sums, softmax);
   std::memcpy(task.softmax + task.split * count, softmax, sizeof(Softmax) * count);
-  std::memcpy(task.sums + int64_t{task.split} * count * call.value_dim, rows.sums, sizeof(float) * count * call.value_dim);
+  std::memcpy(task.sums + int64_t{task.split} * count * call.value_dim, rows.sums,
+              sizeof(float) * count * call.value_dim);
 }
 
 // Adds all pieces into the first, by log-sum-exp, and writes the output.

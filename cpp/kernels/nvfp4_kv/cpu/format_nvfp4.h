@@ -12,7 +12,8 @@ TLLM_INLINE Floats round_magnitude(Floats x) {
   return (x + magic) - magic;
 }
 
-// The scale that maps the block's largest value to 6. As in ModelOpt it is never 0, and 1 for a block of zeros.
+// The scale that maps the block's largest value to 6. As in ModelOpt it is never 0, and 1 for a block of
+// zeros.
 TLLM_INLINE E4m3 nearest_scale(float amax, float global) {
   const float wanted = amax / (kE2m1Max * global);
   return from_float<E4m3>(wanted == 0 ? 1 : wanted > 0x1p-9f ? wanted : 0x1p-9f);
@@ -23,7 +24,8 @@ struct ScaleCodes {
   static constexpr int kBelow = 2, kAbove = 6;
   E4m3 at[kE4m3MaxCode + 16] = {};  // at[c] is the first candidate around code c.
   constexpr ScaleCodes() {
-    for (int i = 0; i < kE4m3MaxCode + 16; ++i) at[i].bits = static_cast<uint8_t>(lesser(greater(i - kBelow, 1), kE4m3MaxCode));
+    for (int i = 0; i < kE4m3MaxCode + 16; ++i)
+      at[i].bits = static_cast<uint8_t>(lesser(greater(i - kBelow, 1), kE4m3MaxCode));
   }
 };
 
@@ -46,7 +48,8 @@ TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
       squares[c] = fma(error, error, squares[c]);
     }
   }
-  for (int c = 0; c < 12; c += 4) store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
+  for (int c = 0; c < 12; c += 4)
+    store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
   // Positive floats order as their bits do, so with the index in the last bits the least one names itself.
   uint32_t least = ~0u;
   TLLM_UNROLL
@@ -84,11 +87,13 @@ TLLM_INLINE void quantize(const Rows& rows, Put put) {
     }
     float gain[kTileTokens][kBlockChannels];
     uint8_t codes[kTileTokens][kBlockChannels];
-    for (int r = 0; r < rows.count; ++r) round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, codes[r], gain[r]);
+    for (int r = 0; r < rows.count; ++r)
+      round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, codes[r], gain[r]);
     for (int r = 0; r < rows.count; ++r) put(rows.slots[r], d / kBlockChannels, scales[r], codes[r]);
     if (rows.feedback) {
       const int later = d + kBlockChannels;
-      add_product(gain[0], kBlockChannels, rows.count, rows.feedback + d * dim + later, dim - later, dim, rows.x + later);
+      add_product(gain[0], kBlockChannels, rows.count, rows.feedback + d * dim + later, dim - later, dim,
+                  rows.x + later);
     }
   }
 }
@@ -115,7 +120,8 @@ struct Format {
       const int shift = slot.token % 4 * 8 + (slot.token & 4);
       uint32_t words[kBlockChannels];
       std::memcpy(words, half, sizeof words);
-      for (int c = 0; c < kBlockChannels; ++c) words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
+      for (int c = 0; c < kBlockChannels; ++c)
+        words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
       std::memcpy(half, words, sizeof words);
     });
   }
@@ -126,7 +132,8 @@ struct Format {
     for (int b = 0; b < dim / kBlockChannels; ++b, out += kBlockChannels * kTileTokens) {
       for (int token = 0; token < kTileTokens; token += kLanes) {
         const Floats step = load_positive(scales(tile, dim, b) + token) * splat(scale * kCodeFactor);
-        for_each_code(tile + b * kBlockBytes, token, [&](int c, Floats code) { store(out + c * kTileTokens + token, code * step); });
+        for_each_code(tile + b * kBlockBytes, token,
+                      [&](int c, Floats code) { store(out + c * kTileTokens + token, code * step); });
       }
     }
   }
@@ -136,7 +143,9 @@ struct Format {
       float steps[kTileTokens];
       widen(scales(tile, dim, b), kTileTokens, steps, scale / 2);
       for (int c = 0; c < kBlockChannels; c += kLanes) {
-        for_each_code(tile + b * kBlockBytes, c, [&](int token, Floats code) { store(out + token * dim + c, code * splat(steps[token])); });
+        for_each_code(tile + b * kBlockBytes, c, [&](int token, Floats code) {
+          store(out + token * dim + c, code * splat(steps[token]));
+        });
       }
     }
   }

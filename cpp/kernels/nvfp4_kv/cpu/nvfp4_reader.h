@@ -23,7 +23,8 @@ struct Int8Queries {
   // Rounds x to head h, and leaves the remainder in x.
   void take(int h, float* x, int dim) {
     constexpr float kLargestMultiplier = 32767;
-    unit[h] = greater(max_magnitude(x, dim) / (127 * (kLargestMultiplier - 1)), std::numeric_limits<float>::min());
+    unit[h] =
+        greater(max_magnitude(x, dim) / (127 * (kLargestMultiplier - 1)), std::numeric_limits<float>::min());
     for (int b = 0; b < dim / kBlockChannels; ++b, x += kBlockChannels) {
       const float wanted = max_magnitude(x, kBlockChannels) / (127 * unit[h]) + 1;
       const int multiplier = static_cast<int>(wanted < kLargestMultiplier ? wanted : kLargestMultiplier);
@@ -36,7 +37,8 @@ struct Int8Queries {
       }
       int8_t codes[kBlockChannels];
       int total = 0;
-      for (int i = 0; i < kBlockChannels; ++i) total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
+      for (int i = 0; i < kBlockChannels; ++i)
+        total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
       Block& block = blocks[b * heads + h];
       uint32_t quads[4];
       std::memcpy(quads, codes, sizeof codes);
@@ -60,7 +62,8 @@ class Reader {
         value_factor_(value_scale * kCodeFactor),
         coarse_{reinterpret_cast<Int8Queries::Block*>(rows.workspace), rows.count},
         fine_{coarse_.blocks + rows.key_dim / kBlockChannels * rows.count, rows.count} {
-    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) <= kWorkspaceRows * kBlockChannels * sizeof(float));
+    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) <=
+                  kWorkspaceRows * kBlockChannels * sizeof(float));
     constexpr float kDoubledCodeRms = 6;
     for (int h = 0; h < rows.count; ++h) {
       float rest[kMaxHeadDim] = {};
@@ -74,9 +77,11 @@ class Reader {
   }
 
   void logits(const Span& span, const Span& next, SpanValues& out) {
-    for_chunks<4>(rows_.count, [&](auto count, int h) { add_logits<count, false>(coarse_, span, next, h, out); });
+    for_chunks<4>(rows_.count,
+                  [&](auto count, int h) { add_logits<count, false>(coarse_, span, next, h, out); });
     if (!span.whole()) {
-      for (int j = 0; j < kSpanTokens; j += kLanes) store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
+      for (int j = 0; j < kSpanTokens; j += kLanes)
+        store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
     }
     largest_magnitude_ = max_magnitude(magnitudes_, kSpanTokens);
   }
@@ -87,9 +92,12 @@ class Reader {
   float largest_magnitude() const { return largest_magnitude_; }
 
   // Adds what the query's next 8 bits contribute.
-  void refine_logits(const Span& span, int h, SpanValues& logits) { add_logits<1, true>(fine_, span, span, h, logits); }
+  void refine_logits(const Span& span, int h, SpanValues& logits) {
+    add_logits<1, true>(fine_, span, span, h, logits);
+  }
 
-  // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer step.
+  // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer
+  // step.
   void accumulate_heaviest(const Span& span, int h, SpanValues& weights) const {
     const Floats limit = splat(max_magnitude(weights.at[h], kSpanTokens) / 5);
     SpanValues heavy;
@@ -99,13 +107,15 @@ class Reader {
       store(&heavy.at[h][j], weight - light);
     }
     for (int t = 0; t < span.used_tiles(); t += 2) {
-      if (max_magnitude(&heavy.at[h][t * kTileTokens], 2 * kTileTokens) > 0) accumulate_pair<1>(span, span, t, h, heavy);
+      if (max_magnitude(&heavy.at[h][t * kTileTokens], 2 * kTileTokens) > 0)
+        accumulate_pair<1>(span, span, t, h, heavy);
     }
   }
 
   void accumulate(const Span& span, const Span& next, const SpanValues& weights) const {
     for (int t = 0; t < span.used_tiles(); t += 2) {
-      for_chunks<4>(rows_.count, [&](auto count, int h) { accumulate_pair<count>(span, next, t, h, weights); });
+      for_chunks<4>(rows_.count,
+                    [&](auto count, int h) { accumulate_pair<count>(span, next, t, h, weights); });
     }
   }
 
@@ -113,37 +123,47 @@ class Reader {
   // Tokens lie across the lanes, so there are no horizontal sums.
   template <int kHeads, bool kRefine>
   void add_logits(const Int8Queries& queries, const Span& span, const Span& next, int head, SpanValues& out) {
-    const int dim = rows_.key_dim;
-    for (int j = 0; j < span.used_tiles() * kTileTokens; j += kLanes) {
-      const int token = j % kTileTokens;
-      uint8_t *tile = span.tiles[j / kTileTokens].keys, *ahead = next.tiles[j / kTileTokens].keys;
-      ahead += token * dim * 9 / 16;
-      Floats totals[kHeads], largest = splat(0);
-      TLLM_UNROLL
-      for (int h = 0; h < kHeads; ++h) totals[h] = splat(0);
-      for (int b = 0; b < dim / kBlockChannels; ++b) {
-        if (!kRefine) prefetch_bytes<kLanes * 9>(ahead + b * kLanes * 9);
-        const Floats scale = load_positive(scales(tile, dim, b) + token);
+    // Copies, because any vector store might change the originals for all that the compiler knows.
+    const int dim = rows_.key_dim, tokens = span.used_tiles() * kTileTokens;
+    const int64_t query_stride = queries.heads;
+    const Int8Queries::Block* const first_query = queries.blocks + head;
+    float factors[kHeads];
+    for (int h = 0; h < kHeads; ++h) factors[h] = queries.unit[head + h] * key_factor_;
+
+    for (uint32_t j = 0; j < static_cast<uint32_t>(tokens); j += kLanes) {
+      const uint32_t token = j % kTileTokens;
+      uint8_t* const tile = span.tiles[j / kTileTokens].keys;
+      const uint8_t* ahead =
+          next.tiles[j / kTileTokens].keys + token * (dim / kBlockChannels) * kBytesPerToken;
+      const uint8_t *block = tile + token * 4, *const end = block + dim / kBlockChannels * kBlockBytes;
+      const E4m3* block_scales = scales(tile, dim, 0) + token;
+      const Int8Queries::Block* query = first_query;
+      Floats totals[kHeads] = {}, largest = splat(0);
+      do {
+        if (!kRefine) prefetch_bytes<kLanes * kBytesPerToken>(ahead);
+        const Floats scale = load_positive(block_scales);
         largest = max(largest, scale);
-        const Int8Queries::Block* query = queries.blocks + b * queries.heads + head;
         Words acc[kHeads];
         TLLM_UNROLL
         for (int h = 0; h < kHeads; ++h) acc[h] = query[h].start;
         TLLM_UNROLL
         for (int quad = 0; quad < 4; ++quad) {
-          const Words codes = unpack<kKeyBias>(tile + b * kBlockBytes, token, quad);
+          const Words codes = unpack<kKeyBias>(block, 0, quad);
           TLLM_UNROLL
           for (int h = 0; h < kHeads; ++h) acc[h] = dot_keys(acc[h], codes, query[h].quads[quad]);
         }
         TLLM_UNROLL
-        for (int h = 0; h < kHeads; ++h) totals[h] = fma(dot_total(acc[h], query[h].multiplier), scale, totals[h]);
-      }
+        for (int h = 0; h < kHeads; ++h)
+          totals[h] = fma(dot_total(acc[h], query[h].multiplier), scale, totals[h]);
+        ahead += kLanes * kBytesPerToken, block_scales += kTileTokens, query += query_stride;
+      } while ((block += kBlockBytes) != end);
+
       if (!kRefine) store(magnitudes_ + j, largest);
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         float* logit = &out.at[head + h][j];
-        const Floats scaled = totals[h] * splat(queries.unit[head + h] * key_factor_);
-        store(logit, kRefine ? scaled + load(logit) : scaled);
+        store(logit,
+              kRefine ? fma(totals[h], splat(factors[h]), load(logit)) : totals[h] * splat(factors[h]));
       }
     }
   }
@@ -154,7 +174,8 @@ class Reader {
     constexpr int kVectors = 2 * kVectors16;
     // Weights add up to at most kWeightSum, and codes reach 12: the sum then fits a 16-bit accumulator.
     constexpr float kLargestWeight = 255, kWeightSum = 2700;
-    // A weight is the product of two 16-bit fractions: its token's, and its block's scale over the token's largest.
+    // A weight is the product of two 16-bit fractions: its token's, and its block's scale over the token's
+    // largest.
     constexpr float kTokenUnit = 16, kBlockUnit = 32768 / kTokenUnit;
     const int dim = rows_.value_dim, blocks = dim / kBlockChannels, start = t * kTileTokens;
 
@@ -164,11 +185,13 @@ class Reader {
     for (int b = 0; b < blocks; ++b) {
       TLLM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        block_scales[b][v] = load_positive(scales(span.tiles[t + v / kVectors16].values, dim, b) + v % kVectors16 * kLanes);
+        block_scales[b][v] =
+            load_positive(scales(span.tiles[t + v / kVectors16].values, dim, b) + v % kVectors16 * kLanes);
         largest[v] = max(largest[v], block_scales[b][v]);
       }
     }
-    // A stale scale may be NaN. Its token's fraction is 0, and in integers that cancels whatever NaN turned into.
+    // A stale scale may be NaN. Its token's fraction is 0, and in integers that cancels whatever NaN turned
+    // into.
     if (!span.whole()) {
       for (int v = 0; v < kVectors; ++v) largest[v] = span.mask(start + v * kLanes, largest[v], 1);
     }
@@ -185,7 +208,8 @@ class Reader {
       tops[h] = v ? max(tops[h], u) : u, totals[h] = v ? totals[h] + u : u;
     }
     const Floats step = max(max(maxima(tops[0], tops[1], tops[2], tops[3]) * splat(1 / kLargestWeight),
-                                sums(totals[0], totals[1], totals[2], totals[3]) * splat(1 / kWeightSum)), splat(0x1p-100f));
+                                sums(totals[0], totals[1], totals[2], totals[3]) * splat(1 / kWeightSum)),
+                            splat(0x1p-100f));
     float to_steps[kLanes], steps[kLanes];
     store(to_steps, splat(kTokenUnit) / step);
     store(steps, step * splat(value_factor_));
@@ -194,7 +218,8 @@ class Reader {
     for (int h = 0; h < kHeads; ++h) {
       Floats u[kVectors];
       TLLM_UNROLL
-      for (int v = 0; v < kVectors; ++v) u[v] = load(p + h * kSpanTokens + v * kLanes) * largest[v] * splat(to_steps[h]);
+      for (int v = 0; v < kVectors; ++v)
+        u[v] = load(p + h * kSpanTokens + v * kLanes) * largest[v] * splat(to_steps[h]);
       token_fractions[h] = round_to_shorts(u);
     }
 
@@ -216,13 +241,14 @@ class Reader {
       Words acc[kHeads][kVectors16];
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) {
-        const Words first = splat_word(accumulator_word(-kValueBias * (kValueBias ? sum_bytes(bytes[b][h]) : 0)));
+        const Words first =
+            splat_word(accumulator_word(-kValueBias * (kValueBias ? sum_bytes(bytes[b][h]) : 0)));
         TLLM_UNROLL
         for (int v = 0; v < kVectors16; ++v) acc[h][v] = first;
       }
       TLLM_UNROLL
       for (int i = 0; i < 2; ++i) {
-        prefetch_bytes<kTileTokens * 9>(ahead[i] + b * kTileTokens * 9);
+        prefetch_bytes<kTileTokens * kBytesPerToken>(ahead[i] + b * kTileTokens * kBytesPerToken);
         const uint8_t* block = tiles[i] + b * kBlockBytes;
         TLLM_UNROLL
         for (int quad = 0; quad < 4; ++quad) {

@@ -11,6 +11,7 @@ namespace tllm::TLLM_PATH::nvfp4 {
 
 constexpr int kHalfBytes = 64;
 constexpr int kBlockBytes = 2 * kHalfBytes;
+constexpr int kBytesPerToken = 9;  // In one block, with its scale.
 
 TLLM_INLINE E4m3* scales(uint8_t* tile, int dim, int block) {
   return reinterpret_cast<E4m3*>(tile + dim / kBlockChannels * kBlockBytes + block * kTileTokens);
@@ -38,9 +39,11 @@ template <class Put>
 TLLM_INLINE void for_each_code(const uint8_t* block, int word, Put put) {
   TLLM_UNROLL
   for (int quad = 0; quad < 4; ++quad) {
-    const Words codes = unpack<kValueBias>(block, word, quad), start = splat_word(accumulator_word(-kValueBias));
+    const Words codes = unpack<kValueBias>(block, word, quad),
+                start = splat_word(accumulator_word(-kValueBias));
     TLLM_UNROLL
-    for (int i = 0; i < 4; ++i) put(4 * quad + i, dot_total(dot_values(start, splat_word(1u << (8 * i)), codes)));
+    for (int i = 0; i < 4; ++i)
+      put(4 * quad + i, dot_total(dot_values(start, splat_word(1u << (8 * i)), codes)));
   }
 }
 

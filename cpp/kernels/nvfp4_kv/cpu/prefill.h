@@ -1,7 +1,7 @@
 // Prefill: a block of query rows against their context, one span at a time.
 //
-// Queries lie across the lanes, so the softmax needs no horizontal operation and keys and values are only ever
-// broadcast. A span is expanded to floats once, in this thread's scratch, for all the rows of the task.
+// Queries lie across the lanes, so the softmax needs no horizontal operation and keys and values are only
+// ever broadcast. A span is expanded to floats once, in this thread's scratch, for all the rows of the task.
 #pragma once
 
 #include "common/parallel.h"
@@ -15,7 +15,8 @@ class Prefill {
   Prefill(const AttentionCall& call, const QueryRows& task)
       : call_(call), task_(task), count_(task.rows.size()), panels_((count_ + kPanelRows - 1) / kPanelRows) {
     const int rows = panels_ * kPanelRows, both = call.key_dim + call.value_dim;
-    queries_ = task_scratch().take<float>((rows + kSpanTokens) * both + rows * greater(call.key_dim, call.value_dim));
+    queries_ = task_scratch().take<float>((rows + kSpanTokens) * both +
+                                          rows * greater(call.key_dim, call.value_dim));
     sums_ = queries_ + rows * call.key_dim;
     keys_ = queries_ + rows * both;
     values_ = keys_ + kSpanTokens * call.key_dim;
@@ -69,7 +70,8 @@ class Prefill {
     const Sequence& s = call_.params.sequences[task_.sequence];
     Range all{std::numeric_limits<int>::max(), 0};
     for (int r = 0; r < panels_ * kPanelRows; ++r) {
-      const Range keys = call_.keys_of(s, s.past + (task_.rows.begin + lesser(r, count_ - 1)) / call_.group()).*kind;
+      const Range keys =
+          call_.keys_of(s, s.past + (task_.rows.begin + lesser(r, count_ - 1)) / call_.group()).*kind;
       begin_[r] = static_cast<float>(keys.begin), end_[r] = static_cast<float>(keys.end);
       if (keys.size() > 0) all = {lesser(all.begin, keys.begin), greater(all.end, keys.end)};
     }
@@ -97,8 +99,10 @@ class Prefill {
       const Span span(call_, task_.sequence, task_.kv_head, start, keys);
       for (int t = 0; t < span.used_tiles(); ++t) {
         const int at = t * kTileTokens;
-        Format::expand_keys(span.tiles[t].keys, call_.key_dim, static_cast<float>(p.key.scale), keys_ + at * call_.key_dim);
-        Format::expand_values(span.tiles[t].values, call_.value_dim, static_cast<float>(p.value.scale), values_ + at * call_.value_dim);
+        Format::expand_keys(span.tiles[t].keys, call_.key_dim, static_cast<float>(p.key.scale),
+                            keys_ + at * call_.key_dim);
+        Format::expand_values(span.tiles[t].values, call_.value_dim, static_cast<float>(p.value.scale),
+                              values_ + at * call_.value_dim);
       }
       attend<Format::kKeysByChannel>(start, span.valid);
     }
@@ -125,7 +129,8 @@ class Prefill {
     const int64_t dim = call_.key_dim;
     const float* queries = queries_ + row * dim;
     for (int j = seen.begin / kTileRows * kTileRows; j < seen.end; j += kTileRows) {
-      const float* keys = keys_ + (kKeysByChannel ? j / kTileTokens * kTileTokens * dim + j % kTileTokens : j * dim);
+      const float* keys =
+          keys_ + (kKeysByChannel ? j / kTileTokens * kTileTokens * dim + j % kTileTokens : j * dim);
       outer_products<kTileRows, kPanelVectors>(
           call_.key_dim, [](int, int) { return splat(0); },
           [&](int r, int64_t d) { return keys[kKeysByChannel ? d * kTileTokens + r : r * dim + d]; },
@@ -141,7 +146,8 @@ class Prefill {
       for (int r = 0; r < kPanelRows; r += kLanes) {
         Floats x = load(&logits_[j][r]);
         if (cap > 0) x = soft_cap(x + load(offset_ + row + r), cap);
-        store(&logits_[j][r], select_range(position, load(begin_ + row + r), load(end_ + row + r), x, splat(-kInfinity)));
+        store(&logits_[j][r],
+              select_range(position, load(begin_ + row + r), load(end_ + row + r), x, splat(-kInfinity)));
       }
     }
   }
