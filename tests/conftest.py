@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
 
+from tensorrt_llm import LLM, KvCacheConfig
 from tensorrt_llm._torch.kernels import native
 from tests.support.kernel_host import BUILDS, KernelHost
+from tests.support.models import SMOL, save_tiny
 
 _TARGETS = {path: (None, path) for path in native.available_paths()}
 _TARGETS |= {f"{path}@{build.name}": (build, path) for build in BUILDS for path in build.paths}
@@ -45,3 +49,20 @@ def backend(request, monkeypatch):
         yield "VANILLA"
     else:
         yield from _use_target(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("llama"), "llama", head_dim=32)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The real model as the README loads it."""
+    with LLM(SMOL, kv_cache_config=KvCacheConfig(dtype="nvfp4"), enable_iter_perf_stats=True) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def prose():
+    return (Path(__file__).parent / "support" / "prose.txt").read_text(encoding="utf-8")

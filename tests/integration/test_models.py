@@ -1,0 +1,219 @@
+"""Models against transformers, and the models that are refused."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tensorrt_llm import LLM, KvCacheConfig
+from tests.support import models
+from tests.support.models import (
+    FAMILIES,
+    kl,
+    load_tiny,
+    our_logits,
+    random_prompts,
+    save_tiny,
+    their_logits,
+    transformers_model,
+)
+
+REAL_MODELS = [
+    models.SMOL,
+    models.GPT2,
+    models.PYTHIA,
+    *(
+        pytest.param(name, marks=pytest.mark.post_merge)
+        for name in (models.SMOL_360M, models.GRANITE, models.SMOL_3B)
+    ),
+]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    model_type, settings = FAMILIES[request.param]
+    return save_tiny(tmp_path_factory.mktemp(request.param), model_type, **settings)
+
+
+def alone_and_ragged(llm, prompts, new_tokens):
+    return our_logits(llm, prompts[:1], new_tokens) + our_logits(llm, prompts, new_tokens)
+
+
+def worst_kl(model, results):
+    return float(
+        torch.tensor([kl(their_logits(model, token_ids), logits) for token_ids, logits in results]).max()
+    )
+
+
+@pytest.mark.parametrize("attn_backend", ["TRTLLM", "VANILLA"])
+def test_tiny_families_match_transformers(family, attn_backend, record_property):
+    llm = load_tiny(family, attn_backend=attn_backend, max_num_tokens=64)
+    results = alone_and_ragged(llm, random_prompts(150, 1, 33, 97), 8)
+    record_property("kl", worst := worst_kl(transformers_model(family), results))
+    assert worst < 1e-5
+
+
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_real_models_match_transformers(name, prose, record_property):
+    with LLM(name, dtype="float32", max_num_tokens=100) as llm:
+        results = alone_and_ragged(llm, [prose[:700], "Hello", prose[900:1100]], 6)
+    record_property("kl", worst := worst_kl(transformers_model(name), results))
+    assert worst < 1e-5
+
+
+def bf16_loss_ratio(name, llm, prompts):
+    with llm:
+        results = our_logits(llm, prompts, 8)
+    theirs = []
+    for dtype in (torch.float32, torch.bfloat16):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        if model.config.model_type == "gemma2":  # transformers' default attention leaves out the soft cap.
+            model.set_attn_implementation("eager")
+        theirs.append(torch.cat([their_logits(model, token_ids) for token_ids, _ in results]))
+        del model
+    return kl(theirs[0], torch.cat([logits for _, logits in results])) / kl(*theirs)
+
+
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_real_models_lose_no_more_in_bf16_than_in_transformers(name, prose, record_property):
+    record_property(
+        "ratio", ratio := bf16_loss_ratio(name, LLM(name, dtype="bfloat16"), [prose[:1300], prose[1300:]])
+    )
+    assert ratio < 1.2
+
+
+def test_tiny_families_lose_no_more_in_bf16_than_in_transformers(family, record_property):
+    record_property(
+        "ratio", ratio := bf16_loss_ratio(family, load_tiny(family, "bfloat16"), random_prompts(*[256] * 32))
+    )
+    assert ratio < 1.2
+
+
+def test_tiny_families_calibrate(family):
+    prompts = random_prompts(150, 97)
+    model, losses = transformers_model(family), {}
+    for recipe in ("plain", "calibrated"):
+        llm = load_tiny(family, cache={"dtype": "nvfp4", "recipe": recipe})
+        losses[recipe] = worst_kl(model, our_logits(llm, prompts, 4))
+    assert 0 < losses["calibrated"] < 0.7 * losses["plain"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", torch.float16], ids=str)
+def test_weights_stay_in_the_dtype_asked_for(tiny_llama, dtype):
+    llm = load_tiny(tiny_llama, dtype)
+    name = str(dtype).removeprefix("torch.")
+    assert llm.args.dtype == llm.args.kv_cache_config.dtype == name
+    assert {weight.dtype for weight in llm._engine.decoder.model.parameters()} == {getattr(torch, name)}
+    assert worst_kl(transformers_model(tiny_llama), our_logits(llm, random_prompts(40), 4)) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "rope"),
+    [
+        ("llama", {"rope_type": "dynamic", "factor": 4.0}),
+        ("phi3", {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}),
+    ],
+)
+def test_a_long_request_does_not_change_its_neighbours_rope(tmp_path, model_type, rope):
+    lengths = (
+        {"max_position_embeddings": 64} if model_type == "llama" else {"original_max_position_embeddings": 64}
+    )
+    save_tiny(tmp_path, model_type, rope_parameters={"rope_theta": 1e4, **rope}, **lengths)
+    llm = load_tiny(tmp_path, max_seq_len=201)
+    short, long = random_prompts(20, 200)
+    (_, alone), (_, beside), _ = alone_and_ragged(llm, [short, long], 1)
+    assert kl(alone, beside) < 1e-9
+    at_full_length = their_logits(transformers_model(tmp_path), short + long[:181])
+    assert kl(at_full_length[:20], alone) < 1e-5
+
+
+def test_dummy_weights_need_only_a_config(tmp_path):
+    models.tiny_config("llama").save_pretrained(tmp_path)
+    first, second = (our_logits(load_tiny(tmp_path, load_format="dummy"), [[5, 6]])[0][1] for _ in range(2))
+    assert first.isfinite().all()
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("t5", "encoder-decoder"),
+        ("bart", "encoder-decoder"),
+        ("mamba", "state-space"),
+        ("jamba", "state-space"),
+        ("qwen3_next", "state-space"),
+        ("deepseek_v3", "latent attention"),
+        ("llava", "multimodal"),
+        ("gemma3", "multimodal"),
+        ("llama4_text", "chunked_attention"),
+        ("gemma3n_text", "share keys"),
+        ("bert", "encoder"),
+        ("vit", "not a causal"),
+    ],
+)
+def test_other_architectures_are_refused_from_their_config(tmp_path, model_type, reason):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{model_type}.* cannot be served: .*{reason}"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("bloom", {}),
+        ("mpt", {}),
+        ("gpt_neo", {"attention_types": [[["global", "local"], 1]]}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("diffllama", {}),
+    ],
+)
+def test_models_whose_attention_we_cannot_take_over_are_refused(tmp_path, model_type, settings):
+    with pytest.raises(ValueError, match=f"{model_type}.* cannot be served"):
+        load_tiny(save_tiny(tmp_path, model_type, **settings))
+
+
+@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
+def test_a_quantized_checkpoint_is_refused(tmp_path, file):
+    config = models.tiny_config("llama").to_dict()
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / file).write_text(json.dumps(config | {"quantization_config": {"quant_method": "modelopt"}}))
+    with pytest.raises(ValueError, match="quantized checkpoint"):
+        load_tiny(tmp_path)
+
+
+def test_a_damaged_checkpoint_is_refused(tmp_path):
+    weights = save_tiny(tmp_path, "llama") / "model.safetensors"
+    tensors = {
+        name: x.clone() for name, x in load_file(weights).items() if "layers.1.mlp.up_proj" not in name
+    }
+    save_file(tensors, weights)
+    with pytest.raises(ValueError, match=r"lacks 1 tensors, such as model\.layers\.1\.mlp\.up_proj"):
+        load_tiny(tmp_path)
+    weights.write_bytes(weights.read_bytes()[:1000])
+    with pytest.raises(ValueError, match="cannot load the weights"):
+        load_tiny(tmp_path)
+
+
+def test_layers_may_differ_in_head_size_and_count(tmp_path):
+    settings = {
+        "head_dim": 32,
+        "global_head_dim": 80,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 256,
+    }
+    save_tiny(
+        tmp_path,
+        "gemma4_text",
+        sliding_window=100,
+        layer_types=["sliding_attention", "full_attention"],
+        **settings,
+    )
+    llm = load_tiny(tmp_path)
+    assert [layer.spec.key.dim for layer in llm._engine.pool.layers] == [32, 80]
+    assert worst_kl(transformers_model(tmp_path), our_logits(llm, random_prompts(150, 7), 4)) < 1e-5
+    llm = LLM(
+        tmp_path, skip_tokenizer_init=True, kv_cache_config=KvCacheConfig(dtype="fp8", recipe="calibrated")
+    )
+    assert worst_kl(transformers_model(tmp_path), our_logits(llm, random_prompts(150, 7), 4)) < 0.05

@@ -1,0 +1,121 @@
+"""The real models that tests load, tiny random ones of other families, and ways to compare logits."""
+
+import torch
+import transformers
+
+from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-160m"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+VOCAB = 256
+_BASE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MIXED = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
+_MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_experts": 4}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+# A name: its model type, and where it departs from the base.
+FAMILIES = {
+    "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE, "head_dim": 32}),
+    "qwen2": ("qwen2", {**_MIXED, "use_sliding_window": True}),
+    "qwen3": ("qwen3", {"head_dim": 128, "num_key_value_heads": 1}),
+    "mistral": ("mistral", {"sliding_window": 100, "head_dim": 72}),
+    "gemma2": (
+        "gemma2",
+        {**_MIXED, "head_dim": 32, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0},
+    ),
+    "gemma3": ("gemma3_text", {**_MIXED, "head_dim": 256}),
+    "phi3": ("phi3", {}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", _MOE),
+    "gpt_oss": ("gpt_oss", {**_MIXED, "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    # These two state their windows only in the mask.
+    "qwen2_moe": (
+        "qwen2_moe",
+        {**_MIXED, **_MOE, "use_sliding_window": True, "shared_expert_intermediate_size": 32},
+    ),
+    "phimoe": ("phimoe", {"sliding_window": 100, "num_local_experts": 4}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "granite_moe": (
+        "granitemoe",
+        {"attention_multiplier": 0.4, "logits_scaling": 2.0, "num_local_experts": 4},
+    ),
+    "gpt_neox": ("gpt_neox", {}),
+    "gpt2": ("gpt2", {}),
+}
+
+
+def tiny_config(model_type, **settings):
+    return transformers.AutoConfig.for_model(model_type, **(_BASE | settings))
+
+
+def save_tiny(folder, model_type, **settings):
+    """Its weights are large enough for attention to be uneven and to matter, and no bias or sink is zero."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type, **settings))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "norm" not in name and "ln_" not in name:
+                weight.normal_(0, 2 if "sinks" in name else 0.15)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_tiny(folder, dtype="auto", cache=None, **options):
+    return LLM(
+        folder, skip_tokenizer_init=True, dtype=dtype, kv_cache_config=KvCacheConfig(**cache or {}), **options
+    )
+
+
+def transformers_model(name, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
+
+
+@torch.no_grad()
+def their_logits(model, token_ids):
+    return model(torch.tensor([token_ids])).logits[0].float()
+
+
+def our_logits(llm, prompts, new_tokens=1):
+    """For each prompt: all tokens that the model read, and the logits after each, from prefill and then decode."""
+    params = SamplingParams(
+        max_tokens=new_tokens, ignore_eos=True, return_context_logits=True, return_generation_logits=True
+    )
+    return [
+        (
+            each.prompt_token_ids + each.outputs[0].token_ids[:-1],
+            torch.cat([each.context_logits, each.outputs[0].generation_logits[1:]]),
+        )
+        for each in llm.generate(prompts, params)
+    ]
+
+
+def kl(reference, logits):
+    """The mean KL divergence of `logits` from `reference`, both [positions, vocab]."""
+    p, q = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def random_prompts(*lengths):
+    return [torch.randint(3, VOCAB, (length,)).tolist() for length in lengths]
