@@ -62,9 +62,7 @@ class FilledCache:
         spec = LayerSpec(cache_format, RECIPES[cache_format.default_recipe], case.kv_heads, side, side)
         if spec.recipe.calibrated:
             samples = torch.randn(4, case.kv_heads, 2048, case.dim)
-            spec = spec.with_transforms(
-                *(fit_transform(samples[i], second_moment(samples[i + 1])) for i in (0, 2))
-            )
+            spec = spec.with_transforms(*(fit_transform(samples[i], second_moment(samples[i + 1])) for i in (0, 2)))
         self.pool = PagePool([spec] * layers, case.batch * PageGeometry.of([spec]).pages_for(case.tokens))
         ids, past = list(range(case.batch)), case.tokens - case.chunk
         growth = spec.tokens_per_block if case.scattered else case.tokens
@@ -108,9 +106,7 @@ def decode(name: str, case: Case, rounds: int) -> None:
     )
     floor, ours = fastest(seconds, "read"), seconds["nvfp4"]
     peers = floor, seconds["torch"], seconds["bfloat16"], seconds["fp8"]
-    print_row(
-        name, milliseconds(ours, layers), milliseconds(floor, layers), *(ratio(peer, ours) for peer in peers)
-    )
+    print_row(name, milliseconds(ours, layers), milliseconds(floor, layers), *(ratio(peer, ours) for peer in peers))
 
 
 def prefill(name: str, case: Case, rounds: int) -> None:
@@ -124,9 +120,7 @@ def prefill(name: str, case: Case, rounds: int) -> None:
         )
     seconds = alternate(contenders, rounds)
     ours = seconds["nvfp4"]
-    print_row(
-        name, milliseconds(ours), ratio(ours, fastest(seconds, "torch")), ratio(ours, seconds["bfloat16"])
-    )
+    print_row(name, milliseconds(ours), ratio(ours, fastest(seconds, "torch")), ratio(ours, seconds["bfloat16"]))
 
 
 def main() -> None:
@@ -137,13 +131,7 @@ def main() -> None:
     torch.manual_seed(0)
     if args.kernel != "prefill":
         print_header(
-            "Decode",
-            "NVFP4, ms",
-            "Floor, ms",
-            "Speed over the floor",
-            "Over torch",
-            "Over our BF16",
-            "Over our FP8",
+            "Decode", "NVFP4, ms", "Floor, ms", "Speed over the floor", "Over torch", "Over our BF16", "Over our FP8"
         )
         for name, case in DECODE_CASES.items():
             decode(name, case, args.rounds)

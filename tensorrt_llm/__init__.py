@@ -13,7 +13,7 @@ if any(distributions(name="tensorrt_llm")):
         "package. Use a separate environment for each, or uninstall both and install one again."
     )
 
-__all__ = ["KvCacheConfig", "LLM", "Mapping", "SamplingParams"]
+__all__ = ["LLM", "KvCacheConfig", "Mapping", "SamplingParams"]
 
 if TYPE_CHECKING:
     from tensorrt_llm.config.kv_cache import KvCacheConfig

@@ -10,6 +10,10 @@ from tests.support.models import SMOL, save_tiny
 
 _TARGETS = {path: (None, path) for path in native.available_paths()}
 _TARGETS |= {f"{path}@{build.name}": (build, path) for build in BUILDS for path in build.paths}
+_PARAMS = [
+    pytest.param(name, marks=[pytest.mark.post_merge] if build and build.post_merge else [])
+    for name, (build, _) in _TARGETS.items()
+]
 
 
 @pytest.fixture(autouse=True)
@@ -36,13 +40,13 @@ def _use_target(name, monkeypatch):
         host.close()
 
 
-@pytest.fixture(params=_TARGETS)
+@pytest.fixture(params=_PARAMS)
 def kernels(request, monkeypatch):
     """Runs the test on every kernel path: natively, under sanitizers, and emulated."""
     yield from _use_target(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[*_TARGETS, "vanilla"])
+@pytest.fixture(params=[*_PARAMS, "vanilla"])
 def backend(request, monkeypatch):
     """The same, and then on the VANILLA backend. It gives the backend's name."""
     if request.param == "vanilla":

@@ -22,8 +22,7 @@ template <int kRows, int kVectors, class Init, class Scalar, class Vector, class
 TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vector, Finish finish) {
   Floats acc[kRows][kVectors];
   TLLM_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i)
-    acc[i / kVectors][i % kVectors] = init(i / kVectors, i % kVectors);
+  for (int i = 0; i < kRows * kVectors; ++i) acc[i / kVectors][i % kVectors] = init(i / kVectors, i % kVectors);
   for (int64_t k = 0; k < depth; ++k) {
     Floats b[kVectors];
     TLLM_UNROLL
@@ -36,15 +35,14 @@ TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vect
     }
   }
   TLLM_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i)
-    finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
+  for (int i = 0; i < kRows * kVectors; ++i) finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
 }
 
 // out[q * out_stride + r] = queries[q] · rows[r], for four consecutive rows of `dim` values, a multiple of
 // kLanes. Meanwhile it prefetches as many bytes as the rows hold, from `ahead`.
 template <int kQueries, class T>
-TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out,
-                               int64_t out_stride, const void* ahead) {
+TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out, int64_t out_stride,
+                               const void* ahead) {
   constexpr int kStepBytes = 4 * kLanes * sizeof(T);
   Floats acc[kQueries][4];
   TLLM_UNROLL
@@ -63,8 +61,7 @@ TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim,
     }
   }
   TLLM_UNROLL
-  for (int q = 0; q < kQueries; ++q)
-    store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
+  for (int q = 0; q < kQueries; ++q) store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
 }
 
 // Covers a product of `rows` rows and `vectors` vectors with f(height, row, width, vector). Fewer rows get

@@ -17,8 +17,7 @@ struct Field {
   std::vector<char> bytes;  // Exactly the tensor's, so that a sanitizer sees any access beyond it.
 };
 
-int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
-                     void* context) {
+int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*), void* context) {
   std::vector<std::thread> threads;
   for (int64_t i = begin; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
   for (std::thread& thread : threads) thread.join();
@@ -59,8 +58,7 @@ int main() {
       if (kind == "out") outputs.push_back(&field);
     }
     try {
-      (kernel == "linear" ? launch<tllm::LinearParams> : launch<tllm::AttentionParams>)(path, threads,
-                                                                                        fields);
+      (kernel == "linear" ? launch<tllm::LinearParams> : launch<tllm::AttentionParams>)(path, threads, fields);
       std::cout << "ok\n";
       for (const Field* field : outputs) std::cout.write(field->bytes.data(), field->bytes.size());
     } catch (const std::invalid_argument& error) {

@@ -1,5 +1,5 @@
 // Lets the AVX-512 and VNNI layers run on an AVX2 CPU. SIMDe supplies the intrinsics; the few that its 0.7
-// releases lack are made here of two halves.
+// releases lack or misdeclare are made here.
 #pragma once
 
 #include <immintrin.h>
@@ -12,24 +12,30 @@
 
 namespace emulated {
 
-template <class Half, class Whole>
-Half half(const Whole& whole, int index) {
-  Half out;
+template <class Part, class Whole>
+Part part(const Whole& whole, int index) {
+  Part out;
   __builtin_memcpy(&out, reinterpret_cast<const char*>(&whole) + index * sizeof out, sizeof out);
   return out;
 }
 
 template <class Result, class Half, class Whole, class Function>
 Result by_halves(const Whole& whole, Function f) {
-  const decltype(f(Half{})) halves[2] = {f(half<Half>(whole, 0)), f(half<Half>(whole, 1))};
-  return half<Result>(halves, 0);
+  const decltype(f(Half{})) halves[2] = {f(part<Half>(whole, 0)), f(part<Half>(whole, 1))};
+  return part<Result>(halves, 0);
 }
 
 template <class Function>
 float reduce(const __m512& x, Function f) {
-  float result = half<float>(x, 0);
-  for (int i = 1; i < 16; ++i) result = f(result, half<float>(x, i));
+  float result = part<float>(x, 0);
+  for (int i = 1; i < 16; ++i) result = f(result, part<float>(x, i));
   return result;
+}
+
+inline __m512 shuffle_quarters(const __m512& a, const __m512& b, int order) {
+  __m128 quarters[4];
+  for (int i = 0; i < 4; ++i) quarters[i] = part<__m128>(i < 2 ? a : b, order >> (2 * i) & 3);
+  return part<__m512>(quarters, 0);
 }
 
 }  // namespace emulated
@@ -42,6 +48,8 @@ float reduce(const __m512& x, Function f) {
 #undef _mm512_cvtepi32_ps
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
+#undef _mm512_shuffle_f32x4
+#undef _mm512_madd_epi16
 #undef _mm256_dpbusd_avx_epi32
 #define _mm512_cvtph_ps(x) TLLM_BY_HALVES(__m512, __m128i, _mm256_cvtph_ps, x)
 #define _mm512_cvtepu16_epi32(x) TLLM_BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
@@ -49,4 +57,6 @@ float reduce(const __m512& x, Function f) {
 #define _mm512_cvtepi32_ps(x) TLLM_BY_HALVES(__m512, __m256i, _mm256_cvtepi32_ps, x)
 #define _mm512_reduce_add_ps(x) emulated::reduce(x, [](float l, float r) { return l + r; })
 #define _mm512_reduce_max_ps(x) emulated::reduce(x, [](float l, float r) { return l > r ? l : r; })
+#define _mm512_shuffle_f32x4 emulated::shuffle_quarters
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

@@ -27,9 +27,7 @@ class StrictModel(BaseModel):
         for name, lacking in self._unsupported.items():
             value, default = getattr(self, name), type(self).model_fields[name].default
             if value != default:
-                raise UnsupportedError(
-                    f"{name} is {value!r} but {lacking} is not supported; leave it at {default!r}"
-                )
+                raise UnsupportedError(f"{name} is {value!r} but {lacking} is not supported; leave it at {default!r}")
         return self
 
     def options_without_effect(self) -> list[str]:

@@ -84,11 +84,7 @@ class SamplingParams:
             if not (isinstance(value, kind) and low <= value <= high and abs(value) != math.inf):  # type: ignore[operator, arg-type]
                 noun = "an integer" if kind is Integral else "a finite number"
                 limits = (
-                    f" from {low} to {high}"
-                    if high < math.inf
-                    else f" of at least {low}"
-                    if low > -math.inf
-                    else ""
+                    f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
                 )
                 raise ValueError(f"{name} is {value!r} but must be {noun}{limits}")
         if self.use_beam_search:
@@ -102,18 +98,12 @@ class SamplingParams:
                 "set a temperature, or TLLM_ALLOW_N_GREEDY_DECODING=1"
             )
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            raise ValueError(
-                f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}; raise max_tokens"
-            )
+            raise ValueError(f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}; raise max_tokens")
         for name in ("stop", "bad"):
             if not all(isinstance(word, str) and word for word in as_list(getattr(self, name))):
-                raise ValueError(
-                    f"{name} is {getattr(self, name)!r} but must be a non-empty string or a list of them"
-                )
+                raise ValueError(f"{name} is {getattr(self, name)!r} but must be a non-empty string or a list of them")
         if not all(map(callable, as_list(self.logits_processor))):
-            raise ValueError(
-                f"logits_processor is {self.logits_processor!r} but must be a callable or a list of them"
-            )
+            raise ValueError(f"logits_processor is {self.logits_processor!r} but must be a callable or a list of them")
 
     @property
     def _greedy(self) -> bool:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from tensorrt_llm._lazy import lazy_exports
 
 __all__ = [
+    "LLM",
     "CompletionOutput",
     "CudaGraphConfig",
     "KvCacheConfig",
-    "LLM",
     "QuantAlgo",
     "QuantConfig",
     "RequestError",

@@ -23,16 +23,12 @@ def make_request(
 ) -> tuple[str | None, Request]:
     """Also returns the prompt's text, if it came as text."""
     if not isinstance(params, SamplingParams | None):
-        raise InvalidRequestError(
-            f"sampling_params is a {type(params).__name__} but must be a SamplingParams"
-        )
+        raise InvalidRequestError(f"sampling_params is a {type(params).__name__} but must be a SamplingParams")
     # The copy is checked again, and is safe from the caller's later edits.
     params = params or SamplingParams()
     params = replace(params, stop_token_ids=_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
     if streaming and params.best_of != params.n:
-        raise InvalidRequestError(
-            "the best answers are known only at the end, so best_of above n cannot stream"
-        )
+        raise InvalidRequestError("the best answers are known only at the end, so best_of above n cannot stream")
     if engine.tokenizer is None and (params.stop or params.bad):
         raise InvalidRequestError("stop and bad need a tokenizer; use stop_token_ids and bad_token_ids")
 
@@ -41,13 +37,7 @@ def make_request(
         token_ids = token_ids[-params.truncate_prompt_tokens :]
     max_tokens = _output_limit(len(token_ids), params.max_tokens, engine)
     return text, Request(
-        request_id,
-        token_ids,
-        params,
-        max_tokens,
-        _end_ids(params, engine),
-        _bad_words(params, engine),
-        streaming,
+        request_id, token_ids, params, max_tokens, _end_ids(params, engine), _bad_words(params, engine), streaming
     )
 
 
@@ -69,9 +59,7 @@ def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tupl
     text, token_ids = None, None
     if isinstance(prompt, Mapping):
         text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        if prompt.keys() - {"prompt", "prompt_token_ids"} or (
-            token_ids is None and not isinstance(text, str)
-        ):
+        if prompt.keys() - {"prompt", "prompt_token_ids"} or (token_ids is None and not isinstance(text, str)):
             raise InvalidRequestError(
                 f"a prompt dict takes 'prompt' (a string) or 'prompt_token_ids', but this one has {list(prompt)}"
             )
@@ -80,9 +68,7 @@ def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tupl
     elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes):
         token_ids = prompt
     else:
-        raise InvalidRequestError(
-            f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}"
-        )
+        raise InvalidRequestError(f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}")
 
     if token_ids is None:
         token_ids = _encode(text, params.add_special_tokens, engine) if text else []
@@ -94,9 +80,7 @@ def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tupl
 
 def _encode(text: str, add_special_tokens: bool, engine: Engine) -> list[int]:
     if engine.tokenizer is None:
-        raise InvalidRequestError(
-            "this LLM has no tokenizer (skip_tokenizer_init); give the prompt as token ids"
-        )
+        raise InvalidRequestError("this LLM has no tokenizer (skip_tokenizer_init); give the prompt as token ids")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -148,7 +132,5 @@ def _bad_words(params: SamplingParams, engine: Engine) -> list[list[int]]:
     words = [[token_id] for token_id in _token_ids("bad_token_ids", params.bad_token_ids or (), engine)]
     for word in as_list(params.bad):
         # Inside a text, most tokenizers join a word to the space before it.
-        words += [
-            _token_ids("bad", _encode(form, False, engine), engine) for form in {word, " " + word.lstrip(" ")}
-        ]
+        words += [_token_ids("bad", _encode(form, False, engine), engine) for form in {word, " " + word.lstrip(" ")}]
     return [word for word in words if word]

@@ -39,9 +39,7 @@ class LLM:
         **kwargs: Any,
     ) -> None:
         if unknown := sorted(kwargs.keys() - LlmArgs.model_fields.keys()):
-            raise ValueError(
-                f"LLM takes no argument {', '.join(unknown)}; it takes: {', '.join(LlmArgs.model_fields)}"
-            )
+            raise ValueError(f"LLM takes no argument {', '.join(unknown)}; it takes: {', '.join(LlmArgs.model_fields)}")
         named = {
             "model": model,
             "tokenizer": tokenizer,
@@ -72,18 +70,14 @@ class LLM:
         carries all the outputs.
         """
         prompts: Any = inputs if is_batch(inputs) else [inputs]
-        params: Any = (
-            sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
-        )
+        params: Any = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
         if len(params) != len(prompts):
             raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
         outputs = self._submit(prompts, params, False, unsupported)
         errors = []
         try:
             quiet = not use_tqdm or len(outputs) < 2
-            for output in tqdm(
-                outputs, "Processed requests", disable=quiet, delay=_SECONDS_BEFORE_PROGRESS_BAR
-            ):
+            for output in tqdm(outputs, "Processed requests", disable=quiet, delay=_SECONDS_BEFORE_PROGRESS_BAR):
                 try:
                     output.result()
                 except RequestError as error:
@@ -98,11 +92,7 @@ class LLM:
         return outputs if is_batch(inputs) else outputs[0]
 
     def generate_async(
-        self,
-        inputs: Prompt,
-        sampling_params: SamplingParams | None = None,
-        streaming: bool = False,
-        **unsupported: Any,
+        self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False, **unsupported: Any
     ) -> RequestOutput:
         """Starts one request and returns at once. With `streaming`, iterating gives it token by token."""
         return self._submit([inputs], [sampling_params], streaming, unsupported)[0]

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from time import monotonic
@@ -111,9 +111,7 @@ class RequestOutput:
         self.disaggregated_params = None
         self.finished = False
         shown_prompt = [] if params.exclude_input_from_output else request.prompt
-        self._candidates = [
-            CompletionOutput(i, token_ids=list(shown_prompt)) for i in range(params.best_of or 1)
-        ]
+        self._candidates = [CompletionOutput(i, token_ids=list(shown_prompt)) for i in range(params.best_of or 1)]
         self.outputs = self._candidates[: params.n]
         self._request = request
         self._cancel = cancel
@@ -154,7 +152,7 @@ class RequestOutput:
     def __await__(self) -> Generator[Any, None, Self]:
         return self.aresult().__await__()
 
-    def __iter__(self) -> Iterator[Self]:
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Self:
@@ -163,7 +161,7 @@ class RequestOutput:
         self._inbox.ready().result()
         return self._next_update()
 
-    def __aiter__(self) -> AsyncIterator[Self]:
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Self:

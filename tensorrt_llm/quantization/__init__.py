@@ -10,6 +10,5 @@ if TYPE_CHECKING:
     from tensorrt_llm.quantization.mode import QuantAlgo, QuantMode
 else:
     __getattr__ = lazy_exports(
-        __name__,
-        {"QuantAlgo": "tensorrt_llm.quantization.mode", "QuantMode": "tensorrt_llm.quantization.mode"},
+        __name__, {"QuantAlgo": "tensorrt_llm.quantization.mode", "QuantMode": "tensorrt_llm.quantization.mode"}
     )

@@ -45,12 +45,7 @@ def save_calibration(calibration: Calibration, path: Path) -> None:
         for side, transform in zip(_SIDES, layer, strict=True)
         for part in _PARTS
     }
-    metadata = {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "weights": calibration.weights,
-        "sha256": digest(tensors),
-    }
+    metadata = {"format": FORMAT, "version": FORMAT_VERSION, "weights": calibration.weights, "sha256": digest(tensors)}
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -61,9 +56,7 @@ def save_calibration(calibration: Calibration, path: Path) -> None:
 
 
 def load_calibration(path: Path) -> Calibration:
-    def refuse(
-        cause: str, remedy: str = "leave out calibration_file to calibrate afresh"
-    ) -> CalibrationFileError:
+    def refuse(cause: str, remedy: str = "leave out calibration_file to calibrate afresh") -> CalibrationFileError:
         return CalibrationFileError(f"the calibration file {path} {cause}; {remedy}")
 
     if not path.is_file():
@@ -74,9 +67,7 @@ def load_calibration(path: Path) -> Calibration:
             if metadata.get("format") != FORMAT:
                 raise refuse("is a safetensors file of another kind")
             if metadata.get("version") != FORMAT_VERSION:
-                raise refuse(
-                    f"has version {metadata.get('version')}, not {FORMAT_VERSION}", "upgrade this package"
-                )
+                raise refuse(f"has version {metadata.get('version')}, not {FORMAT_VERSION}", "upgrade this package")
             # Copies, since these would otherwise change with the file.
             tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
     except (SafetensorError, OSError) as error:
@@ -92,6 +83,4 @@ def load_calibration(path: Path) -> Calibration:
     def transform(index: int, side: str) -> Transform:
         return Transform(*(tensors[f"layers.{index}.{side}.{part}"] for part in _PARTS))
 
-    return Calibration(
-        [(transform(i, "key"), transform(i, "value")) for i in layers], metadata.get("weights", "")
-    )
+    return Calibration([(transform(i, "key"), transform(i, "value")) for i in layers], metadata.get("weights", ""))

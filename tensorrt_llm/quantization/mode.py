@@ -93,10 +93,7 @@ class QuantMode(IntFlag):
         return QuantMode.NVFP4 in self
 
     def is_weight_only(self) -> bool:
-        return (
-            bool(self & (QuantMode.INT4_WEIGHTS | QuantMode.INT8_WEIGHTS))
-            and QuantMode.ACTIVATIONS not in self
-        )
+        return bool(self & (QuantMode.INT4_WEIGHTS | QuantMode.INT8_WEIGHTS)) and QuantMode.ACTIVATIONS not in self
 
     def has_any_quant(self, exclude_kv_cache: bool = False) -> bool:
         """Whether anything is quantized. Modules with weights pass `exclude_kv_cache=True`."""
@@ -138,14 +135,9 @@ class QuantMode(IntFlag):
     def from_quant_algo(
         quant_algo: QuantAlgo | None = None, kv_cache_quant_algo: QuantAlgo | None = None
     ) -> "QuantMode":
-        for what, algo, modes in (
-            ("weights", quant_algo, _WEIGHTS),
-            ("KV cache", kv_cache_quant_algo, _KV_CACHE),
-        ):
+        for what, algo, modes in (("weights", quant_algo, _WEIGHTS), ("KV cache", kv_cache_quant_algo, _KV_CACHE)):
             if algo is not None and algo not in modes:
-                raise ValueError(
-                    f"{algo} is no scheme for the {what}; use None or one of: {', '.join(modes)}"
-                )
+                raise ValueError(f"{algo} is no scheme for the {what}; use None or one of: {', '.join(modes)}")
         weights = _WEIGHTS[quant_algo] if quant_algo else QuantMode(0)
         return weights | _KV_CACHE[kv_cache_quant_algo] if kv_cache_quant_algo else weights
 
@@ -171,9 +163,7 @@ _WEIGHTS = {
     QuantAlgo.W4A16_GPTQ: QuantMode.INT4_WEIGHTS | QuantMode.PER_GROUP,
     QuantAlgo.W8A8_SQ_PER_CHANNEL: _SMOOTH_QUANT | QuantMode.PER_CHANNEL,
     QuantAlgo.W8A8_SQ_PER_TENSOR_PLUGIN: _SMOOTH_QUANT,
-    QuantAlgo.W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN: _SMOOTH_QUANT
-    | QuantMode.PER_CHANNEL
-    | QuantMode.PER_TOKEN,
+    QuantAlgo.W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN: _SMOOTH_QUANT | QuantMode.PER_CHANNEL | QuantMode.PER_TOKEN,
     QuantAlgo.W8A8_SQ_PER_CHANNEL_PER_TENSOR_PLUGIN: _SMOOTH_QUANT | QuantMode.PER_CHANNEL,
     QuantAlgo.W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN: _SMOOTH_QUANT | QuantMode.PER_TOKEN,
     QuantAlgo.W4A8_QSERVE_PER_GROUP: _QSERVE | QuantMode.PER_GROUP,

@@ -86,5 +86,5 @@ def quantize(
 
 
 def dequantize(codes: Tensor, scales: Tensor, global_scale: float = 1.0) -> Tensor:
-    blocks = from_e2m1(split_nibbles(codes).flatten(-2)).unflatten(-1, (-1, BLOCK))
+    blocks: Tensor = from_e2m1(split_nibbles(codes).flatten(-2)).unflatten(-1, (-1, BLOCK))
     return (blocks * (from_e4m3(scales) * global_scale)[..., None]).flatten(-2)

@@ -41,16 +41,12 @@ class LayerSpec:
 
     def __post_init__(self) -> None:
         if self.tokens_per_block <= 0 or self.tokens_per_block % TILE_TOKENS:
-            raise ValueError(
-                f"tokens_per_block is {self.tokens_per_block} but must be a multiple of {TILE_TOKENS}"
-            )
+            raise ValueError(f"tokens_per_block is {self.tokens_per_block} but must be a multiple of {TILE_TOKENS}")
         for side in (self.key, self.value):
             if not 0 < side.dim <= MAX_HEAD_DIM:
                 raise UnsupportedError(f"the head size is {side.dim} but the limit is {MAX_HEAD_DIM}")
             if self.format.quant_algo is None and (side.scale != 1 or self.recipe.has_ring):
-                raise ValueError(
-                    f"a {self.format.name} cache is not quantized, so it takes no recipe or scale"
-                )
+                raise ValueError(f"a {self.format.name} cache is not quantized, so it takes no recipe or scale")
             if side.transform is not None:
                 _check_transform(side.transform, self.kv_heads, side.padded_dim)
 
@@ -85,11 +81,7 @@ class LayerSpec:
 
 def _check_transform(transform: Transform, kv_heads: int, dim: int) -> None:
     """The kernels read these tensors by address."""
-    for name, shape in (
-        ("mean", (kv_heads, dim)),
-        ("basis", (kv_heads, dim, dim)),
-        ("feedback", (kv_heads, dim, dim)),
-    ):
+    for name, shape in (("mean", (kv_heads, dim)), ("basis", (kv_heads, dim, dim)), ("feedback", (kv_heads, dim, dim))):
         tensor = getattr(transform, name)
         if tensor is not None and (
             tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous()

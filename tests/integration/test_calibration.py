@@ -46,12 +46,7 @@ def test_it_runs_once_for_the_same_weights_wherever_they_are(tiny_llama, tmp_pat
 def test_other_weights_rope_or_length_calibrate_afresh(tiny_llama, tmp_path, kept, runs):
     answer(tiny_llama, max_seq_len=256)
     answer(
-        save_tiny(
-            tmp_path / "rope",
-            "llama",
-            head_dim=32,
-            rope_parameters={"rope_type": "default", "rope_theta": 5e5},
-        )
+        save_tiny(tmp_path / "rope", "llama", head_dim=32, rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     )
     weights = shutil.copytree(tiny_llama, tmp_path / "tuned") / "model.safetensors"
     save_file({name: x * (1.1 if "k_proj" in name else 1) for name, x in load_file(weights).items()}, weights)
@@ -96,10 +91,7 @@ def rewrite(path, drop=None, **metadata):
         (lambda path: path.write_bytes(b""), "cannot be read"),
         (lambda path: path.write_text("layers: []"), "cannot be read"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "cannot be read"),
-        (
-            lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04"),
-            "checksum does not match",
-        ),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04"), "checksum does not match"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "of another kind"),
         (lambda path: rewrite(path, drop="layers.0.key.mean"), "lacks some tensors"),
         (lambda path: rewrite(path, version="2"), "has version 2, not 1; upgrade"),

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm._torch.pyexecutor import device
 from tensorrt_llm.llmapi import CudaGraphConfig, RequestError
 from tests.support.models import load_tiny

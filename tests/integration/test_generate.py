@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from tensorrt_llm import SamplingParams
-from tensorrt_llm.llmapi import QuantAlgo, RequestError, llm as llm_module
+from tensorrt_llm.llmapi import QuantAlgo, RequestError
+from tensorrt_llm.llmapi import llm as llm_module
 from tests.support.models import load_tiny
 
 FRANCE = "The capital of France is"
@@ -36,17 +37,8 @@ def test_the_readme_example(smol):
     (output,) = result.outputs
     assert output.text.startswith(" Paris")
     assert output.text == smol.tokenizer.decode(output.token_ids)
-    assert (result.prompt, result.prompt_token_ids, result.finished) == (
-        FRANCE,
-        smol.tokenizer.encode(FRANCE),
-        True,
-    )
-    assert (output.index, output.logprobs, output.prompt_logprobs, output.generation_logits) == (
-        0,
-        [],
-        [],
-        None,
-    )
+    assert (result.prompt, result.prompt_token_ids, result.finished) == (FRANCE, smol.tokenizer.encode(FRANCE), True)
+    assert (output.index, output.logprobs, output.prompt_logprobs, output.generation_logits) == (0, [], [], None)
     assert smol.args.quant_config.kv_cache_quant_algo is QuantAlgo.NVFP4
     assert smol.args.quant_config.quant_algo is None
     assert smol.args.kv_cache_config.recipe == "calibrated"
@@ -54,14 +46,7 @@ def test_the_readme_example(smol):
 
 def test_every_form_of_prompt(smol):
     ids, params = smol.tokenizer.encode(FRANCE), SamplingParams(max_tokens=2)
-    forms = [
-        FRANCE,
-        ids,
-        {"prompt": FRANCE},
-        {"prompt_token_ids": ids},
-        torch.tensor(ids),
-        torch.tensor(ids).numpy(),
-    ]
+    forms = [FRANCE, ids, {"prompt": FRANCE}, {"prompt_token_ids": ids}, torch.tensor(ids), torch.tensor(ids).numpy()]
     results = [*(smol.generate(form, params) for form in forms), *smol.generate(forms, params)]
     assert {each.outputs[0].text for each in results} == {" Paris."}
     assert len({each.request_id for each in results}) == len(results)
@@ -80,9 +65,7 @@ def test_the_end_token(smol):
     output = say(smol, "Done<|im_end|> and more").result().outputs[0]
     assert (output.text, output.finish_reason, output.stop_reason) == ("Done", "stop", None)
     assert output.token_ids[-1] == smol.tokenizer.eos_token_id
-    output = (
-        say(smol, "Done<|im_end|> and more", ignore_eos=True, skip_special_tokens=False).result().outputs[0]
-    )
+    output = say(smol, "Done<|im_end|> and more", ignore_eos=True, skip_special_tokens=False).result().outputs[0]
     assert (output.text, output.finish_reason) == ("Done<|im_end|> and more", "length")
     output = say(smol, "Done<|im_end|> and more", end_id=smol.tokenizer.encode(" and")[0]).result().outputs[0]
     assert (output.text, output.finish_reason) == ("Done and", "stop")
@@ -103,11 +86,7 @@ def test_the_end_token(smol):
 def test_stop_strings_and_streamed_text(smol, params, text, reason):
     said = "one two 🌍 three 你好世界 four two five"
     whole = say(smol, said, logprobs=0, **params).result().outputs[0]
-    assert (whole.text, whole.stop_reason, whole.finish_reason) == (
-        text,
-        reason,
-        "stop" if reason else "length",
-    )
+    assert (whole.text, whole.stop_reason, whole.finish_reason) == (text, reason, "stop" if reason else "length")
     assert len(whole.logprobs) == whole.length
     assert len(smol.tokenizer.decode(whole.token_ids[:-1]).rstrip("\ufffd")) < len(text)
 
@@ -122,11 +101,7 @@ def test_stop_strings_and_streamed_text(smol, params, text, reason):
 @pytest.mark.parametrize("include", [False, True])
 def test_stop_token_ids(smol, include):
     one, two = smol.tokenizer.encode("one two")
-    output = (
-        say(smol, "one two three", stop_token_ids=[two], include_stop_str_in_output=include)
-        .result()
-        .outputs[0]
-    )
+    output = say(smol, "one two three", stop_token_ids=[two], include_stop_str_in_output=include).result().outputs[0]
     assert (output.text, output.token_ids) == (("one two", [one, two]) if include else ("one", [one]))
     assert (output.finish_reason, output.stop_reason) == ("stop", two)
 
@@ -195,9 +170,7 @@ def test_abort_keeps_the_text_and_frees_the_pages(smol):
 
 def test_a_timeout_leaves_the_request_running(smol):
     gate = threading.Event()
-    result = smol.generate_async(
-        FRANCE, SamplingParams(max_tokens=1, logits_processor=lambda *_: gate.wait(60))
-    )
+    result = smol.generate_async(FRANCE, SamplingParams(max_tokens=1, logits_processor=lambda *_: gate.wait(60)))
     with pytest.raises(TimeoutError):
         result.result(timeout=0.01)
     with pytest.raises(TimeoutError):

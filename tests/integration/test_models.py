@@ -20,15 +20,11 @@ from tests.support.models import (
     transformers_model,
 )
 
-REAL_MODELS = [
-    models.SMOL,
-    models.GPT2,
-    models.PYTHIA,
-    *(
-        pytest.param(name, marks=pytest.mark.post_merge)
-        for name in (models.SMOL_360M, models.GRANITE, models.SMOL_3B)
-    ),
-]
+
+def real_models(*in_every_run):
+    names = models.SMOL, models.GPT2, models.PYTHIA, models.SMOL_360M, models.GRANITE, models.SMOL_3B
+    marked = [pytest.param(name, marks=[] if name in in_every_run else [pytest.mark.post_merge]) for name in names]
+    return pytest.mark.parametrize("name", marked)
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -42,9 +38,7 @@ def alone_and_ragged(llm, prompts, new_tokens):
 
 
 def worst_kl(model, results):
-    return float(
-        torch.tensor([kl(their_logits(model, token_ids), logits) for token_ids, logits in results]).max()
-    )
+    return float(torch.tensor([kl(their_logits(model, token_ids), logits) for token_ids, logits in results]).max())
 
 
 @pytest.mark.parametrize("attn_backend", ["TRTLLM", "VANILLA"])
@@ -55,7 +49,7 @@ def test_tiny_families_match_transformers(family, attn_backend, record_property)
     assert worst < 1e-5
 
 
-@pytest.mark.parametrize("name", REAL_MODELS)
+@real_models(models.SMOL, models.GPT2, models.PYTHIA)
 def test_real_models_match_transformers(name, prose, record_property):
     with LLM(name, dtype="float32", max_num_tokens=100) as llm:
         results = alone_and_ragged(llm, [prose[:700], "Hello", prose[900:1100]], 6)
@@ -76,11 +70,9 @@ def bf16_loss_ratio(name, llm, prompts):
     return kl(theirs[0], torch.cat([logits for _, logits in results])) / kl(*theirs)
 
 
-@pytest.mark.parametrize("name", REAL_MODELS)
+@real_models(models.SMOL)
 def test_real_models_lose_no_more_in_bf16_than_in_transformers(name, prose, record_property):
-    record_property(
-        "ratio", ratio := bf16_loss_ratio(name, LLM(name, dtype="bfloat16"), [prose[:1300], prose[1300:]])
-    )
+    record_property("ratio", ratio := bf16_loss_ratio(name, LLM(name, dtype="bfloat16"), [prose[:1300], prose[1300:]]))
     assert ratio < 1.2
 
 
@@ -117,9 +109,7 @@ def test_weights_stay_in_the_dtype_asked_for(tiny_llama, dtype):
     ],
 )
 def test_a_long_request_does_not_change_its_neighbours_rope(tmp_path, model_type, rope):
-    lengths = (
-        {"max_position_embeddings": 64} if model_type == "llama" else {"original_max_position_embeddings": 64}
-    )
+    lengths = {"max_position_embeddings": 64} if model_type == "llama" else {"original_max_position_embeddings": 64}
     save_tiny(tmp_path, model_type, rope_parameters={"rope_theta": 1e4, **rope}, **lengths)
     llm = load_tiny(tmp_path, max_seq_len=201)
     short, long = random_prompts(20, 200)
@@ -185,9 +175,7 @@ def test_a_quantized_checkpoint_is_refused(tmp_path, file):
 
 def test_a_damaged_checkpoint_is_refused(tmp_path):
     weights = save_tiny(tmp_path, "llama") / "model.safetensors"
-    tensors = {
-        name: x.clone() for name, x in load_file(weights).items() if "layers.1.mlp.up_proj" not in name
-    }
+    tensors = {name: x.clone() for name, x in load_file(weights).items() if "layers.1.mlp.up_proj" not in name}
     save_file(tensors, weights)
     with pytest.raises(ValueError, match=r"lacks 1 tensors, such as model\.layers\.1\.mlp\.up_proj"):
         load_tiny(tmp_path)
@@ -204,16 +192,10 @@ def test_layers_may_differ_in_head_size_and_count(tmp_path):
         "vocab_size_per_layer_input": 256,
     }
     save_tiny(
-        tmp_path,
-        "gemma4_text",
-        sliding_window=100,
-        layer_types=["sliding_attention", "full_attention"],
-        **settings,
+        tmp_path, "gemma4_text", sliding_window=100, layer_types=["sliding_attention", "full_attention"], **settings
     )
     llm = load_tiny(tmp_path)
     assert [layer.spec.key.dim for layer in llm._engine.pool.layers] == [32, 80]
     assert worst_kl(transformers_model(tmp_path), our_logits(llm, random_prompts(150, 7), 4)) < 1e-5
-    llm = LLM(
-        tmp_path, skip_tokenizer_init=True, kv_cache_config=KvCacheConfig(dtype="fp8", recipe="calibrated")
-    )
+    llm = LLM(tmp_path, skip_tokenizer_init=True, kv_cache_config=KvCacheConfig(dtype="fp8", recipe="calibrated"))
     assert worst_kl(transformers_model(tmp_path), our_logits(llm, random_prompts(150, 7), 4)) < 0.05

@@ -41,9 +41,7 @@ def fixed_logits(values, first=10):
 )
 def test_draws_follow_the_distribution(tiny, params, weights):
     processor = fixed_logits(torch.tensor(SHARES).log())
-    result = tiny.generate(
-        [5], SamplingParams(n=100, max_tokens=20, seed=1, logits_processor=processor, **params)
-    )
+    result = tiny.generate([5], SamplingParams(n=100, max_tokens=20, seed=1, logits_processor=processor, **params))
     counts = Counter(token for output in result.outputs for token in output.token_ids)
     assert sorted(counts) == list(range(10, 10 + len(weights)))
     for token, weight in enumerate(weights, 10):
@@ -80,9 +78,7 @@ def test_a_seed_gives_the_same_answer_in_any_batch(tiny):
     ids=str,
 )
 def test_penalties_and_bans(tiny, logits, params, expected):
-    result = tiny.generate(
-        [10], SamplingParams(max_tokens=4, logits_processor=fixed_logits(logits), **params)
-    )
+    result = tiny.generate([10], SamplingParams(max_tokens=4, logits_processor=fixed_logits(logits), **params))
     assert result.outputs[0].token_ids == expected
 
 
@@ -109,9 +105,7 @@ def test_the_logits_processor_gets_upstreams_arguments(smol):
     def record(request_id, logits, token_ids, stream, client_id):
         calls.append((request_id, logits.shape, token_ids, stream, client_id))
 
-    result = smol.generate(
-        FRANCE, SamplingParams(max_tokens=2, logits_processor=[fixed_logits([0.0], 77), record])
-    )
+    result = smol.generate(FRANCE, SamplingParams(max_tokens=2, logits_processor=[fixed_logits([0.0], 77), record]))
     prompt, shape = result.prompt_token_ids, (1, 1, 49152)
     assert calls == [(result.request_id, shape, [ids], None, None) for ids in (prompt, [*prompt, 77])]
     assert result.outputs[0].token_ids == [77, 77]
@@ -139,9 +133,7 @@ def test_logprobs_agree_with_the_logits(smol, top):
         for entry, row, target in zip(entries, logits.double().log_softmax(-1), targets, strict=True):
             assert target in entry
             assert len(entry) <= top + 1
-            assert sorted(float(row[i]) for i in entry)[len(entry) - top :] == sorted(
-                row.topk(top).values.tolist()
-            )
+            assert sorted(float(row[i]) for i in entry)[len(entry) - top :] == sorted(row.topk(top).values.tolist())
             for token, each in entry.items():
                 assert each.logprob == pytest.approx(float(row[token]), abs=1e-4)
                 assert int((row > row[token]).sum()) < each.rank <= int((row >= row[token]).sum())

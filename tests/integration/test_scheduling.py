@@ -24,9 +24,7 @@ def tokens(count, **params):
 def test_preemption_changes_no_answer(tiny_llama, cache):
     prompts = random_prompts(60, 30, 45, 20)
     tight = load_tiny(
-        tiny_llama,
-        cache={"dtype": cache, "max_tokens": 416 if cache == "nvfp4" else 192},
-        enable_iter_perf_stats=True,
+        tiny_llama, cache={"dtype": cache, "max_tokens": 416 if cache == "nvfp4" else 192}, enable_iter_perf_stats=True
     )
     results = our_logits(tight, prompts, 90)
     assert sum(inflight(tight.get_stats(), "numPausedRequests")) > 0
@@ -34,9 +32,7 @@ def test_preemption_changes_no_answer(tiny_llama, cache):
 
     token_ids = [ids for ids, _ in results]
     roomy, exact = (
-        torch.cat(
-            [logits for _, logits in our_logits(load_tiny(tiny_llama, cache={"dtype": dtype}), token_ids)]
-        )
+        torch.cat([logits for _, logits in our_logits(load_tiny(tiny_llama, cache={"dtype": dtype}), token_ids)])
         for dtype in (cache, "float32")
     )
     assert kl(roomy, torch.cat([logits for _, logits in results])) < 1e-9 + 0.25 * kl(exact, roomy)
@@ -121,18 +117,10 @@ def test_any_load_finishes_with_the_answers_of_a_quiet_engine(tiny_llama, seed):
     )
     prompts = random_prompts(*(draw.randint(1, 80) for _ in range(12)))
     params = [
-        tokens(
-            draw.randint(1, 45),
-            temperature=1,
-            seed=i,
-            n=draw.randint(1, 2),
-            prompt_logprobs=draw.choice([None, 0]),
-        )
+        tokens(draw.randint(1, 45), temperature=1, seed=i, n=draw.randint(1, 2), prompt_logprobs=draw.choice([None, 0]))
         for i in range(12)
     ]
-    results = [
-        llm.generate_async(*each, streaming=draw.random() < 0.5) for each in zip(prompts, params, strict=True)
-    ]
+    results = [llm.generate_async(*each, streaming=draw.random() < 0.5) for each in zip(prompts, params, strict=True)]
     aborted = draw.sample(results, 3)
     for result in aborted:
         result.abort()
@@ -140,7 +128,5 @@ def test_any_load_finishes_with_the_answers_of_a_quiet_engine(tiny_llama, seed):
         for ours, theirs in zip(result.result(120).outputs, expected.outputs, strict=True):
             assert ours.token_ids == theirs.token_ids[: ours.length if result in aborted else None]
             if result not in aborted:
-                assert [list(each) for each in ours.prompt_logprobs] == [
-                    list(each) for each in theirs.prompt_logprobs
-                ]
+                assert [list(each) for each in ours.prompt_logprobs] == [list(each) for each in theirs.prompt_logprobs]
     assert llm._engine.pool.free_pages == llm._engine.pool.num_pages

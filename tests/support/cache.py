@@ -3,13 +3,7 @@
 import torch
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
-from tensorrt_llm._torch.kernels.attention import (
-    AttentionOptions,
-    BatchTables,
-    LayerCache,
-    append,
-    paged_attention,
-)
+from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache, append, paged_attention
 from tensorrt_llm.quantization.calibration import fit_transform, second_moment
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.recipes import RECIPES
@@ -26,9 +20,7 @@ def tolerance(kind):
     return 0.01 if kind.startswith("nvfp4") else 5e-4 if "/" in kind else 2e-5
 
 
-def make_spec(
-    kind, kv_heads=2, key_dim=64, value_dim=None, tokens_per_block=32, scales=(1.0, 1.0), samples=None
-):
+def make_spec(kind, kv_heads=2, key_dim=64, value_dim=None, tokens_per_block=32, scales=(1.0, 1.0), samples=None):
     """`samples` (keys, values), each [kv_heads, tokens, dim], are what `calibrated` is fitted to."""
     name, _, recipe = kind.partition("/")
     sides = SideSpec(key_dim, scales[0]), SideSpec(value_dim or key_dim, scales[1])
@@ -50,9 +42,7 @@ class Cache:
     def __init__(self, spec, capacities, group=2, fill=0xFF, backend="TRTLLM", pages=None):
         self.spec, self.heads, self.backend = spec, spec.kv_heads * group, backend
         counts = [spec.ring_pages + -(-tokens // spec.tokens_per_block) for tokens in capacities]
-        self.pages = (
-            torch.full((sum(counts), spec.page_bytes), fill, dtype=torch.uint8) if pages is None else pages
-        )
+        self.pages = torch.full((sum(counts), spec.page_bytes), fill, dtype=torch.uint8) if pages is None else pages
         order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).int()
         held = (order + len(self.pages) - sum(counts)).split(counts)
         self.rings = torch.stack([each[: spec.ring_pages] for each in held])
@@ -99,9 +89,7 @@ class Cache:
         arguments = [torch.cat(x).flatten(1) for x in (q, k, v)]
         arguments += [self.layer, self.tables(k, v, held), AttentionOptions(spec.key.dim**-0.5, **options)]
         if self.backend == "VANILLA":
-            out = get_attention_backend("VANILLA")(0, self.heads, spec.key.dim, spec.kv_heads)._attend(
-                *arguments
-            )
+            out = get_attention_backend("VANILLA")(0, self.heads, spec.key.dim, spec.kv_heads)._attend(*arguments)
         else:
             out = paged_attention(*arguments, splits)
         return out.split([len(x) for x in q])
@@ -121,8 +109,7 @@ class Cache:
         packed, exact = list(map(reference.from_stored, self.stored(index), sides)), None
         if self.spec.recipe.has_ring:
             ring = [
-                x.clamp(-65504, 65504).half().double()
-                for x in map(reference.to_stored, self.originals(index), sides)
+                x.clamp(-65504, 65504).half().double() for x in map(reference.to_stored, self.originals(index), sides)
             ]
             exact = list(map(reference.from_stored, ring, sides))
         if held:

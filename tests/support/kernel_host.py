@@ -27,15 +27,12 @@ class Build:
     cmake: tuple[str, ...]
     tools: tuple[str, ...] = ()  # Programs, or headers in angle brackets.
     runner: tuple[str, ...] = ()
+    post_merge: bool = False
 
 
-BUILDS = [
-    Build(
-        "sanitized",
-        native.available_paths()[:1],
-        (f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"),
-    )
-]
+SANITIZED = (f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
+BEST, *OTHERS = native.available_paths()
+BUILDS = [Build("sanitized", (BEST,), SANITIZED), Build("others-sanitized", tuple(OTHERS), SANITIZED, post_merge=True)]
 if ON_X86_LINUX:
     BUILDS.append(
         Build(
@@ -52,14 +49,12 @@ if ON_X86_LINUX:
         )
     )
 if ON_X86_LINUX and "avx2" in native.available_paths():
-    BUILDS.append(
-        Build(
-            "simde",
-            tuple(p for p in ("avx512_vnni", "avx512", "avx2_vnni") if p not in native.available_paths()),
-            ("-DTLLM_EMULATE_X86=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"),
-            tools=("<simde/x86/avx512.h>",),
-        )
-    )
+    LACKING = tuple(p for p in ("avx512_vnni", "avx512", "avx2_vnni") if p not in native.available_paths())
+    SIMDE = {"paths": LACKING, "tools": ("<simde/x86/avx512.h>",)}
+    BUILDS += [
+        Build("simde", cmake=("-DTLLM_EMULATE_X86=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"), **SIMDE),
+        Build("simde-sanitized", cmake=("-DTLLM_EMULATE_X86=ON", *SANITIZED), post_merge=True, **SIMDE),
+    ]
 
 
 def _is_installed(tool):
@@ -79,9 +74,7 @@ def _run(*command):
 def executable(build):
     if missing := [tool for tool in build.tools if not _is_installed(tool)]:
         # CI installs the tools, so there a missing one must not pass as a skip.
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"needs {', '.join(missing)}; see docs/development.md"
-        )
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}; see docs/development.md")
     folder = ROOT / "build" / f"host-{build.name}"
     paths = f"-DTLLM_PATHS={'|'.join(build.paths)}"
     _run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DTLLM_KERNEL_HOST=ON", paths, *build.cmake)

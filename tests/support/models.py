@@ -41,26 +41,17 @@ FAMILIES = {
     "qwen2": ("qwen2", {**_MIXED, "use_sliding_window": True}),
     "qwen3": ("qwen3", {"head_dim": 128, "num_key_value_heads": 1}),
     "mistral": ("mistral", {"sliding_window": 100, "head_dim": 72}),
-    "gemma2": (
-        "gemma2",
-        {**_MIXED, "head_dim": 32, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0},
-    ),
+    "gemma2": ("gemma2", {**_MIXED, "head_dim": 32, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", {**_MIXED, "head_dim": 256}),
     "phi3": ("phi3", {}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", _MOE),
     "gpt_oss": ("gpt_oss", {**_MIXED, "head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2}),
     # These two state their windows only in the mask.
-    "qwen2_moe": (
-        "qwen2_moe",
-        {**_MIXED, **_MOE, "use_sliding_window": True, "shared_expert_intermediate_size": 32},
-    ),
+    "qwen2_moe": ("qwen2_moe", {**_MIXED, **_MOE, "use_sliding_window": True, "shared_expert_intermediate_size": 32}),
     "phimoe": ("phimoe", {"sliding_window": 100, "num_local_experts": 4}),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "granite_moe": (
-        "granitemoe",
-        {"attention_multiplier": 0.4, "logits_scaling": 2.0, "num_local_experts": 4},
-    ),
+    "granite_moe": ("granitemoe", {"attention_multiplier": 0.4, "logits_scaling": 2.0, "num_local_experts": 4}),
     "gpt_neox": ("gpt_neox", {}),
     "gpt2": ("gpt2", {}),
 }
@@ -83,9 +74,7 @@ def save_tiny(folder, model_type, **settings):
 
 
 def load_tiny(folder, dtype="auto", cache=None, **options):
-    return LLM(
-        folder, skip_tokenizer_init=True, dtype=dtype, kv_cache_config=KvCacheConfig(**cache or {}), **options
-    )
+    return LLM(folder, skip_tokenizer_init=True, dtype=dtype, kv_cache_config=KvCacheConfig(**cache or {}), **options)
 
 
 def transformers_model(name, dtype=torch.float32):

@@ -27,10 +27,7 @@ def test_every_format_and_recipe(backend, kind):
 def test_logit_distributions(kernels, kind, shape, record_property):
     length, dim = 2048, 128
     cache = Cache(make_spec(kind, key_dim=dim), [length + 5] * 2, group=4)
-    (q, k, v), spread = (
-        cache.random([length + 1, length + 5]),
-        {"std 2": 2, "std 3": 3, "peaked": 6}.get(shape, 1),
-    )
+    (q, k, v), spread = (cache.random([length + 1, length + 5]), {"std 2": 2, "std 3": 3, "peaked": 6}.get(shape, 1))
     if shape == "sink":  # Token 0 takes about 90% of the weight.
         direction = torch.nn.functional.normalize(torch.randn(dim), dim=0)
         for queries, keys in zip(q, k, strict=True):
@@ -45,18 +42,7 @@ def test_logit_distributions(kernels, kind, shape, record_property):
 @main_kinds
 @pytest.mark.parametrize(
     "dims",
-    [
-        (32, 32),
-        (72, 72),
-        (80, 80),
-        (96, 96),
-        (112, 112),
-        (128, 128),
-        (192, 128),
-        (192, 192),
-        (256, 256),
-        (8, 64),
-    ],
+    [(32, 32), (72, 72), (80, 80), (96, 96), (112, 112), (128, 128), (192, 128), (192, 192), (256, 256), (8, 64)],
     ids=str,
 )
 def test_head_sizes(backend, kind, dims):
@@ -89,9 +75,7 @@ def test_a_chunk_of_several_tasks(backend, kind):
 @pytest.mark.parametrize("window", [1, 7, 33, 100])
 def test_sliding_window(backend, kind, window):
     spec = make_spec(kind, key_dim=32)
-    assert ragged_error(
-        spec, backend, past=(0, 101, 230, 90), new=(140, 1, 1, 60), window=window
-    ) < tolerance(kind)
+    assert ragged_error(spec, backend, past=(0, 101, 230, 90), new=(140, 1, 1, 60), window=window) < tolerance(kind)
 
 
 @main_kinds

@@ -133,9 +133,7 @@ def test_a_padding_row_writes_nothing(kernels, kind):
     before = cache.pages[theirs]
     q, k, v = cache.random([1, 1])
     tables = cache.tables([k[0], k[1][:0]], [v[0], v[1][:0]])
-    out = paged_attention(
-        *(torch.cat(x).flatten(1) for x in (q, k, v)), cache.layer, tables, AttentionOptions(0.125)
-    )
+    out = paged_attention(*(torch.cat(x).flatten(1) for x in (q, k, v)), cache.layer, tables, AttentionOptions(0.125))
     assert torch.equal(cache.pages[theirs], before)
     assert not out[1].any()
     assert relative_rms(out[:1], cache.expected(0, q[0])) < tolerance(kind)
@@ -178,7 +176,5 @@ def test_bad_tables_are_refused_before_anything_is_written(table, index, value, 
     tables = cache.tables(k, v)
     getattr(tables, table)[index] = value
     with pytest.raises(ValueError, match=message):
-        paged_attention(
-            *(torch.cat(x).flatten(1) for x in (q, k, v)), cache.layer, tables, AttentionOptions(1.0)
-        )
+        paged_attention(*(torch.cat(x).flatten(1) for x in (q, k, v)), cache.layer, tables, AttentionOptions(1.0))
     assert torch.equal(cache.pages, before)

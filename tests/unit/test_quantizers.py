@@ -15,9 +15,7 @@ from tests.support.reference import relative_rms
 
 def awkward_blocks():
     """[blocks, 16]: Gaussians of every size, ties of codes and of scales, zeros, and saturation."""
-    ties = torch.tensor(
-        [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, -0.0]
-    )
+    ties = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, -0.0])
     scales = torch.tensor(reference.E4M3[1:127], dtype=torch.float32)[:, None]
     special = torch.zeros(5, 16)
     special[1], special[2, 3], special[3], special[4] = 1e-30, -2.0, ties * 1e4, -1e-4
@@ -35,9 +33,7 @@ def test_plain_equals_modelopt(backend, global_scale, dtype):
     x = (awkward_blocks() * global_scale).view(-1, 1, 64).to(dtype)
     cache = Cache(make_spec("nvfp4", 1, scales=(global_scale, global_scale)), [len(x)], 1, backend=backend)
     cache.append([x], [x])
-    codes, scales, _ = NVFP4QTensor.quantize(
-        x[:, 0].float(), 16, weights_scaling_factor_2=torch.tensor(global_scale)
-    )
+    codes, scales, _ = NVFP4QTensor.quantize(x[:, 0].float(), 16, weights_scaling_factor_2=torch.tensor(global_scale))
     for side in written(cache):
         assert torch.equal(side.scales[0], scales.view(torch.uint8))
         assert torch.equal(side.codes[0], codes._quantized_data)

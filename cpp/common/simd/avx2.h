@@ -103,9 +103,7 @@ TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
   TLLM_KEEP_ORDER(acc.v);
   return acc;
 }
-TLLM_INLINE Floats dot_total(Words acc) {
-  return {_mm256_cvtepi32_ps(_mm256_madd_epi16(acc.v, _mm256_set1_epi16(1)))};
-}
+TLLM_INLINE Floats dot_total(Words acc) { return {_mm256_cvtepi32_ps(_mm256_madd_epi16(acc.v, _mm256_set1_epi16(1)))}; }
 #endif
 constexpr int kValueBias = 0;
 TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
@@ -118,8 +116,7 @@ TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
           _mm256_packs_epi32(_mm256_cvtps_epi32(a[2].v), _mm256_cvtps_epi32(a[3].v))};
 }
 TLLM_INLINE void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
-  const __m256i bytes =
-      _mm256_packus_epi16(_mm256_mulhrs_epi16(a.low, b.low), _mm256_mulhrs_epi16(a.high, b.high));
+  const __m256i bytes = _mm256_packus_epi16(_mm256_mulhrs_epi16(a.low, b.low), _mm256_mulhrs_epi16(a.high, b.high));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), bytes);
 }
 constexpr int quad_slot(int quad) { return quad % 2 * 4 + quad / 2; }

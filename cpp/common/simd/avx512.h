@@ -91,9 +91,7 @@ TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32
 TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
   return {_mm512_add_epi16(acc.v, _mm512_maddubs_epi16(codes.v, query.v))};
 }
-TLLM_INLINE Floats dot_total(Words acc) {
-  return {_mm512_cvtepi32_ps(_mm512_madd_epi16(acc.v, _mm512_set1_epi16(1)))};
-}
+TLLM_INLINE Floats dot_total(Words acc) { return {_mm512_cvtepi32_ps(_mm512_madd_epi16(acc.v, _mm512_set1_epi16(1)))}; }
 #endif
 constexpr int kValueBias = 0;
 TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }

@@ -26,9 +26,7 @@ TLLM_INLINE uint8x8_t load4(const void* p) {
   std::memcpy(&word, p, sizeof word);
   return vreinterpret_u8_u32(vdup_n_u32(word));
 }
-TLLM_INLINE uint16x4_t load8(const void* p) {
-  return vreinterpret_u16_u8(vld1_u8(static_cast<const uint8_t*>(p)));
-}
+TLLM_INLINE uint16x4_t load8(const void* p) { return vreinterpret_u16_u8(vld1_u8(static_cast<const uint8_t*>(p))); }
 TLLM_INLINE Floats from_halves(uint16x4_t bits) { return {vcvt_f32_f16(vreinterpret_f16_u16(bits))}; }
 
 TLLM_INLINE Floats splat(float x) { return {vdupq_n_f32(x)}; }
@@ -71,15 +69,12 @@ TLLM_INLINE void store4(float* p, Floats a) { store(p, a); }
 TLLM_INLINE uint8x16_t as_unsigned(Words a) { return vreinterpretq_u8_u32(a.v); }
 TLLM_INLINE int8x16_t as_signed(Words a) { return vreinterpretq_s8_u32(a.v); }
 
-TLLM_INLINE Words load_words(const void* p) {
-  return {vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(p)))};
-}
+TLLM_INLINE Words load_words(const void* p) { return {vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(p)))}; }
 TLLM_INLINE Words splat_word(uint32_t x) { return {vdupq_n_u32(x)}; }
 
 template <int kShift>
 TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
-  const uint8x16_t nibbles =
-      kShift ? vshrq_n_u8(as_unsigned(a), 4) : vandq_u8(as_unsigned(a), vdupq_n_u8(15));
+  const uint8x16_t nibbles = kShift ? vshrq_n_u8(as_unsigned(a), 4) : vandq_u8(as_unsigned(a), vdupq_n_u8(15));
   return {vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), nibbles))};
 }
 
@@ -94,9 +89,7 @@ TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) {
   return {vdotq_u32(acc.v, as_unsigned(weights), as_unsigned(codes))};
 }
 TLLM_INLINE Floats dot_total(Words acc) { return {vcvtq_f32_s32(vreinterpretq_s32_u32(acc.v))}; }
-TLLM_INLINE Floats dot_total(Words acc, Words multiplier) {
-  return dot_total({vmulq_u32(acc.v, multiplier.v)});
-}
+TLLM_INLINE Floats dot_total(Words acc, Words multiplier) { return dot_total({vmulq_u32(acc.v, multiplier.v)}); }
 
 TLLM_INLINE Shorts round_to_shorts(const Floats* a) {
   Shorts out;

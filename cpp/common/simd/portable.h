@@ -9,15 +9,16 @@
 
 namespace tllm::TLLM_PATH {
 
-constexpr int kLanes = 4;
+// Wide, so that each operation is a loop that compilers vectorize for whatever the target has.
+constexpr int kLanes = 16;
 
 struct Floats {
   float v[kLanes];
 };
 
-// kLanes 32-bit words, read as bytes or as dot-product accumulators.
+// kLanes 32-bit words, read as bytes or as dot-product accumulators. Compilers vectorize 16-bit halves best.
 struct Words {
-  uint32_t v[kLanes];
+  uint16_t v[2 * kLanes];
 };
 
 // 32 16-bit integers, in an order of the layer's choice.
@@ -28,11 +29,11 @@ struct Shorts {
 template <class Vector, class Lane>
 inline Vector each_lane(Lane lane) {
   Vector out;
-  for (int i = 0; i < kLanes; ++i) out.v[i] = lane(i);
+  for (size_t i = 0; i < sizeof out.v / sizeof out.v[0]; ++i) out.v[i] = lane(i);
   return out;
 }
-#define TLLM_FLOATS(lane) each_lane<Floats>([&](int i) { return lane; })
-#define TLLM_WORDS(lane) each_lane<Words>([&](int i) { return static_cast<uint32_t>(lane); })
+#define TLLM_FLOATS(lane) each_lane<Floats>([&](size_t i) { return lane; })
+#define TLLM_WORDS(lane) each_lane<Words>([&](size_t i) { return static_cast<uint16_t>(lane); })
 
 inline void prefetch([[maybe_unused]] const void* p) {
 #if defined(__GNUC__)
@@ -40,7 +41,9 @@ inline void prefetch([[maybe_unused]] const void* p) {
 #endif
 }
 
-inline Floats splat(float x) { return {{x, x, x, x}}; }
+inline Floats splat(float x) {
+  return each_lane<Floats>([&](size_t) { return x; });
+}
 template <class T>
 inline Floats load(const T* p) {
   return TLLM_FLOATS(to_float(p[i]));
@@ -67,58 +70,73 @@ inline Floats and_bits(Floats a, uint32_t mask) {
   return TLLM_FLOATS(bit_cast<float>(bit_cast<uint32_t>(a.v[i]) & mask));
 }
 // Moves the lowest bits of each float into its exponent field.
-inline Floats shift_to_exponent(Floats a) {
-  return TLLM_FLOATS(bit_cast<float>(bit_cast<uint32_t>(a.v[i]) << 23));
+inline Floats shift_to_exponent(Floats a) { return TLLM_FLOATS(bit_cast<float>(bit_cast<uint32_t>(a.v[i]) << 23)); }
+template <class Join>
+inline float reduce(Floats a, Join join) {
+  for (int width = kLanes / 2; width > 0; width /= 2) {
+    for (int i = 0; i < width; ++i) a.v[i] = join(a.v[i], a.v[i + width]);
+  }
+  return a.v[0];
 }
-inline float sum(Floats a) { return (a.v[0] + a.v[1]) + (a.v[2] + a.v[3]); }
-inline float maximum(Floats a) { return std::fmax(std::fmax(a.v[0], a.v[1]), std::fmax(a.v[2], a.v[3])); }
+inline float sum(Floats a) {
+  return reduce(a, [](float x, float y) { return x + y; });
+}
+inline float maximum(Floats a) {
+  return reduce(a, [](float x, float y) { return x > y ? x : y; });
+}
 // The first four lanes get the sum, or the maximum, of a, b, c and d.
 inline Floats sums(Floats a, Floats b, Floats c, Floats d) { return {{sum(a), sum(b), sum(c), sum(d)}}; }
 inline Floats maxima(Floats a, Floats b, Floats c, Floats d) {
   return {{maximum(a), maximum(b), maximum(c), maximum(d)}};
 }
-inline void store4(float* p, Floats a) { store(p, a); }
+inline void store4(float* p, Floats a) { std::memcpy(p, a.v, 4 * sizeof(float)); }
 
 inline Words load_words(const void* p) {
   Words out;
   std::memcpy(out.v, p, sizeof out.v);
   return out;
 }
-inline Words splat_word(uint32_t x) { return {{x, x, x, x}}; }
+inline Words splat_word(uint32_t x) {
+  uint32_t words[kLanes];
+  for (uint32_t& word : words) word = x;
+  return load_words(words);
+}
 
 // Replaces the low (kShift = 0) or high (4) nibble of each byte by table[nibble].
 template <int kShift>
 inline Words lookup_nibbles(const int8_t* table, Words a) {
-  const auto byte = [&](uint32_t word, int at) {
-    return uint32_t{static_cast<uint8_t>(table[(word >> (at + kShift)) & 15])} << at;
-  };
-  return TLLM_WORDS(byte(a.v[i], 0) | byte(a.v[i], 8) | byte(a.v[i], 16) | byte(a.v[i], 24));
+  // The table is twice the E2M1 values plus its first entry. Without a byte shuffle, computing them is
+  // faster.
+  uint8_t bytes[sizeof a];
+  std::memcpy(bytes, &a, sizeof a);
+  for (uint8_t& byte : bytes) {
+    const uint8_t code = byte >> kShift, m = code & 7;
+    const uint8_t doubled = m + (m > 4 ? m - 4 : 0) + (m == 7 ? 2 : 0);
+    byte = static_cast<uint8_t>(code & 8 ? table[0] - doubled : table[0] + doubled);
+  }
+  return load_words(bytes);
 }
 
 // Dot products of four bytes a lane. An accumulator may be two 16-bit halves, so callers keep the
 // magnitudes that meet in it under 2^15, start it with accumulator_word and read it with dot_total.
-inline uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
-inline uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
+inline uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }
+inline uint32_t multiplier_word(int multiplier) { return bit_cast<uint32_t>(static_cast<float>(multiplier)); }
 
-inline uint32_t dot4(uint32_t unsigned_bytes, uint32_t signed_bytes) {
-  int total = 0;
-  for (int at = 0; at < 32; at += 8) {
-    total += static_cast<uint8_t>(unsigned_bytes >> at) * static_cast<int8_t>(signed_bytes >> at);
-  }
-  return static_cast<uint32_t>(total);
-}
 // Codes from 0 to 127 times a signed query.
 inline Words dot_keys(Words acc, Words codes, Words query) {
-  return TLLM_WORDS(acc.v[i] + dot4(codes.v[i], query.v[i]));
+  return TLLM_WORDS(acc.v[i] + (codes.v[i] & 255) * (static_cast<int16_t>(query.v[i] << 8) >> 8) +
+                    (codes.v[i] >> 8) * (static_cast<int16_t>(query.v[i]) >> 8));
 }
 // Weights from 0 to 255 times signed codes, to which the caller has added kValueBias.
 constexpr int kValueBias = 0;
 inline Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
-inline Floats dot_total(Words acc) { return TLLM_FLOATS(static_cast<float>(static_cast<int32_t>(acc.v[i]))); }
-// The total times a multiplier_word. Both are under 2^15.
-inline Floats dot_total(Words acc, Words multiplier) {
-  return dot_total(TLLM_WORDS(acc.v[i] * multiplier.v[i]));
+inline Floats dot_total(Words acc) {
+  int32_t words[kLanes];
+  std::memcpy(words, &acc, sizeof acc);
+  return TLLM_FLOATS(static_cast<float>((words[i] >> 16) + static_cast<int16_t>(words[i])));
 }
+// The total times a multiplier_word. Both are under 2^15.
+inline Floats dot_total(Words acc, Words multiplier) { return dot_total(acc) * bit_cast<Floats>(multiplier); }
 
 // Rounds 32 floats from 0 to 2^15. NaN gives any value.
 inline Shorts round_to_shorts(const Floats* a) {

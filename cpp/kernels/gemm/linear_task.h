@@ -30,8 +30,7 @@ void linear_block(const LinearParams& p, const float* x, int64_t token, int64_t 
   }
   for (int t = 0; t < tokens; ++t) {
     float* row = &sums[t][kSpare];
-    for (int f = 0; p.bias && f < features; ++f)
-      row[f] += to_float(static_cast<const T*>(p.bias)[feature + f]);
+    for (int f = 0; p.bias && f < features; ++f) row[f] += to_float(static_cast<const T*>(p.bias)[feature + f]);
     narrow(row, features, static_cast<T*>(p.out) + (token + t) * p.out_features + feature);
   }
 }

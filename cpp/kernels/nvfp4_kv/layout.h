@@ -93,8 +93,7 @@ struct Layout {
   // as far as the ring holds it, and from its page otherwise.
   TLLM_INLINE KeyRanges keys_of(const Sequence& s, int query) const {
     const auto clamp = [](int x, int low, int high) { return x < low ? low : x > high ? high : x; };
-    const int begin =
-        params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
+    const int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
     const int end = params.causal ? query + 1 : s.past + s.new_tokens;
     if (params.ring_table == nullptr) return {{begin, begin}, {begin, end}, {end, end}};
     const int packed = clamp(s.exact_first, begin, end);

@@ -22,11 +22,10 @@ struct Sequence {
 // How keys, or values, are stored. Matrices are [kv_heads, padded dim, padded dim] and act on row vectors.
 struct Side {
   int64_t dim;
-  double scale;        // The layer's global scale, for FP8 and NVFP4.
-  const float* mean;   // [kv_heads, padded dim], or null.
-  const float* basis;  // stored = (x - mean) × basis, or null.
-  const float*
-      reader;  // For keys, query × reader meets the stored keys. For values, output × reader undoes basis.
+  double scale;           // The layer's global scale, for FP8 and NVFP4.
+  const float* mean;      // [kv_heads, padded dim], or null.
+  const float* basis;     // stored = (x - mean) × basis, or null.
+  const float* reader;    // For keys, query × reader meets the stored keys. For values, output × reader undoes basis.
   const float* feedback;  // A block's error × feedback leaves the later channels, or null.
 };
 

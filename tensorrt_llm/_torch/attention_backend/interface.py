@@ -158,13 +158,9 @@ class AttentionBackend:
             if k is not v:
                 raise ValueError("pass both k and v, or neither if q holds all three")
             heads, kv_heads = self.num_heads, self.num_kv_heads
-            q, k, v = q.split(
-                [heads * self.head_dim, kv_heads * self.head_dim, kv_heads * layer.spec.value.dim], -1
-            )
+            q, k, v = q.split([heads * self.head_dim, kv_heads * self.head_dim, kv_heads * layer.spec.value.dim], -1)
         if attention_window_size is not None and attention_window_size < 1:
-            raise ValueError(
-                f"attention_window_size is {attention_window_size} but must be positive, or None"
-            )
+            raise ValueError(f"attention_window_size is {attention_window_size} but must be positive, or None")
         if kv_scales_sf is None and kv_scales_sf_inv is not None:
             kv_scales_sf = 1 / kv_scales_sf_inv
         options = AttentionOptions(
@@ -191,13 +187,7 @@ class AttentionBackend:
             )
 
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: LayerCache,
-        tables: BatchTables,
-        options: AttentionOptions,
+        self, q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables, options: AttentionOptions
     ) -> Tensor:
         raise NotImplementedError
 

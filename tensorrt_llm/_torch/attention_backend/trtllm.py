@@ -8,12 +8,6 @@ from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables,
 
 class TrtllmAttention(AttentionBackend):
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: LayerCache,
-        tables: BatchTables,
-        options: AttentionOptions,
+        self, q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables, options: AttentionOptions
     ) -> Tensor:
         return paged_attention(q, k, v, layer, tables, options)

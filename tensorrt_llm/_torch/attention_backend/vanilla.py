@@ -30,22 +30,14 @@ class _Keys(NamedTuple):
 
 class VanillaAttention(AttentionBackend):
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        layer: LayerCache,
-        tables: BatchTables,
-        options: AttentionOptions,
+        self, q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables, options: AttentionOptions
     ) -> Tensor:
         out = q.new_zeros(len(q), self.num_heads * layer.spec.value.dim)
         for row, blocks, ring in zip(*tables, strict=True):
             start, new, past, exact_first, exact_recent = row.tolist()
             if new:
                 tokens = slice(start, start + new)
-                sequence = _Sequence(
-                    layer, options, blocks.long(), ring.long(), past, exact_first, exact_recent
-                )
+                sequence = _Sequence(layer, options, blocks.long(), ring.long(), past, exact_first, exact_recent)
                 out[tokens] = saturating_cast(sequence.step(q[tokens], k[tokens], v[tokens]), q.dtype)
         return out
 
@@ -115,9 +107,7 @@ class _Sequence:
             rows, index = ring_rows(spec, self.pages, self.ring, held)
             exact = torch.cat([rows[index], new_exact]).float().transpose(0, 1)
             positions = torch.cat([held, self._range(self.past, self.past + len(new_exact))])
-            yield _Keys(
-                exact[..., : self.key.padded_dim], exact[..., self.key.padded_dim :], positions, exact=True
-            )
+            yield _Keys(exact[..., : self.key.padded_dim], exact[..., self.key.padded_dim :], positions, exact=True)
         size = spec.tokens_per_block
         for start in range(begin // size * size, end, _PAGES_AT_ONCE * size):
             stop = min(start + _PAGES_AT_ONCE * size, end)

@@ -65,34 +65,16 @@ _layers: WeakValueDictionary[int, LayerCache] = WeakValueDictionary()
 
 
 def _side_fields(name: str, side: SideSpec) -> dict[str, Tensor | float | None]:
-    fields = {
-        "dim": side.dim,
-        "scale": side.scale,
-        "mean": None,
-        "basis": None,
-        "reader": None,
-        "feedback": None,
-    }
+    fields = {"dim": side.dim, "scale": side.scale, "mean": None, "basis": None, "reader": None, "feedback": None}
     if transform := side.transform:
         reader = transform.inverse.mT.contiguous() if name == "key" else transform.inverse
-        tensors = {
-            "mean": transform.mean,
-            "basis": transform.basis,
-            "reader": reader,
-            "feedback": transform.feedback,
-        }
+        tensors = {"mean": transform.mean, "basis": transform.basis, "reader": reader, "feedback": transform.feedback}
         return {f"{name}_{field}": x for field, x in {**fields, **tensors}.items()}
     return {f"{name}_{field}": x for field, x in fields.items()}
 
 
 def paged_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layer: LayerCache,
-    tables: BatchTables,
-    options: AttentionOptions,
-    splits: int = 0,
+    q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables, options: AttentionOptions, splits: int = 0
 ) -> Tensor:
     """q: [tokens, heads * key dim]; k, v: [tokens, kv_heads * their dim] -> [tokens, heads * value dim].
 
@@ -113,7 +95,8 @@ def append(k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables) -> None
 def _rows(name: str, x: Tensor, like: Tensor, width: int) -> Tensor:
     if x.shape != (len(like), width) or x.dtype != like.dtype or not x.is_cpu:
         raise ValueError(
-            f"{name} is {x.dtype} {list(x.shape)} on {x.device} but must be {like.dtype} [{len(like)}, {width}] on the CPU"
+            f"{name} is {x.dtype} {list(x.shape)} on {x.device} "
+            f"but must be {like.dtype} [{len(like)}, {width}] on the CPU"
         )
     return x if x.stride(1) == 1 else x.contiguous()
 
@@ -147,9 +130,7 @@ def _launch(
     ):
         raise ValueError("the batch tables must be contiguous int32 on the CPU, with a row for each sequence")
     if spec.recipe.has_ring and not tables.rings.shape[1]:
-        raise ValueError(
-            f"the {spec.recipe.name} recipe needs {spec.ring_pages} ring pages for each sequence"
-        )
+        raise ValueError(f"the {spec.recipe.name} recipe needs {spec.ring_pages} ring pages for each sequence")
     sinks = options.sinks
     if sinks is not None and (sinks.shape != (heads,) or not sinks.is_cpu):
         raise ValueError(f"sinks are {list(sinks.shape)} on {sinks.device} but must be [{heads}] on the CPU")

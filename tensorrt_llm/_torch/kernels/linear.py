@@ -41,9 +41,7 @@ def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         and in_features % 16 == 0
         and out_features >= 4
         and weight.is_contiguous()
-        and (
-            bias is None or (bias.dtype == x.dtype and bias.shape == (out_features,) and bias.is_contiguous())
-        )
+        and (bias is None or (bias.dtype == x.dtype and bias.shape == (out_features,) and bias.is_contiguous()))
     )
     if not suits_kernel or (tokens > _FEW_TOKENS and _torch_is_fast(x.dtype)):
         return torch.nn.functional.linear(x, weight, bias)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tensorrt_llm import _C
+import tensorrt_llm._C as _C
 
 # DType in cpp/common/number_formats.h.
 DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -32,9 +32,7 @@ _PATHS = {
 def available_paths() -> tuple[str, ...]:
     """The paths that this build has and this CPU can run, best first."""
     cpu = torch.cpu.get_capabilities()
-    return tuple(
-        name for name, needs in _PATHS.items() if name in _C.compiled_paths() and all(map(cpu.get, needs))
-    )
+    return tuple(name for name, needs in _PATHS.items() if name in _C.compiled_paths() and all(map(cpu.get, needs)))
 
 
 def current_path() -> str:

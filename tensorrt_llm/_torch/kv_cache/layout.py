@@ -27,9 +27,7 @@ def unpack(spec: LayerSpec, pages: Tensor) -> tuple[Encoded, Encoded]:
             codes = join_nibbles(nibbles[..., 0::2], nibbles[..., 1::2])
             scales = scales.unflatten(1, (-1, TILE_TOKENS)).mT
         shape = (spec.kv_heads, len(pages) * spec.tokens_per_block)
-        return Encoded(
-            codes.reshape(*shape, -1), scales.reshape(*shape, spec.format.scale_bytes(of.padded_dim))
-        )
+        return Encoded(codes.reshape(*shape, -1), scales.reshape(*shape, spec.format.scale_bytes(of.padded_dim)))
 
     heads = pages.unflatten(1, (spec.kv_heads, -1))
     split = spec.tokens_per_block * spec.vector_bytes(spec.key)
@@ -43,13 +41,7 @@ def pack(spec: LayerSpec, keys: Encoded, values: Encoded) -> Tensor:
         count = encoded.codes.shape[1] // spec.tokens_per_block
         codes, scales = (x.unflatten(1, (-1, TILE_TOKENS)).flatten(0, 1) for x in encoded)
         if isinstance(spec.format, Nvfp4Format):
-            nibbles = (
-                split_nibbles(codes)
-                .flatten(-2)
-                .unflatten(-1, (-1, BLOCK))
-                .permute(axes)
-                .unflatten(3, (2, 2, 4))
-            )
+            nibbles = split_nibbles(codes).flatten(-2).unflatten(-1, (-1, BLOCK)).permute(axes).unflatten(3, (2, 2, 4))
             codes = join_nibbles(nibbles[..., 0, :], nibbles[..., 1, :]).transpose(2, 3)
             scales = scales.mT
         tiles = torch.cat([codes.flatten(1), scales.flatten(1)], 1)
@@ -58,9 +50,7 @@ def pack(spec: LayerSpec, keys: Encoded, values: Encoded) -> Tensor:
     return torch.cat([plane(keys, _KEY_AXES), plane(values, _VALUE_AXES)], 2).flatten(1)
 
 
-def ring_rows(
-    spec: LayerSpec, pages: Tensor, ring: Tensor, positions: Tensor
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+def ring_rows(spec: LayerSpec, pages: Tensor, ring: Tensor, positions: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """A float16 view [pages, rows, kv_heads, key dim + value dim] of the pool, and the tokens' index into it.
 
     ring: one sequence's ring pages. positions: tokens that the ring holds or is to hold.

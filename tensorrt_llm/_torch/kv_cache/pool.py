@@ -28,9 +28,7 @@ class PageGeometry:
     def of(cls, specs: Sequence[LayerSpec]) -> "PageGeometry":
         if len({spec.tokens_per_block for spec in specs}) != 1:
             raise ValueError("a pool needs at least one layer, and the same tokens_per_block in all")
-        return cls(
-            specs[0].tokens_per_block, sum(s.page_bytes for s in specs), max(s.ring_pages for s in specs)
-        )
+        return cls(specs[0].tokens_per_block, sum(s.page_bytes for s in specs), max(s.ring_pages for s in specs))
 
     @property
     def bytes_per_token(self) -> int:
@@ -52,17 +50,13 @@ class _Holding:
 
 
 class PagePool:
-    def __init__(
-        self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu"
-    ) -> None:
+    def __init__(self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu") -> None:
         self.geometry = PageGeometry.of(specs)
         self.num_pages = num_pages
         # Layer by layer, so that what one kernel call reads lies close together.
         self.memory = _allocate(num_pages * self.geometry.page_bytes, torch.device(device))
         parts = self.memory.split([num_pages * spec.page_bytes for spec in specs])
-        self.layers = [
-            LayerCache(spec, part.view(num_pages, -1)) for spec, part in zip(specs, parts, strict=True)
-        ]
+        self.layers = [LayerCache(spec, part.view(num_pages, -1)) for spec, part in zip(specs, parts, strict=True)]
         self._holdings: dict[int, _Holding] = {}
         # The lowest free page goes first, so that memory beyond the peak demand is never touched.
         self._returned: list[int] = []
@@ -75,9 +69,7 @@ class PagePool:
     def reserve(self, sequence_id: int, tokens: int) -> bool:
         """Makes room for the sequence to hold `tokens` in all. Without room it changes nothing and says so."""
         holding = self._holdings.get(sequence_id)
-        missing = self.geometry.pages_for(tokens) - (
-            len(holding.ring) + len(holding.blocks) if holding else 0
-        )
+        missing = self.geometry.pages_for(tokens) - (len(holding.ring) + len(holding.blocks) if holding else 0)
         if missing > self.free_pages:
             return False
         pages = [self._take() for _ in range(missing)]
@@ -96,16 +88,12 @@ class PagePool:
     def blocks_of(self, sequence_id: int) -> list[int]:
         return self._holding(sequence_id).blocks.tolist()
 
-    def tables(
-        self, sequence_ids: Sequence[int], past: Sequence[int], new_tokens: Sequence[int]
-    ) -> BatchTables:
+    def tables(self, sequence_ids: Sequence[int], past: Sequence[int], new_tokens: Sequence[int]) -> BatchTables:
         """The tables of a step in which each sequence, with `past` tokens cached, appends `new_tokens`."""
         holdings = [self._holding(each) for each in sequence_ids]
         starts = [0, *accumulate(new_tokens)][:-1]
         rows = []
-        for each, holding, start, cached, new in zip(
-            sequence_ids, holdings, starts, past, new_tokens, strict=True
-        ):
+        for each, holding, start, cached, new in zip(sequence_ids, holdings, starts, past, new_tokens, strict=True):
             room = len(holding.blocks) * self.geometry.tokens_per_block
             if cached + new > room:
                 raise ValueError(f"request {each} has pages for {room} tokens but needs {cached + new}")

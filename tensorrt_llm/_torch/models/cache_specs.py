@@ -23,14 +23,7 @@ def layer_specs(decoder: Decoder, config: KvCacheConfig) -> list[LayerSpec]:
     """The specs without their transforms, which is enough to size a pool."""
     cache_format, recipe = resolve_format(config, decoder.dtype)
     return [
-        LayerSpec(
-            cache_format,
-            recipe,
-            s.kv_heads,
-            SideSpec(s.key_dim),
-            SideSpec(s.value_dim),
-            config.tokens_per_block,
-        )
+        LayerSpec(cache_format, recipe, s.kv_heads, SideSpec(s.key_dim), SideSpec(s.value_dim), config.tokens_per_block)
         for s in decoder.shapes
     ]
 
@@ -55,8 +48,7 @@ def add_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path | None) 
         logger.info("Saved the calibration as %s", path)
     except OSError as error:
         logger.warning(
-            "The calibration cannot be kept for next time (%s); set TLLM_CACHE_DIR to a writable folder",
-            error,
+            "The calibration cannot be kept for next time (%s); set TLLM_CACHE_DIR to a writable folder", error
         )
     return _apply(specs, decoder, calibration)
 
@@ -79,9 +71,7 @@ def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path, weights: s
             f"the calibration file {path} is for another model: {error}; leave out calibration_file to calibrate afresh"
         ) from error
     if calibration.weights != weights:
-        logger.warning(
-            "%s was made from other weights; accuracy will suffer unless they are close to these", path
-        )
+        logger.warning("%s was made from other weights; accuracy will suffer unless they are close to these", path)
     return specs
 
 
@@ -90,9 +80,7 @@ def _fingerprint(decoder: Decoder) -> str:
     samples = {}
     for name, weight in decoder.model.named_parameters():
         # An odd stride visits all columns. Rounding makes the three dtypes of one BF16 checkpoint agree.
-        samples[name] = (
-            weight.detach().flatten()[:: weight.numel() // _FINGERPRINT_SAMPLES | 1].bfloat16().cpu()
-        )
+        samples[name] = weight.detach().flatten()[:: weight.numel() // _FINGERPRINT_SAMPLES | 1].bfloat16().cpu()
     return digest({name: x for name, x in samples.items() if x.numel()})
 
 
@@ -102,9 +90,7 @@ def _cache_path(decoder: Decoder, weights: str) -> Path:
     for name in ("_name_or_path", "transformers_version"):
         settings.pop(name, None)
     key = json.dumps(
-        [RECIPE_VERSION, weights, str(decoder.dtype), decoder.max_seq_len, settings],
-        sort_keys=True,
-        default=str,
+        [RECIPE_VERSION, weights, str(decoder.dtype), decoder.max_seq_len, settings], sort_keys=True, default=str
     )
     root = Path(os.environ.get("TLLM_CACHE_DIR") or user_cache_path("trtllm-nvfp4-kv")).expanduser()
     return root / "calibration" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"

@@ -68,9 +68,7 @@ def calibrate(decoder: Decoder) -> list[tuple[Transform, Transform]]:
     token_ids = torch.randint(decoder.vocab_size, (_SEQUENCES,), generator=generator)
     for step in trange(length, desc="Calibrating the KV cache", leave=False):
         positions = offsets + step if step else torch.zeros_like(offsets)
-        logits = decoder.logits(
-            token_ids.to(device), positions, rows, lambda i, q, k, v: layers[i].attend(q, k, v)
-        )
+        logits = decoder.logits(token_ids.to(device), positions, rows, lambda i, q, k, v: layers[i].attend(q, k, v))
         if not logits.isfinite().all():
             raise ValueError(
                 f"the model's logits are not finite in {decoder.dtype}; check its weights, or try dtype='float32'"
@@ -90,7 +88,5 @@ def _value_reader(decoder: Decoder, index: int) -> Tensor:
             return second_moment(
                 weight.unflatten(1, (shape.kv_heads, -1, shape.value_dim)).transpose(0, 1).flatten(1, 2)
             )
-    logger.warning(
-        "Layer %d has no known output projection, so calibration weighs its value channels alike", index
-    )
+    logger.warning("Layer %d has no known output projection, so calibration weighs its value channels alike", index)
     return torch.eye(shape.value_dim).repeat(shape.kv_heads, 1, 1)

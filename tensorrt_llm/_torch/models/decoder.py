@@ -39,9 +39,7 @@ class Decoder:
         return run_packed(self.model, token_ids, positions, rows, attend)
 
 
-def run_packed(
-    model: Any, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Callable[..., Any]
-) -> Tensor:
+def run_packed(model: Any, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Callable[..., Any]) -> Tensor:
     output = model(
         input_ids=token_ids[None],
         position_ids=positions[None],

@@ -43,14 +43,10 @@ def load_config(args: LlmArgs) -> Any:
     """The config of a model that we can serve, as far as a config tells. It fetches no weights."""
     source = _source(args.model)
     remedy = "give a Hugging Face model id, or a folder with config.json and the weights"
-    if not Path(source).is_dir() and (
-        Path(source).is_absolute() or source.startswith(".") or Path(source).exists()
-    ):
+    if not Path(source).is_dir() and (Path(source).is_absolute() or source.startswith(".") or Path(source).exists()):
         raise ValueError(f"the model {args.model!r} is not a folder; {remedy}")
     with _reading("config", args.model, remedy):
-        config = AutoConfig.from_pretrained(
-            source, revision=args.revision, trust_remote_code=args.trust_remote_code
-        )
+        config = AutoConfig.from_pretrained(source, revision=args.revision, trust_remote_code=args.trust_remote_code)
         modelopt = cached_file(
             source,
             "hf_quant_config.json",
@@ -77,9 +73,7 @@ def load_tokenizer(args: LlmArgs) -> Any:
     if not isinstance(args.tokenizer, str | Path | None):
         return args.tokenizer
     source = _source(args.tokenizer or args.model)
-    with _reading(
-        "tokenizer", source, "pass tokenizer=, or skip_tokenizer_init=True and prompts as token ids"
-    ):
+    with _reading("tokenizer", source, "pass tokenizer=, or skip_tokenizer_init=True and prompts as token ids"):
         tokenizer = AutoTokenizer.from_pretrained(
             source,
             revision=args.tokenizer_revision or (None if args.tokenizer else args.revision),
@@ -118,9 +112,10 @@ def _load_weights(args: LlmArgs, config: Any) -> Any:
             torch.manual_seed(0)
             return AutoModelForCausalLM.from_config(config, **options)
     with _reading("weights", args.model, "check that the checkpoint is whole"):
-        model, report = AutoModelForCausalLM.from_pretrained(  # type: ignore[misc]
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             _source(args.model), config=config, revision=args.revision, output_loading_info=True, **options
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would run with random values there.
             raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
     return model

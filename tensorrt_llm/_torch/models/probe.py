@@ -67,9 +67,7 @@ class _Recorder:
         sinks = None if s_aux is None else s_aux.detach().float()
         scale = dim**-0.5 if scaling is None else float(scaling)
         self.modules.append(module)
-        self.shapes.append(
-            AttentionShape(heads, kv_heads, dim, v.shape[3], scale, mask.window, softcap, sinks)
-        )
+        self.shapes.append(AttentionShape(heads, kv_heads, dim, v.shape[3], scale, mask.window, softcap, sinks))
         return v.repeat_interleave(heads // kv_heads, 1).transpose(1, 2).contiguous()
 
 
@@ -91,9 +89,7 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
         with torch.no_grad():
             logits = run_packed(model, token_ids, positions, rows, recorder)
     except (TypeError, AttributeError, ValueError) as error:
-        raise refusal(
-            model.config, f"it does not run through transformers' attention interface ({error})"
-        ) from error
+        raise refusal(model.config, f"it does not run through transformers' attention interface ({error})") from error
 
     if not recorder.modules or len(set(recorder.modules)) != len(recorder.modules):
         recorder.obstacles.append("its layers do not each call transformers' attention interface once")

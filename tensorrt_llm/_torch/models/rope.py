@@ -23,9 +23,7 @@ def resolve_max_seq_len(config: Any, wanted: int | None) -> int:
         if rope["rope_type"] in ("dynamic", "linear", "yarn") and rope.get("factor"):
             limit = max(limit, int(rope.get("original_max_position_embeddings", trained) * rope["factor"]))
     if wanted is not None and wanted > limit:
-        raise ValueError(
-            f"max_seq_len is {wanted:,} but the model has {limit:,} positions; lower max_seq_len"
-        )
+        raise ValueError(f"max_seq_len is {wanted:,} but the model has {limit:,} positions; lower max_seq_len")
     return wanted or int(trained)
 
 

@@ -24,11 +24,7 @@ class AttentionShape:
 
 class Attention(nn.Module):
     def __init__(
-        self,
-        layer_idx: int,
-        shape: AttentionShape,
-        backend: type[AttentionBackend],
-        quant_config: QuantConfig,
+        self, layer_idx: int, shape: AttentionShape, backend: type[AttentionBackend], quant_config: QuantConfig
     ) -> None:
         super().__init__()
         self.shape = shape

@@ -20,9 +20,7 @@ def prepare_experts(experts: Any) -> None:
             weight.data = weight.mT.contiguous().mT
 
 
-def experts_forward(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
+def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """hidden_states: [tokens, hidden]; top_k_index, top_k_weights: [tokens, k]. Each expert runs once."""
     expert_ids, order = top_k_index.flatten().sort(stable=True)
     used, counts = (x.tolist() for x in expert_ids.unique_consecutive(return_counts=True))

@@ -8,7 +8,7 @@ from tensorrt_llm._torch.kernels.linear import linear
 class Linear(nn.Module):
     """weight: [out_features, in_features]. It takes over the parameters, so tied weights stay tied."""
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.weight = weight

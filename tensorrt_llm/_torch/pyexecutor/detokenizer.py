@@ -65,7 +65,5 @@ class Detokenizer:
 
     def settled(self) -> int:
         """The length of the text before any end of it that may yet grow into a stop string."""
-        held = (
-            size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
-        )
+        held = (size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size]))
         return max(self._search_from, len(self.text) - max(held, default=0))

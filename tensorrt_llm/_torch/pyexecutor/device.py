@@ -19,15 +19,12 @@ def choose_device(args: LlmArgs) -> torch.device:
         current_path()  # A bad TLLM_CPU_KERNELS should fail now, not in the first request.
         return torch.device("cpu")
     if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"device is {name!r} but torch sees {torch.cuda.device_count()} GPUs; pass device='cpu'"
-        )
+        raise ValueError(f"device is {name!r} but torch sees {torch.cuda.device_count()} GPUs; pass device='cpu'")
     if find_spec("cuda") is None or find_spec("cuda.bindings") is None:
         raise UnsupportedError(
-            "running on a GPU needs the [cuda] extra; run `pip install \".[cuda]\"` in the checkout, or pass device='cpu'"
+            "running on a GPU needs the [cuda] extra; "
+            "run `pip install \".[cuda]\"` in the checkout, or pass device='cpu'"
         )
     if args.attn_backend == "TRTLLM":
-        raise UnsupportedError(
-            "the TRTLLM backend has no CUDA kernels; pass device='cpu' or attn_backend='VANILLA'"
-        )
+        raise UnsupportedError("the TRTLLM backend has no CUDA kernels; pass device='cpu' or attn_backend='VANILLA'")
     return torch.device(name)

@@ -39,9 +39,9 @@ def load_engine(args: LlmArgs) -> Engine:
     specs = layer_specs(decoder, cache_config)
     geometry = PageGeometry.of(specs)
     pages = pool_pages(cache_config, geometry, decoder.max_seq_len, args.max_batch_size, device)
-    # The last token of a sequence is never cached.
-    if geometry.tokens_in(pages) + 1 < decoder.max_seq_len:
-        shortfall = f"the KV cache holds {geometry.tokens_in(pages):,} tokens but max_seq_len is {decoder.max_seq_len:,}"
+    capacity = geometry.tokens_in(pages)
+    if capacity + 1 < decoder.max_seq_len:  # The last token of a sequence is never cached.
+        shortfall = f"the KV cache holds {capacity:,} tokens but max_seq_len is {decoder.max_seq_len:,}"
         if args.max_seq_len is not None:
             raise ValueError(f"{shortfall}; lower max_seq_len, or raise the limits in kv_cache_config")
         logger.warning("Longer requests will be refused: %s", shortfall)
@@ -54,9 +54,7 @@ def load_engine(args: LlmArgs) -> Engine:
         kv_cache_config=cache_config.frozen_copy(dtype=cache_format.name, recipe=recipe.name),
     )
     _log_summary(args, decoder, pool)
-    return Engine(
-        args, tokenizer, decoder, pool, Executor(ModelRunner(decoder, pool, args), pool, tokenizer, args)
-    )
+    return Engine(args, tokenizer, decoder, pool, Executor(ModelRunner(decoder, pool, args), pool, tokenizer, args))
 
 
 def _log_summary(args: LlmArgs, decoder: Decoder, pool: PagePool) -> None:

@@ -32,9 +32,7 @@ class Executor:
         self._pool = pool
         self._tokenizer = tokenizer
         self._args = args
-        self._scheduler = Scheduler(
-            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill
-        )
+        self._scheduler = Scheduler(pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill)
         self._sequence_ids = itertools.count()
         self._iterations = itertools.count()
         self._lock = threading.Condition()  # Guards what follows.

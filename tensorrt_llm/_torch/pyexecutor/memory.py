@@ -25,9 +25,7 @@ def free_memory(device: torch.device) -> int:
         if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
             stats = folder / "memory.stat"
             counts = dict(line.split() for line in stats.read_text().splitlines()) if stats.exists() else {}
-            free = min(
-                free, int(limit) - int((folder / usage_file).read_text()) + int(counts.get(droppable, 0))
-            )
+            free = min(free, int(limit) - int((folder / usage_file).read_text()) + int(counts.get(droppable, 0)))
     return max(free, 0)
 
 
@@ -38,9 +36,7 @@ def pool_pages(
     free = free_memory(device)
     fraction = config.free_gpu_memory_fraction
     if fraction == 1:
-        raise ValueError(
-            "free_gpu_memory_fraction is 1, which leaves no memory to compute in; use at most 0.95"
-        )
+        raise ValueError("free_gpu_memory_fraction is 1, which leaves no memory to compute in; use at most 0.95")
     fraction = KvCacheConfig().free_gpu_memory_fraction if fraction is None else fraction
     limits = {f"free_gpu_memory_fraction={fraction}": int(free * (fraction or 0)) // geometry.page_bytes}
     if config.max_gpu_total_bytes:

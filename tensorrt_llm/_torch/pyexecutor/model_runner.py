@@ -16,9 +16,7 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, pool: PagePool, args: LlmArgs) -> None:
         backend = get_attention_backend(args.attn_backend)
         self._decoder = decoder
-        self._layers = [
-            Attention(i, shape, backend, args.quant_config) for i, shape in enumerate(decoder.shapes)
-        ]
+        self._layers = [Attention(i, shape, backend, args.quant_config) for i, shape in enumerate(decoder.shapes)]
         self._metadata = backend.Metadata(
             max_num_requests=args.max_batch_size, max_num_tokens=args.max_num_tokens, kv_cache_manager=pool
         )
@@ -52,10 +50,7 @@ class ModelRunner:
             return torch.tensor(values, dtype=torch.long, device=self._decoder.device)
 
         logits = self._decoder.logits(
-            tensor(token_ids),
-            tensor(positions),
-            tensor(rows),
-            lambda i, q, k, v: self._layers[i](q, k, v, metadata),
+            tensor(token_ids), tensor(positions), tensor(rows), lambda i, q, k, v: self._layers[i](q, k, v, metadata)
         )
         for sequence, tokens in chunks:
             sequence.cached += tokens

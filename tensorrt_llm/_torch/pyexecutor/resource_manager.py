@@ -89,10 +89,7 @@ class KVCacheManager(PagePool):
     def add_dummy_requests(
         self, request_ids: Sequence[int], token_nums: Sequence[int] | None = None
     ) -> list[DummyRequest]:
-        requests = [
-            DummyRequest(*each)
-            for each in zip(request_ids, token_nums or [1] * len(request_ids), strict=True)
-        ]
+        requests = [DummyRequest(*each) for each in zip(request_ids, token_nums or [1] * len(request_ids), strict=True)]
         for request in requests:
             self._grow(request)
         return requests
@@ -125,7 +122,7 @@ class KVCacheManager(PagePool):
                 f"{spec.format.name} pages mix codes and scales, so they have no such view; "
                 "use pack and unpack of tensorrt_llm._torch.kv_cache.layout"
             )
-        pages = layer.pages.view(spec.format.element).unflatten(
+        pages: Tensor = layer.pages.view(spec.format.element).unflatten(
             1, (spec.kv_heads, 2, spec.tokens_per_block, -1)
         )
         pages = pages[..., : spec.key.dim].transpose(1, 2)

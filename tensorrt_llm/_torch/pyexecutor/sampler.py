@@ -21,9 +21,7 @@ def advance(sequence: Sequence, logits: Tensor) -> None:
         token = _next_token(sequence, logits[-1].clone() if scoring else logits[-1])
     if scoring:
         if request.params.prompt_logprobs is not None:
-            targets = request.prompt[sequence.scored + 1 : sequence.cached + 1] + (
-                [token.id] if token else []
-            )
+            targets = request.prompt[sequence.scored + 1 : sequence.cached + 1] + ([token.id] if token else [])
             sequence.update.prompt_logprobs += _logprobs(logits, targets, request.params.prompt_logprobs)
         if sequence.wants_context_logits:
             sequence.update.context_logits.append(logits.to("cpu", copy=True))
@@ -70,12 +68,8 @@ def _penalized(sequence: Sequence, logits: Tensor) -> Tensor:
         logits = logits.index_put((seen,), logits[seen] * params.repetition_penalty ** -logits[seen].sign())
     if params.presence_penalty or params.frequency_penalty:
         counts = ids(history[len(request.prompt) :]).bincount(minlength=len(logits))
-        logits = (
-            logits - counts * (params.frequency_penalty or 0) - (counts > 0) * (params.presence_penalty or 0)
-        )
-    banned = [
-        word[-1] for word in request.bad_words if len(word) == 1 or history[1 - len(word) :] == word[:-1]
-    ]
+        logits = logits - counts * (params.frequency_penalty or 0) - (counts > 0) * (params.presence_penalty or 0)
+    banned = [word[-1] for word in request.bad_words if len(word) == 1 or history[1 - len(word) :] == word[:-1]]
     if sequence.generated < (params.min_tokens or 0):
         banned += [*request.end_ids, *(params.stop_token_ids or ())]
     return logits.index_fill(0, ids(banned), -math.inf) if banned else logits
@@ -91,9 +85,7 @@ def _draw(scores: Tensor, params: SamplingParams, uniform: float) -> int:
         total = weights.sum()
         if candidates is None:
             # Lighter tokens together weigh less than 1 - top_p, so only the others need sorting.
-            weights, candidates = weights.topk(
-                int((weights >= (1 - params.top_p) * total / len(weights)).sum())
-            )
+            weights, candidates = weights.topk(int((weights >= (1 - params.top_p) * total / len(weights)).sum()))
         weights = weights * (weights.cumsum(0) - weights < params.top_p * total)
     if params.min_p:
         weights = weights * (weights >= params.min_p)
@@ -110,16 +102,10 @@ def _logprobs(logits: Tensor, targets: list[int], top: int) -> list[dict[int, Lo
     best = logprobs.topk(min(top, logits.shape[1]))
     rows = []
     for target, logprob, rank, values, token_ids in zip(
-        targets,
-        chosen[:, 0].tolist(),
-        ranks.tolist(),
-        best.values.tolist(),
-        best.indices.tolist(),
-        strict=True,
+        targets, chosen[:, 0].tolist(), ranks.tolist(), best.values.tolist(), best.indices.tolist(), strict=True
     ):
         likeliest = {
-            i: Logprob(value, place)
-            for place, (i, value) in enumerate(zip(token_ids, values, strict=True), 1)
+            i: Logprob(value, place) for place, (i, value) in enumerate(zip(token_ids, values, strict=True), 1)
         }
         rows.append({target: Logprob(logprob, rank)} | likeliest)
     return rows

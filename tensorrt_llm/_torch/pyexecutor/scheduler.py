@@ -24,9 +24,7 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    def __init__(
-        self, pool: PagePool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool
-    ) -> None:
+    def __init__(self, pool: PagePool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool) -> None:
         self._pool = pool
         self._max_running = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens

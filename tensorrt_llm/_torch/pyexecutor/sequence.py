@@ -22,9 +22,7 @@ class Sequence:
         self.update = Update(index)
         self.wants_context_logits = params.return_context_logits and index == 0
         # The prompt positions whose logits have been used, or are not needed. Preemption does not reset it.
-        self.scored = (
-            0 if self.wants_context_logits or params.prompt_logprobs is not None else len(request.prompt)
-        )
+        self.scored = 0 if self.wants_context_logits or params.prompt_logprobs is not None else len(request.prompt)
 
         self._tokens: list[Token] = []
         self._sent_tokens = self._sent_text = 0

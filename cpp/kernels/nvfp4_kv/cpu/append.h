@@ -16,13 +16,11 @@ inline void append(const AttentionCall& call, const AppendTask& task) {
     const auto [sequence, position] = task.tokens[i];
     const Layout::Tile tile = call.tile(sequence, head, position / kTileTokens);
     inputs[i] = p.sequences[sequence].token_start + position - p.sequences[sequence].past;
-    key_slots[i] = {tile.keys, position % kTileTokens},
-    value_slots[i] = {tile.values, position % kTileTokens};
+    key_slots[i] = {tile.keys, position % kTileTokens}, value_slots[i] = {tile.values, position % kTileTokens};
   }
 
   float* x = task_scratch().take<float>(task.count * greater(call.key_dim, call.value_dim));
-  const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at,
-                         const Slot* slots) {
+  const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at, const Slot* slots) {
     const int dim = Layout::padded(side.dim);
     const float* mean = of_head(side.mean, head, dim);
     for (int i = 0; i < task.count; ++i) {

@@ -38,8 +38,7 @@ void check_tables(const AttentionCall& call) {
                   call.keys_of(s, s.past).first.begin / static_cast<int>(p.tokens_per_block),
                   ceil_div(s.past + s.new_tokens, p.tokens_per_block));
     if (p.ring_table == nullptr) continue;
-    require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 &&
-                s.exact_recent <= kExactRecent,
+    require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 && s.exact_recent <= kExactRecent,
             "claims more exact tokens than a ring holds");
     require_pages(p.ring_table, p.ring_table_width, 0, ceil_div(kRingTokens, call.ring_rows_per_page));
   }
@@ -87,20 +86,18 @@ std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) 
   for (int i = 0; i < p.num_sequences; ++i) {
     if (p.sequences[i].new_tokens == 1) work += packed_keys(p.sequences[i]) * p.kv_heads;
   }
-  const int64_t piece =
-      threads > 1 ? std::max<int64_t>(kShortestSplit, work / (threads * kTasksPerThread)) : work + 1;
+  const int64_t piece = threads > 1 ? std::max<int64_t>(kShortestSplit, work / (threads * kTasksPerThread)) : work + 1;
 
   std::vector<DecodeTask> tasks;
   const int heads_per_task = ceil_div(call.group(), ceil_div(call.group(), kDecodeHeads));
   for (int head = 0; head < p.kv_heads; ++head) {  // Outermost, so that the head's matrices stay in cache.
     for (int i = 0; i < p.num_sequences; ++i) {
       if (p.sequences[i].new_tokens != 1) continue;
-      const int splits = p.splits > 0 ? static_cast<int>(p.splits)
-                                      : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
+      const int splits =
+          p.splits > 0 ? static_cast<int>(p.splits) : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
       for (int row = 0; row < call.group(); row += heads_per_task) {
         const QueryRows queries{i, head, {row, std::min(row + heads_per_task, call.group())}};
-        for (int split = 0; split < splits; ++split)
-          tasks.push_back({queries, split, splits, nullptr, nullptr});
+        for (int split = 0; split < splits; ++split) tasks.push_back({queries, split, splits, nullptr, nullptr});
       }
     }
   }
@@ -126,8 +123,7 @@ void attend_all(const Kernels& kernels, const Threads& threads, const AttentionC
   }
 
   run_tasks(threads, prefills.size() + decodes.size(), [&](size_t i) {
-    i < prefills.size() ? kernels.prefill(call, prefills[i])
-                        : kernels.decode(call, decodes[i - prefills.size()]);
+    i < prefills.size() ? kernels.prefill(call, prefills[i]) : kernels.decode(call, decodes[i - prefills.size()]);
   });
   run_tasks(threads, merges.size(), [&](int64_t i) { kernels.merge(call, merges[i]); });
 }
@@ -137,8 +133,7 @@ void zero_padding(const AttentionParams& p) {
   const int64_t row_bytes = p.heads * p.value.dim * (p.dtype == DType::kFloat32 ? 4 : 2);
   int64_t covered = 0;
   const auto zero_up_to = [&](int64_t token) {
-    std::fill_n(static_cast<uint8_t*>(p.out) + covered * row_bytes, (token - covered) * row_bytes,
-                uint8_t{0});
+    std::fill_n(static_cast<uint8_t*>(p.out) + covered * row_bytes, (token - covered) * row_bytes, uint8_t{0});
   };
   for (const Sequence* s = p.sequences; s != p.sequences + p.num_sequences; ++s) {
     if (s->new_tokens == 0) continue;

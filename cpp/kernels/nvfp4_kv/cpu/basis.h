@@ -27,8 +27,7 @@ inline void change_basis(float* rows, int count, const float* matrices, int head
     std::memcpy(copy, rows + row * dim, sizeof(float) * batch * dim);
     std::memset(rows + row * dim, 0, sizeof(float) * batch * dim);
     for (int d = 0; d < dim; d += 16) {
-      add_product(copy + d, dim, batch, of_head(matrices, head, dim * dim) + d * dim, dim, dim,
-                  rows + row * dim);
+      add_product(copy + d, dim, batch, of_head(matrices, head, dim * dim) + d * dim, dim, dim, rows + row * dim);
     }
   }
 }
@@ -42,8 +41,7 @@ inline void load_queries(const AttentionCall& call, const QueryRows& task, float
   for (int r = 0; r < task.rows.size(); ++r) {
     const int row = task.rows.begin + r, token = p.sequences[task.sequence].token_start + row / group;
     float* q = queries + r * dim;
-    load_padded(p.dtype, p.q, token * p.q_stride + (task.kv_head * group + row % group) * p.key.dim,
-                p.key.dim, q);
+    load_padded(p.dtype, p.q, token * p.q_stride + (task.kv_head * group + row % group) * p.key.dim, p.key.dim, q);
     Floats offset = splat(0);
     for (int d = 0; d < dim; d += kLanes) {
       store(q + d, load(q + d) * scale);
@@ -58,8 +56,7 @@ inline void load_queries(const AttentionCall& call, const QueryRows& task, float
 TLLM_INLINE float log2_cap(const AttentionParams& p) { return static_cast<float>(p.soft_cap) * kLog2E; }
 
 // Turns weighted sums [rows, value_dim] of stored values, which it overwrites, into rows of the output.
-inline void store_outputs(const AttentionCall& call, const QueryRows& task, float* sums,
-                          const Softmax* softmax) {
+inline void store_outputs(const AttentionCall& call, const QueryRows& task, float* sums, const Softmax* softmax) {
   const AttentionParams& p = call.params;
   const int dim = call.value_dim, group = call.group();
   const float* mean = of_head(p.value.mean, task.kv_head, dim);

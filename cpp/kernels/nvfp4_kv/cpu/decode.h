@@ -93,8 +93,8 @@ class Decoder {
     }
     if constexpr (Reader::kApproximate) {
       const Floats rounding = exp2<true>(splat(w.largest) - top) * splat(Reader::kWeightError);
-      error = fma(error, splat(reader.logit_error(h) * reader.logit_error(h)),
-                  rounding * rounding * splat(1.0f / kLanes));
+      error =
+          fma(error, splat(reader.logit_error(h) * reader.logit_error(h)), rounding * rounding * splat(1.0f / kLanes));
     }
     float sums[4];
     store_sums(sums, total, squares, error, error);
@@ -110,8 +110,7 @@ class Decoder {
   template <class Reader>
   TLLM_INLINE bool within_budget(const Reader& reader, int h, const Weighed& w) const {
     // No span may spend much of the credit: refining one heavy span is cheaper than many light ones later.
-    return credit_after(h, w, 0.125f) >= 0 &&
-           reader.logit_error(h) * reader.largest_magnitude() < kLargestLogitError;
+    return credit_after(h, w, 0.125f) >= 0 && reader.logit_error(h) * reader.largest_magnitude() < kLargestLogitError;
   }
 
   TLLM_INLINE void commit(int h, const Weighed& w) {
@@ -130,8 +129,8 @@ class Decoder {
 };
 
 // Reads the up to 36 exact keys as one span of float rows.
-inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys,
-                       const DecodeRows& rows, Decoder& decoder) {
+inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys, const DecodeRows& rows,
+                       Decoder& decoder) {
   static_assert(kRingTokens <= kSpanTokens && kSpanTokens <= kWorkspaceRows);
   float *key_rows = rows.workspace, *value_rows = key_rows + kSpanTokens * call.key_dim;
   int count = 0;
@@ -199,8 +198,8 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   const int count = task.queries.rows.size(), both = call.key_dim + call.value_dim;
   // Work in this thread's own memory: the results of neighbouring tasks share cache lines.
   float* queries = task_scratch().take<float>((count + kWorkspaceRows) * both);
-  const DecodeRows rows{
-      queries, queries + count * call.key_dim, queries + count * both, count, call.key_dim, call.value_dim};
+  const DecodeRows rows{queries,       queries + count * call.key_dim, queries + count * both, count, call.key_dim,
+                        call.value_dim};
   Softmax softmax[kDecodeHeads];
   load_queries(call, task.queries, queries, softmax);
   std::memset(rows.sums, 0, sizeof(float) * count * call.value_dim);

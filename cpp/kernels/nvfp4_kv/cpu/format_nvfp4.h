@@ -48,8 +48,7 @@ TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
       squares[c] = fma(error, error, squares[c]);
     }
   }
-  for (int c = 0; c < 12; c += 4)
-    store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
+  for (int c = 0; c < 12; c += 4) store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
   // Positive floats order as their bits do, so with the index in the last bits the least one names itself.
   uint32_t least = ~0u;
   TLLM_UNROLL
@@ -120,8 +119,7 @@ struct Format {
       const int shift = slot.token % 4 * 8 + (slot.token & 4);
       uint32_t words[kBlockChannels];
       std::memcpy(words, half, sizeof words);
-      for (int c = 0; c < kBlockChannels; ++c)
-        words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
+      for (int c = 0; c < kBlockChannels; ++c) words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
       std::memcpy(half, words, sizeof words);
     });
   }
@@ -143,9 +141,8 @@ struct Format {
       float steps[kTileTokens];
       widen(scales(tile, dim, b), kTileTokens, steps, scale / 2);
       for (int c = 0; c < kBlockChannels; c += kLanes) {
-        for_each_code(tile + b * kBlockBytes, c, [&](int token, Floats code) {
-          store(out + token * dim + c, code * splat(steps[token]));
-        });
+        for_each_code(tile + b * kBlockBytes, c,
+                      [&](int token, Floats code) { store(out + token * dim + c, code * splat(steps[token])); });
       }
     }
   }

@@ -11,9 +11,7 @@ struct RowFormat {
   static constexpr bool kFp8 = std::is_same_v<T, E4m3>;
   static constexpr float kLoadFactor = kFp8 ? kE4m3ShiftFactor : 1;
 
-  static TLLM_INLINE T* row(uint8_t* tile, int token, int dim) {
-    return reinterpret_cast<T*>(tile) + token * dim;
-  }
+  static TLLM_INLINE T* row(uint8_t* tile, int token, int dim) { return reinterpret_cast<T*>(tile) + token * dim; }
   static TLLM_INLINE float* scales(uint8_t* tile, int dim) {
     return reinterpret_cast<float*>(row(tile, kTileTokens, dim));
   }
@@ -43,9 +41,7 @@ struct RowFormat {
       widen(row(tile, token, dim), dim, out + token * dim, kDynamic ? scales(tile, dim)[token] : scale);
     }
   }
-  static void expand_values(uint8_t* tile, int dim, float scale, float* out) {
-    expand_keys(tile, dim, scale, out);
-  }
+  static void expand_values(uint8_t* tile, int dim, float scale, float* out) { expand_keys(tile, dim, scale, out); }
 
   // Reads spans for decode. Each method prefetches its own part of the span `next`.
   class Reader {
@@ -62,8 +58,7 @@ struct RowFormat {
         for (int token = 0; token < kTileTokens; token += 4) {
           for_chunks<3>(rows_.count, [&](auto count, int h) {
             dot_four_rows<count>(row(span.tiles[t].keys, token, dim), rows_.queries + h * dim, dim,
-                                 &out.at[h][t * kTileTokens + token], kSpanTokens,
-                                 row(next.tiles[t].keys, token, dim));
+                                 &out.at[h][t * kTileTokens + token], kSpanTokens, row(next.tiles[t].keys, token, dim));
           });
         }
         apply_scales(span.tiles[t].keys, dim, key_scale_, t, out);
@@ -88,8 +83,7 @@ struct RowFormat {
               [&](int64_t k, int v) {
                 // The tile is read by columns, but prefetched in address order.
                 if (v == 0)
-                  prefetch_bytes<width * kLanes * sizeof(T)>(ahead +
-                                                             (vector * kTileTokens + k * width) * kLanes);
+                  prefetch_bytes<width * kLanes * sizeof(T)>(ahead + (vector * kTileTokens + k * width) * kLanes);
                 return load(values + k * dim + (vector + v) * kLanes);
               },
               [&](int r, int v, Floats x) { store(sums + r * dim + v * kLanes, x); });
@@ -101,8 +95,7 @@ struct RowFormat {
     TLLM_INLINE void apply_scales(uint8_t* tile, int dim, float scale, int t, SpanValues& values) const {
       if constexpr (kFp8) {
         for (int token = 0; token < kTileTokens; token += kLanes) {
-          const Floats factor =
-              (kDynamic ? load(scales(tile, dim) + token) : splat(scale)) * splat(kLoadFactor);
+          const Floats factor = (kDynamic ? load(scales(tile, dim) + token) : splat(scale)) * splat(kLoadFactor);
           for (int h = 0; h < rows_.count; ++h) {
             float* x = &values.at[h][t * kTileTokens + token];
             store(x, load(x) * factor);

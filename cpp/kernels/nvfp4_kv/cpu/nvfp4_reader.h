@@ -23,8 +23,7 @@ struct Int8Queries {
   // Rounds x to head h, and leaves the remainder in x.
   void take(int h, float* x, int dim) {
     constexpr float kLargestMultiplier = 32767;
-    unit[h] =
-        greater(max_magnitude(x, dim) / (127 * (kLargestMultiplier - 1)), std::numeric_limits<float>::min());
+    unit[h] = greater(max_magnitude(x, dim) / (127 * (kLargestMultiplier - 1)), std::numeric_limits<float>::min());
     for (int b = 0; b < dim / kBlockChannels; ++b, x += kBlockChannels) {
       const float wanted = max_magnitude(x, kBlockChannels) / (127 * unit[h]) + 1;
       const int multiplier = static_cast<int>(wanted < kLargestMultiplier ? wanted : kLargestMultiplier);
@@ -37,8 +36,7 @@ struct Int8Queries {
       }
       int8_t codes[kBlockChannels];
       int total = 0;
-      for (int i = 0; i < kBlockChannels; ++i)
-        total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
+      for (int i = 0; i < kBlockChannels; ++i) total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
       Block& block = blocks[b * heads + h];
       uint32_t quads[4];
       std::memcpy(quads, codes, sizeof codes);
@@ -62,8 +60,7 @@ class Reader {
         value_factor_(value_scale * kCodeFactor),
         coarse_{reinterpret_cast<Int8Queries::Block*>(rows.workspace), rows.count},
         fine_{coarse_.blocks + rows.key_dim / kBlockChannels * rows.count, rows.count} {
-    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) <=
-                  kWorkspaceRows * kBlockChannels * sizeof(float));
+    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) <= kWorkspaceRows * kBlockChannels * sizeof(float));
     constexpr float kDoubledCodeRms = 6;
     for (int h = 0; h < rows.count; ++h) {
       float rest[kMaxHeadDim] = {};
@@ -77,11 +74,9 @@ class Reader {
   }
 
   void logits(const Span& span, const Span& next, SpanValues& out) {
-    for_chunks<4>(rows_.count,
-                  [&](auto count, int h) { add_logits<count, false>(coarse_, span, next, h, out); });
+    for_chunks<4>(rows_.count, [&](auto count, int h) { add_logits<count, false>(coarse_, span, next, h, out); });
     if (!span.whole()) {
-      for (int j = 0; j < kSpanTokens; j += kLanes)
-        store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
+      for (int j = 0; j < kSpanTokens; j += kLanes) store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
     }
     largest_magnitude_ = max_magnitude(magnitudes_, kSpanTokens);
   }
@@ -92,9 +87,7 @@ class Reader {
   float largest_magnitude() const { return largest_magnitude_; }
 
   // Adds what the query's next 8 bits contribute.
-  void refine_logits(const Span& span, int h, SpanValues& logits) {
-    add_logits<1, true>(fine_, span, span, h, logits);
-  }
+  void refine_logits(const Span& span, int h, SpanValues& logits) { add_logits<1, true>(fine_, span, span, h, logits); }
 
   // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer
   // step.
@@ -114,8 +107,7 @@ class Reader {
 
   void accumulate(const Span& span, const Span& next, const SpanValues& weights) const {
     for (int t = 0; t < span.used_tiles(); t += 2) {
-      for_chunks<4>(rows_.count,
-                    [&](auto count, int h) { accumulate_pair<count>(span, next, t, h, weights); });
+      for_chunks<4>(rows_.count, [&](auto count, int h) { accumulate_pair<count>(span, next, t, h, weights); });
     }
   }
 
@@ -133,8 +125,7 @@ class Reader {
     for (uint32_t j = 0; j < static_cast<uint32_t>(tokens); j += kLanes) {
       const uint32_t token = j % kTileTokens;
       uint8_t* const tile = span.tiles[j / kTileTokens].keys;
-      const uint8_t* ahead =
-          next.tiles[j / kTileTokens].keys + token * (dim / kBlockChannels) * kBytesPerToken;
+      const uint8_t* ahead = next.tiles[j / kTileTokens].keys + token * (dim / kBlockChannels) * kBytesPerToken;
       const uint8_t *block = tile + token * 4, *const end = block + dim / kBlockChannels * kBlockBytes;
       const E4m3* block_scales = scales(tile, dim, 0) + token;
       const Int8Queries::Block* query = first_query;
@@ -153,8 +144,7 @@ class Reader {
           for (int h = 0; h < kHeads; ++h) acc[h] = dot_keys(acc[h], codes, query[h].quads[quad]);
         }
         TLLM_UNROLL
-        for (int h = 0; h < kHeads; ++h)
-          totals[h] = fma(dot_total(acc[h], query[h].multiplier), scale, totals[h]);
+        for (int h = 0; h < kHeads; ++h) totals[h] = fma(dot_total(acc[h], query[h].multiplier), scale, totals[h]);
         ahead += kLanes * kBytesPerToken, block_scales += kTileTokens, query += query_stride;
       } while ((block += kBlockBytes) != end);
 
@@ -162,8 +152,7 @@ class Reader {
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) {
         float* logit = &out.at[head + h][j];
-        store(logit,
-              kRefine ? fma(totals[h], splat(factors[h]), load(logit)) : totals[h] * splat(factors[h]));
+        store(logit, kRefine ? fma(totals[h], splat(factors[h]), load(logit)) : totals[h] * splat(factors[h]));
       }
     }
   }
@@ -241,8 +230,7 @@ class Reader {
       Words acc[kHeads][kVectors16];
       TLLM_UNROLL
       for (int h = 0; h < kHeads; ++h) {
-        const Words first =
-            splat_word(accumulator_word(-kValueBias * (kValueBias ? sum_bytes(bytes[b][h]) : 0)));
+        const Words first = splat_word(accumulator_word(-kValueBias * (kValueBias ? sum_bytes(bytes[b][h]) : 0)));
         TLLM_UNROLL
         for (int v = 0; v < kVectors16; ++v) acc[h][v] = first;
       }

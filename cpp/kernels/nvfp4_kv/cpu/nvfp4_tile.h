@@ -39,11 +39,9 @@ template <class Put>
 TLLM_INLINE void for_each_code(const uint8_t* block, int word, Put put) {
   TLLM_UNROLL
   for (int quad = 0; quad < 4; ++quad) {
-    const Words codes = unpack<kValueBias>(block, word, quad),
-                start = splat_word(accumulator_word(-kValueBias));
+    const Words codes = unpack<kValueBias>(block, word, quad), start = splat_word(accumulator_word(-kValueBias));
     TLLM_UNROLL
-    for (int i = 0; i < 4; ++i)
-      put(4 * quad + i, dot_total(dot_values(start, splat_word(1u << (8 * i)), codes)));
+    for (int i = 0; i < 4; ++i) put(4 * quad + i, dot_total(dot_values(start, splat_word(1u << (8 * i)), codes)));
   }
 }
 

@@ -15,8 +15,7 @@ class Prefill {
   Prefill(const AttentionCall& call, const QueryRows& task)
       : call_(call), task_(task), count_(task.rows.size()), panels_((count_ + kPanelRows - 1) / kPanelRows) {
     const int rows = panels_ * kPanelRows, both = call.key_dim + call.value_dim;
-    queries_ = task_scratch().take<float>((rows + kSpanTokens) * both +
-                                          rows * greater(call.key_dim, call.value_dim));
+    queries_ = task_scratch().take<float>((rows + kSpanTokens) * both + rows * greater(call.key_dim, call.value_dim));
     sums_ = queries_ + rows * call.key_dim;
     keys_ = queries_ + rows * both;
     values_ = keys_ + kSpanTokens * call.key_dim;
@@ -70,8 +69,7 @@ class Prefill {
     const Sequence& s = call_.params.sequences[task_.sequence];
     Range all{std::numeric_limits<int>::max(), 0};
     for (int r = 0; r < panels_ * kPanelRows; ++r) {
-      const Range keys =
-          call_.keys_of(s, s.past + (task_.rows.begin + lesser(r, count_ - 1)) / call_.group()).*kind;
+      const Range keys = call_.keys_of(s, s.past + (task_.rows.begin + lesser(r, count_ - 1)) / call_.group()).*kind;
       begin_[r] = static_cast<float>(keys.begin), end_[r] = static_cast<float>(keys.end);
       if (keys.size() > 0) all = {lesser(all.begin, keys.begin), greater(all.end, keys.end)};
     }
@@ -129,8 +127,7 @@ class Prefill {
     const int64_t dim = call_.key_dim;
     const float* queries = queries_ + row * dim;
     for (int j = seen.begin / kTileRows * kTileRows; j < seen.end; j += kTileRows) {
-      const float* keys =
-          keys_ + (kKeysByChannel ? j / kTileTokens * kTileTokens * dim + j % kTileTokens : j * dim);
+      const float* keys = keys_ + (kKeysByChannel ? j / kTileTokens * kTileTokens * dim + j % kTileTokens : j * dim);
       outer_products<kTileRows, kPanelVectors>(
           call_.key_dim, [](int, int) { return splat(0); },
           [&](int r, int64_t d) { return keys[kKeysByChannel ? d * kTileTokens + r : r * dim + d]; },

@@ -20,8 +20,7 @@ struct Span {
   TLLM_INLINE Span(const Layout& layout, int sequence, int head, int start, Range keys)
       : valid{greater(keys.begin - start, 0), lesser(keys.end - start, kSpanTokens)} {
     const int last = (keys.end - 1) / kTileTokens;
-    for (int t = 0; t < kSpanTiles; ++t)
-      tiles[t] = layout.tile(sequence, head, lesser(start / kTileTokens + t, last));
+    for (int t = 0; t < kSpanTiles; ++t) tiles[t] = layout.tile(sequence, head, lesser(start / kTileTokens + t, last));
   }
 
   TLLM_INLINE bool whole() const { return valid.begin == 0 && valid.end == kSpanTokens; }
@@ -29,8 +28,8 @@ struct Span {
 
   // x, which belongs to tokens `token` and up, with `other` for those that are not valid.
   TLLM_INLINE Floats mask(int token, Floats x, float other) const {
-    return select_range(ramp(token), splat(static_cast<float>(valid.begin)),
-                        splat(static_cast<float>(valid.end)), x, splat(other));
+    return select_range(ramp(token), splat(static_cast<float>(valid.begin)), splat(static_cast<float>(valid.end)), x,
+                        splat(other));
   }
 };
 

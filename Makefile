@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+export PATH := $(abspath $(BIN)):$(PATH)
+
+CPP := $(shell find cpp -name '*.h' -o -name '*.cpp')
+CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
+
+.PHONY: help run test test-post-merge lint format bench clean
+
+help: ## List these commands
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
+
+run: $(VENV)/.built ## Answer a prompt on the NVFP4 cache; PROMPT="..." gives your own
+	$(BIN)/python examples/quickstart.py $${PROMPT:+"$$PROMPT"}
+
+test: $(VENV)/.dev ## Run the tests; ARGS="..." goes to pytest
+	$(BIN)/python -m pytest $(ARGS)
+
+test-post-merge: $(VENV)/.dev ## Run the long tests: larger models, more sanitizer builds, installing
+	$(BIN)/python -m pytest -m post_merge $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and the layering of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(VENV)/.dev ## Format Python and C++
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP)
+
+bench: $(VENV)/.built ## Measure the kernels, decoding and memory, on an otherwise idle machine
+	$(BIN)/python -m benchmarks.attention
+	$(BIN)/python -m benchmarks.end_to_end
+	$(BIN)/python -m benchmarks.memory
+
+clean: ## Remove the environment and the builds
+	rm -rf $(VENV) build
+
+$(VENV)/.tools: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed; set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+# The build folder is kept, so that a change to the C++ compiles only what it touches.
+INSTALL := $(PIP) --no-build-isolation --config-settings build-dir=build/module --editable
+
+$(VENV)/.built: $(VENV)/.tools $(CPP) $(CMAKE)
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.built
+	$(INSTALL) '.[dev]'
+	@touch $@

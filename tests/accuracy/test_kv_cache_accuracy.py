@@ -1,0 +1,116 @@
+"""What the quantized caches cost real float32 models, as KL divergence from an unquantized cache.
+
+The text is a page of prose in tests/support, so these need no data set. benchmarks/accuracy.py takes any text.
+"""
+
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tests.support import models
+from tests.support.models import kl, our_logits, transformers_model
+
+
+def load(model, dtype, recipe=None, **options):
+    return LLM(model, dtype="float32", kv_cache_config=KvCacheConfig(dtype=dtype, recipe=recipe), **options)
+
+
+@cache
+def logits(model, text, dtype, recipe=None, attn_backend="TRTLLM"):
+    with load(model, dtype, recipe, attn_backend=attn_backend) as llm:
+        return our_logits(llm, [text])[0][1]
+
+
+def loss(model, text, *cache_settings):
+    return kl(logits(model, text, "float32"), logits(model, text, *cache_settings))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_logits():
+    yield
+    logits.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.SMOL,
+        models.GPT2,
+        *(pytest.param(m, marks=pytest.mark.post_merge) for m in (models.SMOL_360M, models.GRANITE)),
+    ],
+)
+def test_the_default_recipe_loses_at_most_half_of_what_fp8_does(model, prose):
+    assert 0 < loss(model, prose, "nvfp4") <= 0.5 * loss(model, prose, "fp8")
+
+
+def test_the_default_recipe_survives_pythias_key_outliers(prose):
+    assert loss(models.PYTHIA, prose, "nvfp4") < 0.01
+    assert loss(models.PYTHIA, prose, "fp8") > 0.1
+
+
+def test_the_recipes_rank_as_documented(prose):
+    plain, rotated, calibrated = (loss(models.SMOL, prose, "nvfp4", recipe) for recipe in ("plain", "rotated", None))
+    assert calibrated < 0.6 * rotated < 0.2 * plain
+
+
+def test_the_backends_lose_the_same(prose):
+    assert loss(models.SMOL, prose, "nvfp4", None, "VANILLA") == pytest.approx(
+        loss(models.SMOL, prose, "nvfp4"), rel=0.25
+    )
+
+
+@pytest.mark.parametrize("factor", [1, 1e4, 1e-4])
+def test_dynamic_fp8_stays_level_with_fp8_at_any_size_of_keys_and_values(prose, tmp_path, factor, record_property):
+    name = models.SMOL
+    if factor != 1:  # The same function, with keys and values `factor` times as large.
+        model = transformers_model(name).requires_grad_(False)
+        for attention in (layer.self_attn for layer in model.model.layers):
+            for larger, smaller in ((attention.k_proj, attention.q_proj), (attention.v_proj, attention.o_proj)):
+                larger.weight *= factor
+                smaller.weight /= factor
+        model.save_pretrained(tmp_path)
+        AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
+        name = tmp_path
+    exact, fp8 = logits(models.SMOL, prose, "float32"), loss(models.SMOL, prose, "fp8")
+    record_property("ratio", ratio := kl(exact, logits(name, prose, "fp8_dynamic")) / fp8)
+    assert ratio <= 1.2
+    assert factor == 1 or kl(exact, logits(name, prose, "fp8")) > 10 * fp8
+
+
+@pytest.mark.parametrize(
+    "dtype", ["nvfp4", *(pytest.param(each, marks=pytest.mark.post_merge) for each in ("fp8", "fp8_dynamic"))]
+)
+def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, dtype, record_property):
+    token_ids = AutoTokenizer.from_pretrained(models.SMOL).encode(prose)[:201]
+    exact = logits(models.SMOL, prose, "float32")[:200]
+
+    def force(request_id, logits, history, stream, client_id):
+        decoded.append(logits.flatten().clone())
+        logits[..., token_ids[len(history[0])]] += 1e3
+
+    decoded, losses = [], {}
+    with load(models.SMOL, dtype) as llm:
+        llm.generate(token_ids[:1], SamplingParams(max_tokens=200, logits_processor=force))
+    losses["decoding"] = kl(exact, torch.stack(decoded))
+    for chunk in (1, 7, 200):
+        with load(models.SMOL, dtype, max_num_tokens=chunk) as llm:
+            result = llm.generate(
+                token_ids[:200], SamplingParams(max_tokens=1, prompt_logprobs=0, return_context_logits=True)
+            )
+        scores = [
+            each[token].logprob
+            for each, token in zip(result.outputs[0].prompt_logprobs, token_ids[1:200], strict=False)
+        ]
+        torch.testing.assert_close(
+            torch.tensor(scores), result.context_logits.log_softmax(-1)[range(199), token_ids[1:200]]
+        )
+        losses[chunk] = kl(exact, result.context_logits)
+        if chunk == 1:
+            assert torch.equal(result.context_logits, torch.stack(decoded))
+    record_property("kl", losses)
+    assert losses["decoding"] > 2e-4  # An unquantized cache would give under 1e-9.
+    # Rounding tips a few codes in each layer, so the noise differs between runs while its size does not.
+    assert all(each == pytest.approx(losses["decoding"], rel=0.25) for each in losses.values())

@@ -1,0 +1,69 @@
+"""What a byte budget holds, and how the pool is sized."""
+
+import pytest
+import torch
+
+from benchmarks.memory import fill, resident_bytes
+from tensorrt_llm import KvCacheConfig
+from tensorrt_llm._torch.kv_cache.pool import PageGeometry
+from tensorrt_llm._torch.pyexecutor import memory
+from tests.support.models import load_tiny, save_tiny
+
+CPU, MIB = torch.device("cpu"), 2**20
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A model that is nearly all cache, and cheap to run: its one layer looks only 16 tokens back."""
+    settings = {"num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 64}
+    return save_tiny(
+        tmp_path_factory.mktemp("wide"), "mistral", sliding_window=16, max_position_embeddings=8192, **settings
+    )
+
+
+def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide):
+    budget = 9 * 32 * MIB
+    (dense, dense_bytes), (packed, packed_bytes) = (
+        fill(str(wide), dtype, 4096, budget, skip_tokenizer_init=True) for dtype in ("bfloat16", "nvfp4")
+    )
+    assert dense == 9
+    assert packed >= 3.4 * dense
+    assert 0.95 * budget < dense_bytes < 1.2 * budget
+    assert 0.95 * budget < packed_bytes < 1.2 * budget
+
+
+def test_pages_take_memory_only_when_used(wide):
+    before = resident_bytes()
+    llm = load_tiny(wide, cache={"max_gpu_total_bytes": 1024 * MIB})
+    for _ in range(20):
+        llm.generate([5] * 500)
+    assert llm._engine.pool.memory.nbytes == 1024 * MIB
+    assert resident_bytes() - before < 100 * MIB
+
+
+@pytest.mark.parametrize(
+    ("config", "max_seq_len", "pages"),
+    [
+        ({}, 320, 250),  # A quarter of what is free,
+        ({}, 16000, 504),  # or one sequence,
+        ({}, 10**6, 900),  # within the default fraction.
+        ({"free_gpu_memory_fraction": 0.9}, 320, 900),
+        ({"max_gpu_total_bytes": 600 * MIB}, 320, 600),
+        ({"max_gpu_total_bytes": 600 * MIB, "free_gpu_memory_fraction": 0.5}, 320, 500),
+        ({"max_gpu_total_bytes": 600 * MIB, "max_tokens": 320}, 320, 14),
+        ({"max_tokens": 10**6}, 32, 500),  # All that 100 sequences can fill.
+    ],
+)
+def test_the_smallest_limit_wins(monkeypatch, config, max_seq_len, pages):
+    monkeypatch.setattr(memory, "free_memory", lambda device: 1000 * MIB)
+    assert memory.pool_pages(KvCacheConfig(**config), PageGeometry(32, MIB, 4), max_seq_len, 100, CPU) == pages
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, *memory._CGROUPS[0][1:])])
+    (tmp_path / "memory.max").write_text("max\n")
+    assert memory.free_memory(CPU) > 10**6
+    (tmp_path / "memory.max").write_text("9000\n")
+    (tmp_path / "memory.current").write_text("5000\n")
+    (tmp_path / "memory.stat").write_text("anon 4000\ninactive_file 700\n")
+    assert memory.free_memory(CPU) == 4700
