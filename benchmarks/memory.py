@@ -1,6 +1,6 @@
 """How many sequences one byte budget holds, and what the process's resident memory says to that.
 
-python -m benchmarks.memory [--model M] [--tokens 4096] [--mebibytes 630]
+python -m benchmarks.memory [--model M] [--tokens 4096] [--mebibytes 450]
 """
 
 import argparse
@@ -47,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=4096)
-    parser.add_argument("--mebibytes", type=int, default=630)
+    parser.add_argument("--mebibytes", type=int, default=450)
     args = parser.parse_args()
     print_header("Cache", "Sequences at once", "Resident growth, MiB", "For each sequence")
     for dtype in ("bfloat16", "nvfp4"):

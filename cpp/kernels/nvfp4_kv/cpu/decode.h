@@ -171,7 +171,7 @@ void read_pages(const AttentionCall& call, const QueryRows& task, Range keys, co
   constexpr int kTranslatedTokens = 256;
   typename Format::Reader reader(rows, static_cast<float>(call.params.key.scale),
                                  static_cast<float>(call.params.value.scale));
-  int start = keys.begin / kTileTokens * kTileTokens;
+  int start = tile_start(keys.begin);
   int translated = start;
   for (Span span(call, task.sequence, task.kv_head, start, keys); start < keys.end;) {
     start += kSpanTokens;
@@ -187,14 +187,32 @@ void read_pages(const AttentionCall& call, const QueryRows& task, Range keys, co
 
 // Piece `split` of `splits`. Inner cuts fall between spans, and a piece may be empty.
 inline Range split_range(Range keys, int split, int splits) {
-  const int64_t start = keys.begin / kTileTokens * kTileTokens;
+  const int64_t start = tile_start(keys.begin);
   const int64_t spans = (keys.end - start + kSpanTokens - 1) / kSpanTokens;
   const auto cut = [&](int i) { return static_cast<int>(start + spans * i / splits * kSpanTokens); };
   return {greater(keys.begin, cut(split)), lesser(keys.end, cut(split + 1))};
 }
 
+// A task's first keys have no earlier span to prefetch them, so they are asked for before the queries are prepared.
+inline void prefetch_start(const AttentionCall& call, const QueryRows& task, Range exact, Range packed) {
+  const auto prefetch_all = [](const void* start, int bytes) {
+    for (int at = 0; at < bytes; at += kCacheLine) prefetch(static_cast<const char*>(start) + at);
+  };
+  for (int j = exact.begin; j < exact.end; ++j) {
+    prefetch_all(call.exact(task.sequence, task.kv_head, j), 2 * (call.key_dim + call.value_dim));
+  }
+  if (packed.size() == 0) return;
+  for (const Layout::Tile tile : Span(call, task.sequence, task.kv_head, tile_start(packed.begin), packed).tiles) {
+    prefetch_all(tile.keys, call.key_tile_bytes), prefetch_all(tile.values, call.value_tile_bytes);
+  }
+}
+
 inline void decode(const AttentionCall& call, const DecodeTask& task) {
   const Sequence& s = call.params.sequences[task.queries.sequence];
+  const KeyRanges keys = call.keys_of(s, s.past);
+  const Range piece = split_range(keys.packed, task.split, task.splits);
+  prefetch_start(call, task.queries, task.split == 0 ? keys.recent : Range{0, 0}, piece);
+
   const int count = task.queries.rows.size(), both = call.key_dim + call.value_dim;
   // Work in this thread's own memory: the results of neighbouring tasks share cache lines.
   float* queries = task_scratch().take<float>((count + kWorkspaceRows) * both);
@@ -205,11 +223,10 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   std::memset(rows.sums, 0, sizeof(float) * count * call.value_dim);
 
   Decoder decoder(rows, softmax, log2_cap(call.params));
-  const KeyRanges keys = call.keys_of(s, s.past);
   // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the
   // rest.
   if (task.split == 0) read_exact(call, task.queries, keys, rows, decoder);
-  if (const Range piece = split_range(keys.packed, task.split, task.splits); piece.size() > 0) {
+  if (piece.size() > 0) {
     with_format(call.params.format,
                 [&](auto format) { read_pages<decltype(format)>(call, task.queries, piece, rows, decoder); });
   }

@@ -93,7 +93,7 @@ class Prefill {
   void read_pages() {
     const Range keys = select(&KeyRanges::packed);
     const AttentionParams& p = call_.params;
-    for (int start = keys.begin / kTileTokens * kTileTokens; start < keys.end; start += kSpanTokens) {
+    for (int start = tile_start(keys.begin); start < keys.end; start += kSpanTokens) {
       const Span span(call_, task_.sequence, task_.kv_head, start, keys);
       for (int t = 0; t < span.used_tiles(); ++t) {
         const int at = t * kTileTokens;

@@ -9,6 +9,8 @@ namespace tllm::TLLM_PATH {
 constexpr int kSpanTiles = 4;
 constexpr int kSpanTokens = kSpanTiles * kTileTokens;
 
+constexpr int tile_start(int position) { return position / kTileTokens * kTileTokens; }
+
 struct Span {
   // Tiles past the last valid token repeat the last tile, so they can be read but mean nothing.
   Layout::Tile tiles[kSpanTiles];
