@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 export PATH := $(abspath $(BIN)):$(PATH)
+# The kernels are for CPUs, and `LLM` would choose a GPU if it saw one.
+export CUDA_VISIBLE_DEVICES :=
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp')
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)

@@ -75,7 +75,7 @@ class TheirDecoding:
         self._model.generate(
             self._prompts,
             attention_mask=torch.ones_like(self._prompts),
-            past_key_values=cache,
+            cache=cache,
             do_sample=False,
             min_new_tokens=_STEPS + 1,
             max_new_tokens=_STEPS + 1,

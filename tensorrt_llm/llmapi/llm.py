@@ -43,7 +43,6 @@ class LLM:
         named = {
             "model": model,
             "tokenizer": tokenizer,
-            "tokenizer_mode": tokenizer_mode,
             "skip_tokenizer_init": skip_tokenizer_init,
             "trust_remote_code": trust_remote_code,
             "tensor_parallel_size": tensor_parallel_size,
@@ -51,6 +50,8 @@ class LLM:
             "revision": revision,
             "tokenizer_revision": tokenizer_revision,
         }
+        if tokenizer_mode != "auto":  # transformers has one tokenizer for each model, so this gets a log line.
+            named["tokenizer_mode"] = tokenizer_mode
         engine = load_engine(LlmArgs.model_validate(named | kwargs))
         self.args = engine.args
         self.tokenizer = engine.tokenizer

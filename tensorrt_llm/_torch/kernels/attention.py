@@ -65,12 +65,12 @@ _layers: WeakValueDictionary[int, LayerCache] = WeakValueDictionary()
 
 
 def _side_fields(name: str, side: SideSpec) -> dict[str, Tensor | float | None]:
-    fields = {"dim": side.dim, "scale": side.scale, "mean": None, "basis": None, "reader": None, "feedback": None}
+    mean = basis = reader = feedback = None
     if transform := side.transform:
+        mean, basis, feedback = transform.mean, transform.basis, transform.feedback
         reader = transform.inverse.mT.contiguous() if name == "key" else transform.inverse
-        tensors = {"mean": transform.mean, "basis": transform.basis, "reader": reader, "feedback": transform.feedback}
-        return {f"{name}_{field}": x for field, x in {**fields, **tensors}.items()}
-    return {f"{name}_{field}": x for field, x in fields.items()}
+    tensors = {"mean": mean, "basis": basis, "reader": reader, "feedback": feedback}
+    return {f"{name}_dim": side.dim, f"{name}_scale": side.scale} | {f"{name}_{k}": x for k, x in tensors.items()}
 
 
 def paged_attention(

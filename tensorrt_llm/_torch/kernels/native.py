@@ -10,7 +10,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import tensorrt_llm._C as _C
+try:
+    import tensorrt_llm._C as _C
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "tensorrt_llm was imported from a checkout whose kernels are not built; "
+        "run `pip install --editable .` there, or start Python in another folder"
+    ) from error
 
 # DType in cpp/common/number_formats.h.
 DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -71,8 +77,5 @@ def release_idle_threads() -> None:
 
 def launch(kernel: str, fields: Mapping[str, Tensor | float | None]) -> None:
     """Runs a kernel on the fields of its parameter struct. The caller has checked the tensors."""
-    plain = {name: x.data_ptr() if type(x) not in _SCALARS else x or 0 for name, x in fields.items()}  # type: ignore[union-attr]
+    plain = {name: x.data_ptr() if isinstance(x, Tensor) else x or 0 for name, x in fields.items()}
     getattr(_C, kernel)(current_path(), _parallel_for(), torch.get_num_threads(), plain)
-
-
-_SCALARS = {int, float, bool, type(None)}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -31,7 +30,7 @@ ExpertsInterface.register(_EXPERTS, experts_forward)
 def _reading(what: str, source: object, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError, HFValidationError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise ValueError(f"cannot load the {what} of {source!r}; {remedy}. The cause: {error}") from error
 
 
@@ -78,7 +77,6 @@ def load_tokenizer(args: LlmArgs) -> Any:
             source,
             revision=args.tokenizer_revision or (None if args.tokenizer else args.revision),
             trust_remote_code=args.trust_remote_code,
-            use_fast=args.tokenizer_mode == "auto",
         )
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # What transformers makes of missing files.
             raise ValueError("it has no vocabulary")

@@ -22,8 +22,8 @@ def choose_device(args: LlmArgs) -> torch.device:
         raise ValueError(f"device is {name!r} but torch sees {torch.cuda.device_count()} GPUs; pass device='cpu'")
     if find_spec("cuda") is None or find_spec("cuda.bindings") is None:
         raise UnsupportedError(
-            "running on a GPU needs the [cuda] extra; "
-            "run `pip install \".[cuda]\"` in the checkout, or pass device='cpu'"
+            "running on a GPU needs the [cuda] extra (`pip install '.[cuda]'` in the checkout) and "
+            "attn_backend='VANILLA'; to use the CPU kernels, pass device='cpu'"
         )
     if args.attn_backend == "TRTLLM":
         raise UnsupportedError("the TRTLLM backend has no CUDA kernels; pass device='cpu' or attn_backend='VANILLA'")
