@@ -8,8 +8,8 @@
 
 namespace tllm {
 
-// The signature of torch_parallel_for in torch's stable C interface. Borrowing that function at run time
-// shares torch's threads, where a second pool would fight them, and needs neither torch nor OpenMP to build.
+// The signature of torch_parallel_for in torch's stable C interface. Borrowing that function at run time shares torch's
+// threads, where a second pool would fight them, and needs neither torch nor OpenMP to build.
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain,
                                 void (*body)(int64_t begin, int64_t end, void* context), void* context);
 

@@ -8,16 +8,16 @@ namespace tllm::TLLM_PATH {
 // Vectors in 16 floats, of which every padded row is a multiple.
 constexpr int kVectors16 = 16 / kLanes;
 
-// Covers [0, count) with f(size, start), where size is a compile-time constant of at most kMax. With kHalves
-// the only smaller sizes are its half, its quarter and so on, which makes less code.
+// Covers [0, count) with f(size, start), where size is a compile-time constant of at most kMax. With kHalves the only
+// smaller sizes are its half, its quarter and so on, which makes less code.
 template <int kMax, bool kHalves = false, class Function>
 TLLM_INLINE void for_chunks(int count, Function f, int start = 0) {
   for (; start + kMax <= count; start += kMax) f(std::integral_constant<int, kMax>{}, start);
   if constexpr (kMax > 1) for_chunks<kHalves ? kMax / 2 : kMax - 1, kHalves>(count, f, start);
 }
 
-// finish(r, v, init(r, v) + the sum over k below `depth` of scalar(r, k) * vector(k, v)), for a tile that
-// stays in registers.
+// finish(r, v, init(r, v) + the sum over k below `depth` of scalar(r, k) * vector(k, v)), for a tile that stays in
+// registers.
 template <int kRows, int kVectors, class Init, class Scalar, class Vector, class Finish>
 TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vector, Finish finish) {
   Floats acc[kRows][kVectors];
@@ -38,8 +38,8 @@ TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vect
   for (int i = 0; i < kRows * kVectors; ++i) finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
 }
 
-// out[q * out_stride + r] = queries[q] · rows[r], for four consecutive rows of `dim` values, a multiple of
-// kLanes. Meanwhile it prefetches as many bytes as the rows hold, from `ahead`.
+// out[q * out_stride + r] = queries[q] · rows[r], for four consecutive rows of `dim` values, a multiple of kLanes.
+// Meanwhile it prefetches as many bytes as the rows hold, from `ahead`.
 template <int kQueries, class T>
 TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out, int64_t out_stride,
                                const void* ahead) {
@@ -64,8 +64,8 @@ TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim,
   for (int q = 0; q < kQueries; ++q) store_sums(out + q * out_stride, acc[q][0], acc[q][1], acc[q][2], acc[q][3]);
 }
 
-// Covers a product of `rows` rows and `vectors` vectors with f(height, row, width, vector). Fewer rows get
-// wider tiles, since it takes eight independent sums to keep the multipliers busy.
+// Covers a product of `rows` rows and `vectors` vectors with f(height, row, width, vector). Fewer rows get wider tiles,
+// since it takes eight independent sums to keep the multipliers busy.
 template <class Function>
 TLLM_INLINE void for_tiles(int rows, int vectors, Function f) {
   for_chunks<4>(rows, [&](auto height, int row) {
@@ -74,9 +74,8 @@ TLLM_INLINE void for_tiles(int rows, int vectors, Function f) {
   });
 }
 
-// out += rows × matrix, for 16 rows of the matrix. rows: [count, 16], `rows_stride` apart. matrix: [16,
-// columns] and out: [count, columns], both `stride` apart. columns is a multiple of 16. It prefetches the
-// matrix's next 16 rows.
+// out += rows × matrix, for 16 rows of the matrix. rows: [count, 16], `rows_stride` apart. matrix: [16, columns] and
+// out: [count, columns], both `stride` apart. columns is a multiple of 16. It prefetches the matrix's next 16 rows.
 inline void add_product(const float* rows, int64_t rows_stride, int count, const float* matrix, int columns,
                         int64_t stride, float* out) {
   for_tiles(count, columns / kLanes, [=](auto height, int row, auto width, int vector) {

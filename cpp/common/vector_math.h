@@ -43,8 +43,7 @@ TLLM_INLINE Floats select_range(Floats position, Floats begin, Floats end, Float
   return select_less(position, begin, other, select_less(position, end, x, other));
 }
 
-// 2^x for x < 128, within 2e-7, or 1e-4 if kRough. It is exactly 0 from -127 down, so a masked weight
-// vanishes.
+// 2^x for x < 128, within 2e-7, or 1e-4 if kRough. It is exactly 0 from -127 down, so a masked weight vanishes.
 template <bool kRough = false>
 TLLM_INLINE Floats exp2(Floats x) {
   const Floats magic = splat(0x1.8p23f + 127);  // The sum's low bits are round(x) plus the exponent bias.
@@ -95,8 +94,7 @@ TLLM_INLINE void narrow_saturating(const float* from, int64_t count, T* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(lesser(greater(from[i], -kLimit), kLimit));
 }
 
-// `widen` and `narrow` for elements [offset, offset + count) of a tensor whose type is known only at run
-// time.
+// `widen` and `narrow` for elements [offset, offset + count) of a tensor whose type is known only at run time.
 inline void widen(DType dtype, const void* from, int64_t offset, int64_t count, float* to) {
   with_dtype(dtype, [&](auto type) { widen(static_cast<const decltype(type)*>(from) + offset, count, to); });
 }

@@ -1,8 +1,7 @@
 // All kernels for the instruction set that TLLM_PATH names.
 //
-// The linker keeps one copy of an inline function, which might be the one compiled here with instructions
-// that the CPU lacks. So whatever this file uses outside its own namespace must be TLLM_INLINE or compiled
-// elsewhere.
+// The linker keeps one copy of an inline function, which might be the one compiled here with instructions that the CPU
+// lacks. So whatever this file uses outside its own namespace must be TLLM_INLINE or compiled elsewhere.
 #include "kernels/gemm/linear_task.h"
 #include "kernels/kernels.h"
 #include "kernels/nvfp4_kv/cpu/append.h"

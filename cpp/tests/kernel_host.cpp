@@ -1,9 +1,8 @@
-// Runs kernel calls that arrive on standard input, so that the Python tests can check builds that Python
-// cannot load: for another CPU, or under sanitizers. tests/support/kernel_host.py is the other end.
+// Runs kernel calls that arrive on standard input, so that the Python tests can check builds that Python cannot load:
+// for another CPU, or under sanitizers. tests/support/kernel_host.py is the other end.
 //
-// A call is a line "KERNEL PATH THREADS FIELDS", then for each field a line "NAME number VALUE", or a line
-// "NAME in|out BYTES" and the bytes. The reply is a line "ok" and the bytes of each `out` field, or an error
-// line.
+// A call is a line "KERNEL PATH THREADS FIELDS", then for each field a line "NAME number VALUE", or a line "NAME in|out
+// BYTES" and the bytes. The reply is a line "ok" and the bytes of each `out` field, or an error line.
 #include <iostream>
 #include <map>
 #include <thread>

@@ -1,5 +1,5 @@
-// Lets the AVX-512 and VNNI layers run on an AVX2 CPU. SIMDe supplies the intrinsics; the few that its 0.7
-// releases lack or misdeclare are made here.
+// Lets the AVX-512 and VNNI layers run on an AVX2 CPU. SIMDe supplies the intrinsics; the few that its 0.7 releases
+// lack or misdeclare are made here.
 #pragma once
 
 #include <immintrin.h>

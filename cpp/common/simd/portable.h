@@ -105,8 +105,7 @@ inline Words splat_word(uint32_t x) {
 // Replaces the low (kShift = 0) or high (4) nibble of each byte by table[nibble].
 template <int kShift>
 inline Words lookup_nibbles(const int8_t* table, Words a) {
-  // The table is twice the E2M1 values plus its first entry. Without a byte shuffle, computing them is
-  // faster.
+  // The table is twice the E2M1 values plus its first entry. Without a byte shuffle, computing them is faster.
   uint8_t bytes[sizeof a];
   std::memcpy(bytes, &a, sizeof a);
   for (uint8_t& byte : bytes) {
@@ -117,8 +116,8 @@ inline Words lookup_nibbles(const int8_t* table, Words a) {
   return load_words(bytes);
 }
 
-// Dot products of four bytes a lane. An accumulator may be two 16-bit halves, so callers keep the
-// magnitudes that meet in it under 2^15, start it with accumulator_word and read it with dot_total.
+// Dot products of four bytes a lane. An accumulator may be two 16-bit halves, so callers keep the magnitudes that meet
+// in it under 2^15, start it with accumulator_word and read it with dot_total.
 inline uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }
 inline uint32_t multiplier_word(int multiplier) { return bit_cast<uint32_t>(static_cast<float>(multiplier)); }
 

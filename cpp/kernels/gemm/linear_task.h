@@ -16,8 +16,7 @@ void linear_block(const LinearParams& p, const float* x, int64_t token, int64_t 
   const int64_t dim = p.in_features;
   const int tokens = static_cast<int>(lesser<int64_t>(kLinearTokens, p.tokens - token));
   const int features = static_cast<int>(lesser<int64_t>(kLinearFeatures, p.out_features - feature));
-  // Rows go four at a time. A last four that would pass the end starts earlier, at most in the 4 spare
-  // columns.
+  // Rows go four at a time. A last four that would pass the end starts earlier, at most in the 4 spare columns.
   constexpr int kSpare = 4, kStride = kSpare + kLinearFeatures;
   float sums[kLinearTokens][kStride];
   for (int f = 0; f < features; f += 4) {

@@ -89,8 +89,8 @@ struct Layout {
            int64_t{slot % ring_rows_per_page} * exact_row;
   }
 
-  // The rule that makes results independent of chunking: query i reads key j exactly if j < 4 or i - j < 32,
-  // as far as the ring holds it, and from its page otherwise.
+  // The rule that makes results independent of chunking: query i reads key j exactly if j < 4 or i - j < 32, as far as
+  // the ring holds it, and from its page otherwise.
   TLLM_INLINE KeyRanges keys_of(const Sequence& s, int query) const {
     const auto clamp = [](int x, int low, int high) { return x < low ? low : x > high ? high : x; };
     const int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;

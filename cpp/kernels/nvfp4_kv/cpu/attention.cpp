@@ -55,8 +55,9 @@ void append_all(const Kernels& kernels, const Threads& threads, const AttentionC
         if (tasks.empty() || tasks.back().kv_head != head || tasks.back().count + end - begin > kTileTokens) {
           tasks.push_back({head, 0, {}});
         }
-        for (int position = begin; position < end; ++position)
+        for (int position = begin; position < end; ++position) {
           tasks.back().tokens[tasks.back().count++] = {i, position};
+        }
       }
     }
   }
@@ -71,8 +72,9 @@ std::vector<QueryRows> plan_prefill(const AttentionCall& call) {
     if (p.sequences[i].new_tokens <= 1) continue;
     const int rows = p.sequences[i].new_tokens * call.group();
     for (int row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
-      for (int head = 0; head < p.kv_heads; ++head)
+      for (int head = 0; head < p.kv_heads; ++head) {
         tasks.push_back({i, head, {row, std::min(row + kPrefillRows, rows)}});
+      }
     }
   }
   return tasks;
@@ -147,8 +149,9 @@ void update_rings(const AttentionCall& call) {
   for (int i = 0; i < call.params.num_sequences; ++i) {
     const Sequence& s = call.params.sequences[i];
     for (int j = s.past, end = s.past + s.new_tokens; j < end; ++j) {
-      if (j < kExactFirst || j >= end - kExactRecent)
+      if (j < kExactFirst || j >= end - kExactRecent) {
         std::copy_n(call.exact(i, 0, j), call.exact_row, call.ring_row(i, j));
+      }
     }
   }
 }

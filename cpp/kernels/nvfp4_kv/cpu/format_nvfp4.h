@@ -12,8 +12,7 @@ TLLM_INLINE Floats round_magnitude(Floats x) {
   return (x + magic) - magic;
 }
 
-// The scale that maps the block's largest value to 6. As in ModelOpt it is never 0, and 1 for a block of
-// zeros.
+// The scale that maps the block's largest value to 6. As in ModelOpt it is never 0, and 1 for a block of zeros.
 TLLM_INLINE E4m3 nearest_scale(float amax, float global) {
   const float wanted = amax / (kE2m1Max * global);
   return from_float<E4m3>(wanted == 0 ? 1 : wanted > 0x1p-9f ? wanted : 0x1p-9f);
@@ -24,8 +23,9 @@ struct ScaleCodes {
   static constexpr int kBelow = 2, kAbove = 6;
   E4m3 at[kE4m3MaxCode + 16] = {};  // at[c] is the first candidate around code c.
   constexpr ScaleCodes() {
-    for (int i = 0; i < kE4m3MaxCode + 16; ++i)
+    for (int i = 0; i < kE4m3MaxCode + 16; ++i) {
       at[i].bits = static_cast<uint8_t>(lesser(greater(i - kBelow, 1), kE4m3MaxCode));
+    }
   }
 };
 
@@ -86,8 +86,9 @@ TLLM_INLINE void quantize(const Rows& rows, Put put) {
     }
     float gain[kTileTokens][kBlockChannels];
     uint8_t codes[kTileTokens][kBlockChannels];
-    for (int r = 0; r < rows.count; ++r)
+    for (int r = 0; r < rows.count; ++r) {
       round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, codes[r], gain[r]);
+    }
     for (int r = 0; r < rows.count; ++r) put(rows.slots[r], d / kBlockChannels, scales[r], codes[r]);
     if (rows.feedback) {
       const int later = d + kBlockChannels;

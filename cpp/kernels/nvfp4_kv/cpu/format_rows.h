@@ -1,5 +1,5 @@
-// The formats whose tile is 16 plain rows of T: unquantized, fp8, and fp8_dynamic, which has 16 float
-// scales after the rows. Every format offers the same members; formats.h lists the formats.
+// The formats whose tile is 16 plain rows of T: unquantized, fp8, and fp8_dynamic, which has 16 float scales after the
+// rows. Every format offers the same members; formats.h lists the formats.
 #pragma once
 
 #include "kernels/nvfp4_kv/cpu/span.h"
@@ -33,8 +33,7 @@ struct RowFormat {
   }
   static void write_values(const Rows& rows) { write_keys(rows); }
 
-  // Expands a tile to floats, for prefill. Keys become [dim][16] if kKeysByChannel, else [16][dim] as values
-  // do.
+  // Expands a tile to floats, for prefill. Keys become [dim][16] if kKeysByChannel, else [16][dim] as values do.
   static constexpr bool kKeysByChannel = false;
   static void expand_keys(uint8_t* tile, int dim, float scale, float* out) {
     for (int token = 0; token < kTileTokens; ++token) {
@@ -51,11 +50,12 @@ struct RowFormat {
     Reader(const DecodeRows& rows, float key_scale, float value_scale)
         : rows_(rows), key_scale_(key_scale), value_scale_(value_scale) {}
 
-    // Writes the logits of the used tiles.
+    // Writes the logits of at least the valid tokens.
     void logits(const Span& span, const Span& next, SpanValues& out) const {
       const int dim = rows_.key_dim;
       for (int t = 0; t < span.used_tiles(); ++t) {
-        for (int token = 0; token < kTileTokens; token += 4) {
+        // Stopping at the last valid token also keeps stale subnormals, which are slow, out of the products.
+        for (int token = 0; token < lesser(kTileTokens, span.valid.end - t * kTileTokens); token += 4) {
           for_chunks<3>(rows_.count, [&](auto count, int h) {
             dot_four_rows<count>(row(span.tiles[t].keys, token, dim), rows_.queries + h * dim, dim,
                                  &out.at[h][t * kTileTokens + token], kSpanTokens, row(next.tiles[t].keys, token, dim));
@@ -82,8 +82,9 @@ struct RowFormat {
               [&](int r, int64_t k) { return weight[r * kSpanTokens + k]; },
               [&](int64_t k, int v) {
                 // The tile is read by columns, but prefetched in address order.
-                if (v == 0)
+                if (v == 0) {
                   prefetch_bytes<width * kLanes * sizeof(T)>(ahead + (vector * kTileTokens + k * width) * kLanes);
+                }
                 return load(values + k * dim + (vector + v) * kLanes);
               },
               [&](int r, int v, Floats x) { store(sums + r * dim + v * kLanes, x); });

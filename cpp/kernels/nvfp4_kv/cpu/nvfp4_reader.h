@@ -89,8 +89,7 @@ class Reader {
   // Adds what the query's next 8 bits contribute.
   void refine_logits(const Span& span, int h, SpanValues& logits) { add_logits<1, true>(fine_, span, span, h, logits); }
 
-  // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer
-  // step.
+  // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer step.
   void accumulate_heaviest(const Span& span, int h, SpanValues& weights) const {
     const Floats limit = splat(max_magnitude(weights.at[h], kSpanTokens) / 5);
     SpanValues heavy;
@@ -100,8 +99,9 @@ class Reader {
       store(&heavy.at[h][j], weight - light);
     }
     for (int t = 0; t < span.used_tiles(); t += 2) {
-      if (max_magnitude(&heavy.at[h][t * kTileTokens], 2 * kTileTokens) > 0)
+      if (max_magnitude(&heavy.at[h][t * kTileTokens], 2 * kTileTokens) > 0) {
         accumulate_pair<1>(span, span, t, h, heavy);
+      }
     }
   }
 
@@ -163,8 +163,7 @@ class Reader {
     constexpr int kVectors = 2 * kVectors16;
     // Weights add up to at most kWeightSum, and codes reach 12: the sum then fits a 16-bit accumulator.
     constexpr float kLargestWeight = 255, kWeightSum = 2700;
-    // A weight is the product of two 16-bit fractions: its token's, and its block's scale over the token's
-    // largest.
+    // A weight is the product of two 16-bit fractions: its token's, and its block's scale over the token's largest.
     constexpr float kTokenUnit = 16, kBlockUnit = 32768 / kTokenUnit;
     const int dim = rows_.value_dim, blocks = dim / kBlockChannels, start = t * kTileTokens;
 
@@ -179,8 +178,7 @@ class Reader {
         largest[v] = max(largest[v], block_scales[b][v]);
       }
     }
-    // A stale scale may be NaN. Its token's fraction is 0, and in integers that cancels whatever NaN turned
-    // into.
+    // A stale scale may be NaN. Its token's fraction is 0, and in integers that cancels whatever NaN turned into.
     if (!span.whole()) {
       for (int v = 0; v < kVectors; ++v) largest[v] = span.mask(start + v * kLanes, largest[v], 1);
     }
@@ -207,8 +205,9 @@ class Reader {
     for (int h = 0; h < kHeads; ++h) {
       Floats u[kVectors];
       TLLM_UNROLL
-      for (int v = 0; v < kVectors; ++v)
+      for (int v = 0; v < kVectors; ++v) {
         u[v] = load(p + h * kSpanTokens + v * kLanes) * largest[v] * splat(to_steps[h]);
+      }
       token_fractions[h] = round_to_shorts(u);
     }
 

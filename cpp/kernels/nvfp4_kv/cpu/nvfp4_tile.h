@@ -1,8 +1,8 @@
 // An NVFP4 tile: codes as [block][half][16 words], then E4M3 scales as [block][16 tokens].
 //
-// Keys have a word for each token, and a half is 8 channels. Values have a word for each channel, and a half
-// is 8 tokens. Either way a word's low nibbles hold the first four and its high nibbles the next four, so the
-// dimension that a product sums over lies inside the words, whatever the vector width.
+// Keys have a word for each token, and a half is 8 channels. Values have a word for each channel, and a half is 8
+// tokens. Either way a word's low nibbles hold the first four and its high nibbles the next four, so the dimension that
+// a product sums over lies inside the words, whatever the vector width.
 #pragma once
 
 #include "kernels/nvfp4_kv/cpu/span.h"

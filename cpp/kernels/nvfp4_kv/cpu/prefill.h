@@ -1,7 +1,7 @@
 // Prefill: a block of query rows against their context, one span at a time.
 //
-// Queries lie across the lanes, so the softmax needs no horizontal operation and keys and values are only
-// ever broadcast. A span is expanded to floats once, in this thread's scratch, for all the rows of the task.
+// Queries lie across the lanes, so the softmax needs no horizontal operation and keys and values are only ever
+// broadcast. A span is expanded to floats once, in this thread's scratch, for all the rows of the task.
 #pragma once
 
 #include "common/parallel.h"
