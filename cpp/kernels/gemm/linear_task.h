@@ -6,9 +6,10 @@
 
 namespace tllm::TLLM_PATH {
 
+// In all of these, x is the block of inputs from `token` on, as floats.
 inline void widen_inputs(const LinearParams& p, int64_t token, float* x) {
   const int64_t count = lesser<int64_t>(kLinearTokens, p.tokens - token) * p.in_features;
-  widen(p.dtype, p.x, token * p.in_features, count, x + token * p.in_features);
+  widen(p.dtype, p.x, token * p.in_features, count, x);
 }
 
 template <class T>
@@ -24,7 +25,7 @@ void linear_block(const LinearParams& p, const float* x, int64_t token, int64_t 
     const T* rows = static_cast<const T*>(p.weight) + (feature + at) * dim;
     const T* ahead = feature + at + 8 <= p.out_features ? rows + 4 * dim : rows;
     for_chunks<3>(tokens, [&](auto count, int t) {
-      dot_four_rows<count>(rows, x + (token + t) * dim, dim, &sums[t][kSpare + at], kStride, ahead);
+      dot_four_rows<count>(rows, x + t * dim, dim, &sums[t][kSpare + at], kStride, ahead);
     });
   }
   for (int t = 0; t < tokens; ++t) {

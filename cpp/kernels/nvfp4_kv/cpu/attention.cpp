@@ -112,7 +112,7 @@ void attend_all(const Kernels& kernels, const Threads& threads, const AttentionC
 
   int64_t partial_rows = 0;
   for (const DecodeTask& task : decodes) partial_rows += task.splits > 1 ? task.queries.rows.size() : 0;
-  thread_local Scratch softmax_scratch, sums_scratch;
+  Scratch softmax_scratch, sums_scratch;
   Softmax* softmax = softmax_scratch.take<Softmax>(partial_rows);
   float* sums = sums_scratch.take<float>(partial_rows * call.value_dim);
   for (DecodeTask& task : decodes) {
@@ -161,7 +161,7 @@ void update_rings(const AttentionCall& call) {
 void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params) {
   AttentionCall call(params);
   check_tables(call);
-  thread_local Scratch staging;
+  Scratch staging;
   if (params.ring_table) call.staged = staging.take<Fp16>(params.tokens * call.exact_row);
   append_all(kernels, threads, call);
   if (params.q) {
