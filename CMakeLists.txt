@@ -3,6 +3,8 @@ project(trtllm_nvfp4_kv LANGUAGES CXX)
 
 option(TLLM_KERNEL_HOST "Build the tests' kernel host in place of the Python module" OFF)
 option(TLLM_EMULATE_X86 "For tests: run the AVX-512 and VNNI paths on AVX2, through SIMDe" OFF)
+option(TLLM_CUDA_CHECK "Only compile the CUDA kernels ahead of time, with nvcc" OFF)
+set(TLLM_CUDA_INCLUDES "" CACHE STRING "For tests: the CUDA and CuTe header folders, to build only the CUDA emulator")
 set(TLLM_PATHS ".*" CACHE STRING "A regular expression for the kernel paths to build")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -17,14 +19,21 @@ if(MSVC)
   add_compile_options(/utf-8)
 endif()
 
-add_subdirectory(cpp/kernels)
-
-if(TLLM_KERNEL_HOST)
+if(TLLM_CUDA_CHECK)
+  add_subdirectory(cpp/kernels/nvfp4_kv/cuda)
+elseif(TLLM_CUDA_INCLUDES)
+  add_subdirectory(cpp/tests/emulator)
+elseif(TLLM_KERNEL_HOST)
+  add_subdirectory(cpp/kernels)
   add_subdirectory(cpp/tests)
 else()
+  add_subdirectory(cpp/kernels)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_C NOMINSIZE cpp/bindings/module.cpp)
   target_link_libraries(_C PRIVATE tllm_kernels)
   install(TARGETS _C LIBRARY DESTINATION tensorrt_llm)
+  # The CUDA kernels ship as source.
+  install(DIRECTORY cpp/common cpp/kernels DESTINATION tensorrt_llm/cpp FILES_MATCHING PATTERN *.h PATTERN *.cu
+          REGEX "/(cpu|gemm|simd)$" EXCLUDE)
 endif()

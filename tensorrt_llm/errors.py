@@ -28,6 +28,10 @@ class CalibrationFileError(ValueError):
     """A calibration file is missing, damaged or made for a model of another shape."""
 
 
+class GpuError(RuntimeError):
+    """The CUDA kernels cannot be compiled or launched, or they fail their self-check."""
+
+
 def choose(what: str, name: str, choices: Mapping[str, T]) -> T:
     """`choices[name]`, or a ValueError that lists the choices."""
     if name not in choices:

@@ -1,19 +1,63 @@
+"""The kernel tests must also run on a bare GPU host, so whatever needs more than torch is imported where it is used."""
+
 from pathlib import Path
 
 import pytest
 import torch
 
-from tensorrt_llm import LLM, KvCacheConfig
-from tensorrt_llm._torch.kernels import native
-from tests.support.kernel_host import BUILDS, KernelHost
-from tests.support.models import SMOL, save_tiny
+from tests.support import targets
 
-_TARGETS = {path: (None, path) for path in native.available_paths()}
-_TARGETS |= {f"{path}@{build.name}": (build, path) for build in BUILDS for path in build.paths}
-_PARAMS = [
-    pytest.param(name, marks=[pytest.mark.post_merge] if build and build.post_merge else [])
-    for name, (build, _) in _TARGETS.items()
-]
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the kernel tests on the real GPU, and nowhere else")
+
+
+def pytest_generate_tests(metafunc):
+    wanted = {
+        "backend": lambda target: True,
+        "kernels": lambda target: target.backend == "TRTLLM",
+        "in_process": lambda target: target.build is None and target.path in (None, targets.cpu_targets()[0].path),
+        "gpu": lambda target: target.is_cuda,
+    }
+    for name in wanted.keys() & metafunc.fixturenames:
+        if metafunc.config.getoption("--gpu"):
+            chosen = [t for t in targets.GPU_TARGETS if t.is_cuda or name in ("backend", "in_process")]
+        else:
+            chosen = filter(wanted[name], targets.cpu_targets())
+        params = [
+            pytest.param(t, id=t.name, marks=[pytest.mark.post_merge] if t.build and t.build.post_merge else [])
+            for t in chosen
+        ]
+        metafunc.parametrize(name, params, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        target = next((x for x in params.values() if isinstance(x, targets.Target)), None)
+        if target is None:
+            return not config.getoption("--gpu")
+        kind = params.get("kind", "nvfp4")
+        if target.emulated_gpu == "sm120":  # Its kernels differ only in how they unpack NVFP4.
+            return kind.startswith("nvfp4")
+        return not (target.is_cuda and kind == "float32")  # It is refused, which has a test.
+
+    items[:] = filter(applies, items)
+
+
+def _target_fixture(name, doc):
+    def run_on_target(request, monkeypatch):
+        with targets.use(request.param, monkeypatch) as backend_name:
+            yield backend_name
+
+    run_on_target.__doc__ = f"{doc} It gives the backend's name."
+    return pytest.fixture(run_on_target, name=name)
+
+
+kernels = _target_fixture("kernels", "Runs the test on every kernel path: natively, under sanitizers, and emulated.")
+backend = _target_fixture("backend", "Runs the test on every kernel path, and on the VANILLA backend.")
+in_process = _target_fixture("in_process", "Runs the test on the best CPU path, the CUDA kernels and VANILLA.")
+gpu = _target_fixture("gpu", "Runs the test on the CUDA kernels, emulated or with --gpu real.")
 
 
 @pytest.fixture(autouse=True)
@@ -22,47 +66,26 @@ def _seed():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_cache_folder(tmp_path_factory):
+def _own_cache_folder(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TLLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        if not pytestconfig.getoption("--gpu"):  # There several runs share the compiled kernels.
+            patch.setenv("TLLM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
-
-
-def _use_target(name, monkeypatch):
-    build, path = _TARGETS[name]
-    if build is None:
-        monkeypatch.setenv("TLLM_CPU_KERNELS", path)
-        yield "TRTLLM"
-    else:
-        host = KernelHost(build, path)
-        monkeypatch.setattr(native, "launch", host.launch)
-        yield "TRTLLM"
-        host.close()
-
-
-@pytest.fixture(params=_PARAMS)
-def kernels(request, monkeypatch):
-    """Runs the test on every kernel path: natively, under sanitizers, and emulated."""
-    yield from _use_target(request.param, monkeypatch)
-
-
-@pytest.fixture(params=[*_PARAMS, "vanilla"])
-def backend(request, monkeypatch):
-    """The same, and then on the VANILLA backend. It gives the backend's name."""
-    if request.param == "vanilla":
-        yield "VANILLA"
-    else:
-        yield from _use_target(request.param, monkeypatch)
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
+    from tests.support.models import save_tiny
+
     return save_tiny(tmp_path_factory.mktemp("llama"), "llama", head_dim=32)
 
 
 @pytest.fixture(scope="session")
 def smol():
     """The real model as the README loads it."""
+    from tensorrt_llm import LLM, KvCacheConfig
+    from tests.support.models import SMOL
+
     with LLM(SMOL, kv_cache_config=KvCacheConfig(dtype="nvfp4"), enable_iter_perf_stats=True) as llm:
         yield llm
 

@@ -1,11 +1,7 @@
 // Scalar conversions between float32 and the storage formats. All round to nearest, ties to even.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-
-#include "common/compiler.h"
+#include "common/scalar_math.h"
 
 namespace tllm {
 
@@ -33,7 +29,7 @@ template <class To, class From>
 TLLM_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  std::memcpy(&to, &from, sizeof to);
+  memcpy(&to, &from, sizeof to);
   return to;
 }
 
@@ -42,7 +38,7 @@ template <int kMantissaBits, int kBias>
 TLLM_INLINE uint32_t encode_magnitude(float x, float limit) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr uint32_t kSmallestNormal = uint32_t{128 - kBias} << 23;
-  const float magnitude = std::fabs(x) < limit ? std::fabs(x) : limit;
+  const float magnitude = fabsf(x) < limit ? fabsf(x) : limit;
   const uint32_t bits = bit_cast<uint32_t>(magnitude);
   // Adding a float whose last place is one subnormal step lets the FPU do the rounding.
   constexpr uint32_t kMagic = kSmallestNormal + (uint32_t{kDropped} << 23);
@@ -70,7 +66,7 @@ TLLM_INLINE float to_float(E4m3 x) {
 
 // E4M3 has no infinity, and saturates.
 template <class T>
-T from_float(float x);
+TLLM_INLINE T from_float(float x);
 
 template <>
 TLLM_INLINE float from_float<float>(float x) {

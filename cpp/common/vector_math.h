@@ -1,6 +1,8 @@
 // Float routines written once on top of the SIMD layer that TLLM_SIMD_HEADER names.
 #pragma once
 
+#include <cmath>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -9,17 +11,7 @@
 namespace tllm::TLLM_PATH {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kLog2E = 1.4426950408889634f;
 constexpr int kCacheLine = 64;
-
-template <class T>
-constexpr T lesser(T a, T b) {
-  return b < a ? b : a;
-}
-template <class T>
-constexpr T greater(T a, T b) {
-  return a < b ? b : a;
-}
 
 TLLM_INLINE Floats abs(Floats x) { return and_bits(x, 0x7FFFFFFFu); }
 
@@ -91,7 +83,7 @@ TLLM_INLINE void narrow(const float* from, int64_t count, T* to) {
 template <class T>
 TLLM_INLINE void narrow_saturating(const float* from, int64_t count, T* to) {
   constexpr float kLimit = std::is_same_v<T, Fp16> ? kFp16Max : kInfinity;
-  for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(lesser(greater(from[i], -kLimit), kLimit));
+  for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(clamp(from[i], -kLimit, kLimit));
 }
 
 // `widen` and `narrow` for elements [offset, offset + count) of a tensor whose type is known only at run time.

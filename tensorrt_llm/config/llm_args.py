@@ -44,7 +44,7 @@ class LlmArgs(StrictModel):
 
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=lambda: CudaGraphConfig())
     disable_overlap_scheduler: bool = False
-    _without_effect: ClassVar[tuple[str, ...]] = ("cuda_graph_config", "disable_overlap_scheduler", "tokenizer_mode")
+    _without_effect: ClassVar[tuple[str, ...]] = ("disable_overlap_scheduler", "tokenizer_mode")
 
     backend: str = "pytorch"
     tensor_parallel_size: int = 1

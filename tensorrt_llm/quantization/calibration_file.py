@@ -1,7 +1,6 @@
 """Calibration files. docs/calibration.md describes the format."""
 
 import hashlib
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from tensorrt_llm.errors import CalibrationFileError
+from tensorrt_llm.files import write_atomically
 from tensorrt_llm.quantization.recipes import Transform
 
 FORMAT = "trtllm-nvfp4-kv-calibration"
@@ -46,13 +46,7 @@ def save_calibration(calibration: Calibration, path: Path) -> None:
         for part in _PARTS
     }
     metadata = {"format": FORMAT, "version": FORMAT_VERSION, "weights": calibration.weights, "sha256": digest(tensors)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        partial.write_bytes(save(tensors, metadata))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(path, save(tensors, metadata))
 
 
 def load_calibration(path: Path) -> Calibration:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensorrt_llm import LLM, SamplingParams
-from tensorrt_llm._torch.pyexecutor import device
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.llmapi import CudaGraphConfig, RequestError
 from tests.support.models import load_tiny
 
@@ -61,7 +61,8 @@ def test_bad_model_paths(tmp_path, tiny_llama):
 def test_a_gpu_without_the_cuda_extra(tiny_llama, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(device, "find_spec", lambda name: None)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(runtime, "find_spec", lambda name: None)
     with pytest.raises(ValueError, match=r"needs the \[cuda\] extra.*device='cpu'"):
         load_tiny(tiny_llama)
     monkeypatch.undo()

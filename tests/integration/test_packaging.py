@@ -5,19 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import tensorrt_llm
-
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done
+from tests.support.building import ROOT, run
 
 
 def test_importing_loads_no_heavy_library():
@@ -64,3 +56,6 @@ def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, so
     done = run(python, shutil.copy(ROOT / "examples" / "quickstart.py", tmp_path), cwd=tmp_path)
     assert done.stdout.startswith("The capital of France is Paris")
     assert "6,480 bytes a token (BF16: 23,040)" in done.stderr
+    run(python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", "cuda-python", "nvidia-cuda-nvrtc")
+    program = "from tensorrt_llm._torch.kernels.cuda.compiler import *; compile_variant(Variant(5, 64, 'sm_90'))"
+    run(python, "-c", program, cwd=tmp_path)

@@ -1,5 +1,7 @@
 """A one-layer cache with shuffled pages and garbage in every unused byte, that remembers what it was given."""
 
+from dataclasses import replace
+
 import torch
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
@@ -8,7 +10,7 @@ from tensorrt_llm.quantization.calibration import fit_transform, second_moment
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.recipes import RECIPES
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
-from tests.support import reference
+from tests.support import reference, targets
 
 # A format, and after a slash its recipe if that is not plain.
 MAIN_KINDS = ["bfloat16", "fp8", "fp8_dynamic", "nvfp4", "nvfp4/calibrated"]
@@ -16,7 +18,12 @@ ALL_KINDS = [*MAIN_KINDS, "float32", "float16", "nvfp4/rotated", "fp8/calibrated
 
 
 def tolerance(kind):
-    """Relative RMS from float64. Only NVFP4 decode rounds to 8 bits, and a ring's float16 may round either way."""
+    """Relative RMS from float64. Only NVFP4 decode rounds to 8 bits, and a ring's float16 may round either way.
+
+    Tensor cores take queries and weights in 16 bits: in bfloat16 for such a cache, else in float16.
+    """
+    if targets.active.is_cuda:
+        return 0.01 if kind == "bfloat16" else 2e-3
     return 0.01 if kind.startswith("nvfp4") else 5e-4 if "/" in kind else 2e-5
 
 
@@ -36,18 +43,31 @@ def make_spec(kind, kv_heads=2, key_dim=64, value_dim=None, tokens_per_block=32,
     return spec
 
 
+def on_device(x):
+    return x.to(targets.active.device) if isinstance(x, torch.Tensor) else x
+
+
+def joined(parts):
+    """The sequences' tensors as the op takes them."""
+    return on_device(torch.cat(parts).flatten(1))
+
+
+def _moved(side):
+    return replace(side, transform=side.transform and side.transform.to(torch.device(targets.active.device)))
+
+
 class Cache:
-    """Tensors here are [tokens, heads, dim], one for each sequence."""
+    """Tensors here are [tokens, heads, dim], one for each sequence. Only the pages are on the target's device."""
 
     def __init__(self, spec, capacities, group=2, fill=0xFF, backend="TRTLLM", pages=None):
         self.spec, self.heads, self.backend = spec, spec.kv_heads * group, backend
         counts = [spec.ring_pages + -(-tokens // spec.tokens_per_block) for tokens in capacities]
-        self.pages = torch.full((sum(counts), spec.page_bytes), fill, dtype=torch.uint8) if pages is None else pages
+        self.pages = on_device(torch.full((sum(counts), spec.page_bytes), fill, dtype=torch.uint8)) if pages is None else pages
         order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).int()
         held = (order + len(self.pages) - sum(counts)).split(counts)
         self.rings = torch.stack([each[: spec.ring_pages] for each in held])
         self.blocks = torch.nn.utils.rnn.pad_sequence([each[spec.ring_pages :] for each in held], True, -1)
-        self.layer = LayerCache(spec, self.pages)
+        self.layer = LayerCache(replace(spec, key=_moved(spec.key), value=_moved(spec.value)), self.pages)
         self.forget()
 
     def forget(self):
@@ -71,13 +91,13 @@ class Cache:
             start += len(keys)
             self.keys[index] = torch.cat([self.keys[index], keys.float()])
             self.values[index] = torch.cat([self.values[index], values.float()])
-        return BatchTables(torch.tensor(rows, dtype=torch.int32), self.blocks, self.rings)
+        return BatchTables(*map(on_device, (torch.tensor(rows, dtype=torch.int32), self.blocks, self.rings)))
 
     def append(self, k, v):
         if self.backend == "VANILLA":
             self.step([x.new_zeros(len(x), self.heads, x.shape[-1]) for x in k], k, v)
         else:
-            append(torch.cat(k).flatten(1), torch.cat(v).flatten(1), self.layer, self.tables(k, v))
+            append(joined(k), joined(v), self.layer, self.tables(k, v))
 
     def fill(self, counts):
         self.append(*self.random(counts)[1:])
@@ -86,18 +106,19 @@ class Cache:
     def step(self, q, k, v, splits=0, held=None, **options):
         """held: how many first and how many latest tokens each ring holds, if not all that it could."""
         spec = self.spec
-        arguments = [torch.cat(x).flatten(1) for x in (q, k, v)]
+        arguments = [joined(x) for x in (q, k, v)]
+        options = {name: on_device(x) for name, x in options.items()}
         arguments += [self.layer, self.tables(k, v, held), AttentionOptions(spec.key.dim**-0.5, **options)]
         if self.backend == "VANILLA":
             out = get_attention_backend("VANILLA")(0, self.heads, spec.key.dim, spec.kv_heads)._attend(*arguments)
         else:
             out = paged_attention(*arguments, splits)
-        return out.split([len(x) for x in q])
+        return out.cpu().split([len(x) for x in q])
 
     def stored(self, index):
         """What a sequence's pages decode to: keys and values [kv_heads, tokens, padded dim]."""
         length = len(self.keys[index])
-        pages = self.pages[self.blocks[index, : -(-length // self.spec.tokens_per_block)].long()]
+        pages = self.pages[self.blocks[index, : -(-length // self.spec.tokens_per_block)].long()].cpu()
         return reference.read_pages(self.spec, pages, length)
 
     def originals(self, index):

@@ -1,21 +1,17 @@
 """Builds cpp/tests/kernel_host.cpp in ways that Python cannot load, and sends it the kernel calls."""
 
 import ctypes
-import os
 import platform
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-import pytest
 import torch
 
 from tensorrt_llm._torch.kernels import native
+from tests.support.building import cmake_build, require_tools
 
-ROOT = Path(__file__).parents[2]
 ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 SANITIZE = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
@@ -25,7 +21,7 @@ class Build:
     name: str
     paths: tuple[str, ...]
     cmake: tuple[str, ...]
-    tools: tuple[str, ...] = ()  # Programs, or headers in angle brackets.
+    tools: tuple[str, ...] = ()
     runner: tuple[str, ...] = ()
     post_merge: bool = False
 
@@ -57,29 +53,11 @@ if ON_X86_LINUX and "avx2" in native.available_paths():
     ]
 
 
-def _is_installed(tool):
-    if not tool.startswith("<"):
-        return shutil.which(tool) is not None
-    compiler = [os.environ.get("CXX", "c++"), "-E", "-x", "c++", "-"]
-    return subprocess.run(compiler, input=f"#include {tool}", text=True, capture_output=True).returncode == 0
-
-
-def _run(*command):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PATH": path})
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-
-
 @cache
 def executable(build):
-    if missing := [tool for tool in build.tools if not _is_installed(tool)]:
-        # CI installs the tools, so there a missing one must not pass as a skip.
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}; see docs/development.md")
-    folder = ROOT / "build" / f"host-{build.name}"
+    require_tools(*build.tools)
     paths = f"-DTLLM_PATHS={'|'.join(build.paths)}"
-    _run("cmake", "-S", ROOT, "-B", folder, "-GNinja", "-DTLLM_KERNEL_HOST=ON", paths, *build.cmake)
-    _run("cmake", "--build", folder)
-    return folder / "kernel_host"
+    return cmake_build(f"host-{build.name}", "-DTLLM_KERNEL_HOST=ON", paths, *build.cmake) / "kernel_host"
 
 
 def _extent(tensor):

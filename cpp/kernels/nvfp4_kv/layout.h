@@ -13,7 +13,7 @@ constexpr int kExactRecent = 32;
 constexpr int kRingTokens = kExactFirst + kExactRecent;
 
 // One head's keys, or values, of 16 tokens: the codes, then their scales.
-constexpr int tile_bytes(CacheFormat format, int dim) {
+TLLM_INLINE constexpr int tile_bytes(CacheFormat format, int dim) {
   switch (format) {
     case CacheFormat::kFloat32:
       return kTileTokens * dim * 4;
@@ -34,12 +34,21 @@ constexpr int tile_bytes(CacheFormat format, int dim) {
 struct Range {
   int begin, end;
   TLLM_INLINE int size() const { return end > begin ? end - begin : 0; }
+  TLLM_INLINE bool has(int position) const { return position >= begin && position < end; }
 };
 
 // The keys that one query sees, each in exactly one of the three ranges.
 struct KeyRanges {
   Range first, packed, recent;
 };
+
+// One head's part of a [kv_heads, size] tensor that may be absent.
+TLLM_INLINE const float* of_head(const float* tensor, int head, int size) {
+  return tensor ? tensor + int64_t{head} * size : nullptr;
+}
+
+// Whether a call that ends at position `end` leaves this token in the ring.
+TLLM_INLINE bool stays_exact(int position, int end) { return position < kExactFirst || position >= end - kExactRecent; }
 
 // A page is [head][keys, values][tile]. A ring page is rows of [head][key, value] in float16.
 struct Layout {
@@ -50,7 +59,7 @@ struct Layout {
   int exact_row;   // Float16 values in one token's row of the ring.
   int ring_rows_per_page;
 
-  static constexpr int padded(int64_t dim) {
+  static TLLM_INLINE constexpr int padded(int64_t dim) {
     return static_cast<int>(dim + kBlockChannels - 1) / kBlockChannels * kBlockChannels;
   }
 
@@ -65,7 +74,12 @@ struct Layout {
         exact_row(static_cast<int>(p.kv_heads) * (key_dim + value_dim)),
         ring_rows_per_page(head_bytes / (2 * (key_dim + value_dim))) {}
 
-  struct Tile {
+  TLLM_INLINE int group() const { return static_cast<int>(params.heads) / static_cast<int>(params.kv_heads); }
+
+  // The soft cap in log2 units, or 0. A cap acts on whole logits, so under one they include the key mean's share.
+  TLLM_INLINE float log2_cap() const { return static_cast<float>(params.soft_cap) * kLog2E; }
+
+  struct alignas(16) Tile {
     uint8_t *keys, *values;
   };
 
@@ -92,7 +106,6 @@ struct Layout {
   // The rule that makes results independent of chunking: query i reads key j exactly if j < 4 or i - j < 32, as far as
   // the ring holds it, and from its page otherwise.
   TLLM_INLINE KeyRanges keys_of(const Sequence& s, int query) const {
-    const auto clamp = [](int x, int low, int high) { return x < low ? low : x > high ? high : x; };
     const int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
     const int end = params.causal ? query + 1 : s.past + s.new_tokens;
     if (params.ring_table == nullptr) return {{begin, begin}, {begin, end}, {end, end}};

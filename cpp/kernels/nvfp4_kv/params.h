@@ -1,8 +1,6 @@
 // The arguments of one attention call. tensorrt_llm/_torch/kernels/attention.py checks and fills them.
 #pragma once
 
-#include <cstdint>
-
 #include "common/number_formats.h"
 
 namespace tllm {

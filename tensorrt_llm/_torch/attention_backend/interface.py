@@ -43,6 +43,7 @@ class AttentionMetadata:
     runtime_features: Any = None
 
     tables: BatchTables | None = field(default=None, init=False, repr=False)
+    decode_only: bool = field(default=False, init=False)
 
     @property
     def _lengths(self) -> Tensor:
@@ -65,17 +66,39 @@ class AttentionMetadata:
         return int(self.context_lens.sum())
 
     def prepare(self) -> None:
+        """If `is_cuda_graph`, the tables keep their addresses, and the batch is padded to `max_num_requests`."""
         params = self.kv_cache_params or KVCacheParams()
         if self.kv_cache_manager is None or not params.use_cache:
             raise UnsupportedError("attention without a KV cache is not supported; pass a kv_cache_manager")
         new_tokens, request_ids = self._lengths.tolist(), self.request_ids or []
         past = params.num_cached_tokens_per_seq or [0] * len(new_tokens)
-        if not 0 < len(new_tokens) == len(request_ids) == len(past):
+        if not len(new_tokens) == len(request_ids) == len(past) or not (new_tokens or self.is_cuda_graph):
             raise ValueError(
                 "seq_lens, request_ids and num_cached_tokens_per_seq need one entry for each sequence, "
                 f"but have {len(new_tokens)}, {len(request_ids)} and {len(past)}"
             )
-        self.tables = self.kv_cache_manager.tables(request_ids, past, new_tokens)
+        self.decode_only = max(new_tokens, default=0) <= 1
+        tables = self.kv_cache_manager.tables(request_ids, past, new_tokens)
+        if self.is_cuda_graph:
+            self._fill(self.tables or self.kv_cache_manager.padding_tables(self.max_num_requests), tables)
+        else:
+            self.tables = tables
+
+    def _fill(self, fixed: BatchTables, tables: BatchTables) -> None:
+        if not self.decode_only or any(a > b for a, b in zip(tables.blocks.shape, fixed.blocks.shape, strict=True)):
+            raise ValueError(
+                f"this CUDA graph's batch is at most {self.max_num_requests} sequences, each with one new token and "
+                "within max_seq_len; use the ordinary metadata for other steps"
+            )
+        fixed.sequences.zero_()
+        for target, table in zip(fixed, tables, strict=True):
+            target[: table.shape[0], : table.shape[1]] = table
+        self.tables = fixed
+
+    def prepare_padding(self) -> None:
+        """Prepares a CUDA graph's batch with no sequence in it, so that a step reads and writes no page."""
+        self.seq_lens, self.request_ids, self.kv_cache_params = None, None, None
+        self.prepare()
 
     def create_cuda_graph_metadata(self, max_batch_size: int) -> Self:
         """A copy for a batch of exactly that many sequences, each decoding one token."""
@@ -170,6 +193,7 @@ class AttentionBackend:
             attention_sinks,
             PredefinedAttentionMask(attention_mask) is PredefinedAttentionMask.CAUSAL,
             kv_scales_sf if layer.spec.format.quant_algo else None,
+            metadata.decode_only,
         )
         return self._attend(q, k, v, layer, metadata.tables, options)
 

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels import native
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm.errors import UnsupportedError
+from tensorrt_llm.quantization.formats import CacheFormat
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
 
@@ -16,6 +19,7 @@ class BatchTables(NamedTuple):
 
     sequences: [batch, 5], the fields of `Sequence` in cpp/kernels/nvfp4_kv/params.h.
     blocks: [batch, pages], its pages in order. rings: [batch, ring pages].
+    The CPU kernels refuse tables that lead outside the pool. A GPU cannot without a wait, and trusts them.
     """
 
     sequences: Tensor
@@ -30,6 +34,7 @@ class AttentionOptions(NamedTuple):
     sinks: Tensor | None = None  # [heads] in float32.
     causal: bool = True
     kv_scales: Tensor | None = None  # [1, key scale, value scale], in place of the spec's.
+    decode_only: bool = False  # A promise that no sequence has several new tokens, which spares a GPU one launch.
 
 
 class LayerCache:
@@ -43,6 +48,9 @@ class LayerCache:
             raise ValueError(f"pages must be uint8 rows of {spec.page_bytes} bytes, not {list(pages.shape)}")
         if spec.recipe.changes_basis and (spec.key.transform is None or spec.value.transform is None):
             raise ValueError(f"the {spec.recipe.name} recipe needs a transform for keys and one for values")
+        bases = [side.transform.basis for side in (spec.key, spec.value) if side.transform]
+        if any(basis.device != pages.device for basis in bases):
+            raise ValueError(f"the pages are on {pages.device}, so the transforms must be there too")
         self.spec = spec
         self.pages = pages
         self.handle = next(_handles)
@@ -80,9 +88,9 @@ def paged_attention(
 
     `splits` forces the number of pieces that decode cuts a context into.
     """
-    scale, window, cap, sinks, causal, kv_scales = options
+    scale, window, cap, sinks, causal, kv_scales, decode_only = options
     out: Tensor = _ATTENTION(
-        q, k, v, *tables, layer.handle, scale, window or 0, cap or 0.0, sinks, causal, kv_scales, splits
+        q, k, v, *tables, layer.handle, scale, window or 0, cap or 0.0, sinks, causal, kv_scales, decode_only, splits
     )
     return out
 
@@ -92,11 +100,19 @@ def append(k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables) -> None
     _launch(None, k, v, None, layer, tables, AttentionOptions(1.0), 0)
 
 
-def _rows(name: str, x: Tensor, like: Tensor, width: int) -> Tensor:
-    if x.shape != (len(like), width) or x.dtype != like.dtype or not x.is_cpu:
+def check_gpu_format(cache_format: CacheFormat) -> None:
+    if cache_format.element == torch.float32:
+        raise UnsupportedError(
+            "the CUDA kernels read no float32 cache, since tensor cores have no such type; "
+            "choose a 16-bit or quantized KvCacheConfig(dtype=...), or attn_backend='VANILLA'"
+        )
+
+
+def _rows(name: str, x: Tensor, like: Tensor, width: int, device: torch.device) -> Tensor:
+    if x.shape != (len(like), width) or x.dtype != like.dtype or x.device != device:
         raise ValueError(
             f"{name} is {x.dtype} {list(x.shape)} on {x.device} "
-            f"but must be {like.dtype} [{len(like)}, {width}] on the CPU"
+            f"but must be {like.dtype} [{len(like)}, {width}] on {device}"
         )
     return x if x.stride(1) == 1 else x.contiguous()
 
@@ -112,28 +128,26 @@ def _launch(
     splits: int,
 ) -> None:
     """The one place that checks the tensors, since the kernels take them by address."""
-    spec = layer.spec
+    spec, device = layer.spec, layer.pages.device
     heads = spec.kv_heads if q is None else q.shape[-1] // spec.key.dim
-    if k.dtype not in native.DTYPE_IDS or not layer.pages.is_cpu:
-        raise ValueError(
-            f"the CPU kernels need float32, bfloat16 or float16 inputs, not {k.dtype}, and pages on the CPU"
-        )
+    if k.dtype not in native.DTYPE_IDS:
+        raise ValueError(f"the kernels need float32, bfloat16 or float16 inputs, not {k.dtype}")
     if heads == 0 or heads % spec.kv_heads:
         raise ValueError(f"{heads} query heads cannot share {spec.kv_heads} KV heads evenly")
-    q = q if q is None else _rows("q", q, k, heads * spec.key.dim)
-    k = _rows("k", k, k, spec.kv_heads * spec.key.dim)
-    v = _rows("v", v, k, spec.kv_heads * spec.value.dim)
+    q = q if q is None else _rows("q", q, k, heads * spec.key.dim, device)
+    k = _rows("k", k, k, spec.kv_heads * spec.key.dim, device)
+    v = _rows("v", v, k, spec.kv_heads * spec.value.dim, device)
     batch = tables.sequences.shape[0]
     if tables.sequences.shape != (batch, 5) or not all(
-        x.dtype == torch.int32 and x.ndim == 2 and x.shape[0] == batch and x.is_cpu and x.is_contiguous()
+        x.dtype == torch.int32 and x.ndim == 2 and x.shape[0] == batch and x.device == device and x.is_contiguous()
         for x in tables
     ):
-        raise ValueError("the batch tables must be contiguous int32 on the CPU, with a row for each sequence")
+        raise ValueError(f"the batch tables must be contiguous int32 on {device}, with a row for each sequence")
     if spec.recipe.has_ring and not tables.rings.shape[1]:
         raise ValueError(f"the {spec.recipe.name} recipe needs {spec.ring_pages} ring pages for each sequence")
     sinks = options.sinks
-    if sinks is not None and (sinks.shape != (heads,) or not sinks.is_cpu):
-        raise ValueError(f"sinks are {list(sinks.shape)} on {sinks.device} but must be [{heads}] on the CPU")
+    if sinks is not None and (sinks.shape != (heads,) or sinks.device != device):
+        raise ValueError(f"sinks are {list(sinks.shape)} on {sinks.device} but must be [{heads}] on {device}")
 
     fields = {
         **layer.fields,
@@ -160,16 +174,27 @@ def _launch(
         "causal": options.causal,
         "splits": splits,
     }
-    if options.kv_scales is not None:
-        _, fields["key_scale"], fields["value_scale"] = options.kv_scales.tolist()
-    native.launch("attention", fields)
+    gpu, scales = runtime.gpu_index(device), options.kv_scales
+    if scales is not None and scales.shape != (3,):
+        raise ValueError(f"the KV scales are {list(scales.shape)} but must be [3]: 1, the keys' and the values'")
+    if scales is not None and gpu is not None and scales.device == device:
+        fields["layer_scales"] = scales.float().contiguous()
+    elif scales is not None:
+        _, fields["key_scale"], fields["value_scale"] = scales.tolist()
+    if gpu is None:
+        native.launch("attention", fields)
+    else:
+        from tensorrt_llm._torch.kernels.cuda.attention import launch  # It needs the [cuda] extra.
+
+        check_gpu_format(spec.format)
+        launch(gpu, fields, options.decode_only)
 
 
 def _new_output(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[1] * v.shape[1] // k.shape[1])
 
 
-def _attention_on_cpu(
+def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -183,10 +208,11 @@ def _attention_on_cpu(
     sinks: Tensor | None,
     causal: bool,
     kv_scales: Tensor | None,
+    decode_only: bool,
     splits: int,
 ) -> Tensor:
     out = _new_output(q, k, v)
-    options = AttentionOptions(scale, window, cap, sinks, causal, kv_scales)
+    options = AttentionOptions(scale, window, cap, sinks, causal, kv_scales, decode_only)
     _launch(q, k, v, out, _layers[handle], BatchTables(sequences, blocks, rings), options, splits)
     return out
 
@@ -194,8 +220,8 @@ def _attention_on_cpu(
 torch.library.define(
     "trtllm::paged_attention",
     "(Tensor q, Tensor k, Tensor v, Tensor sequences, Tensor blocks, Tensor rings, int handle, float scale, "
-    "int window, float cap, Tensor? sinks, bool causal, Tensor? kv_scales, int splits) -> Tensor",
+    "int window, float cap, Tensor? sinks, bool causal, Tensor? kv_scales, bool decode_only, int splits) -> Tensor",
 )
-torch.library.impl("trtllm::paged_attention", "cpu", _attention_on_cpu)
+torch.library.impl("trtllm::paged_attention", ("cpu", "cuda"), _attention)
 torch.library.register_fake("trtllm::paged_attention", _new_output)
 _ATTENTION = torch.ops.trtllm.paged_attention.default

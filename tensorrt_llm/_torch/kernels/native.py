@@ -5,18 +5,12 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
-
-try:
-    import tensorrt_llm._C as _C
-except ModuleNotFoundError as error:
-    raise ImportError(
-        "tensorrt_llm was imported from a checkout whose kernels are not built; "
-        "run `pip install --editable .` there, or start Python in another folder"
-    ) from error
 
 # DType in cpp/common/number_formats.h.
 DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -35,10 +29,22 @@ _PATHS = {
 
 
 @cache
+def _module() -> ModuleType:
+    """Loaded at first use, since a GPU needs none of it."""
+    try:
+        return import_module("tensorrt_llm._C")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "tensorrt_llm was imported from a checkout whose CPU kernels are not built; "
+            "run `pip install --editable .` there, or start Python in another folder"
+        ) from error
+
+
+@cache
 def available_paths() -> tuple[str, ...]:
     """The paths that this build has and this CPU can run, best first."""
-    cpu = torch.cpu.get_capabilities()
-    return tuple(name for name, needs in _PATHS.items() if name in _C.compiled_paths() and all(map(cpu.get, needs)))
+    cpu, compiled = torch.cpu.get_capabilities(), _module().compiled_paths()
+    return tuple(name for name, needs in _PATHS.items() if name in compiled and all(map(cpu.get, needs)))
 
 
 def current_path() -> str:
@@ -78,4 +84,4 @@ def release_idle_threads() -> None:
 def launch(kernel: str, fields: Mapping[str, Tensor | float | None]) -> None:
     """Runs a kernel on the fields of its parameter struct. The caller has checked the tensors."""
     plain = {name: x.data_ptr() if isinstance(x, Tensor) else x or 0 for name, x in fields.items()}
-    getattr(_C, kernel)(current_path(), _parallel_for(), torch.get_num_threads(), plain)
+    getattr(_module(), kernel)(current_path(), _parallel_for(), torch.get_num_threads(), plain)

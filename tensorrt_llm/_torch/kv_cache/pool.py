@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.attention import BatchTables, LayerCache
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
@@ -50,9 +51,11 @@ class _Holding:
 
 
 class PagePool:
-    def __init__(self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu") -> None:
+    def __init__(self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu", max_seq_len: int = 0) -> None:
+        """`max_seq_len`, if given, bounds the tables of CUDA graphs."""
         self.geometry = PageGeometry.of(specs)
         self.num_pages = num_pages
+        self._max_blocks = min(num_pages, -(-max_seq_len // self.geometry.tokens_per_block) or num_pages)
         # Layer by layer, so that what one kernel call reads lies close together.
         self.memory = _allocate(num_pages * self.geometry.page_bytes, torch.device(device))
         parts = self.memory.split([num_pages * spec.page_bytes for spec in specs])
@@ -99,7 +102,12 @@ class PagePool:
                 raise ValueError(f"request {each} has pages for {room} tokens but needs {cached + new}")
             rows.append(array("i", (start, new, cached, EXACT_FIRST, min(cached, EXACT_RECENT))))
         tables = rows, [holding.blocks for holding in holdings], [holding.ring for holding in holdings]
-        return BatchTables(*(_table(each).to(self.memory.device) for each in tables))
+        return BatchTables(*(runtime.upload(_table(each), self.memory.device) for each in tables))
+
+    def padding_tables(self, rows: int) -> BatchTables:
+        """Tables of rows without tokens, wide enough for any sequence."""
+        widths = 5, self._max_blocks, self.geometry.ring_pages
+        return BatchTables(*(self.memory.new_zeros(rows, width, dtype=torch.int32) for width in widths))
 
     def _holding(self, sequence_id: int) -> _Holding:
         if sequence_id not in self._holdings:

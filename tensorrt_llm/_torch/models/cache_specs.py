@@ -5,12 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from tensorrt_llm._torch.models.calibrate import calibrate
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.config.kv_cache import KvCacheConfig, resolve_format
 from tensorrt_llm.errors import CalibrationFileError
+from tensorrt_llm.files import cache_folder
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration import RECIPE_VERSION
 from tensorrt_llm.quantization.calibration_file import Calibration, digest, load_calibration, save_calibration
@@ -92,5 +91,4 @@ def _cache_path(decoder: Decoder, weights: str) -> Path:
     key = json.dumps(
         [RECIPE_VERSION, weights, str(decoder.dtype), decoder.max_seq_len, settings], sort_keys=True, default=str
     )
-    root = Path(os.environ.get("TLLM_CACHE_DIR") or user_cache_path("trtllm-nvfp4-kv")).expanduser()
-    return root / "calibration" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+    return cache_folder() / "calibration" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"

@@ -17,7 +17,7 @@ from tensorrt_llm._torch.models.architectures import check_architecture, refusal
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.probe import PROBE, probe
 from tensorrt_llm._torch.models.rope import FixedRope, depends_on_length, resolve_max_seq_len
-from tensorrt_llm._torch.modules.experts import experts_forward, prepare_experts
+from tensorrt_llm._torch.modules.experts import are_experts, experts_forward, prepare_experts
 from tensorrt_llm._torch.modules.linear import Linear
 from tensorrt_llm.config.llm_args import MODEL_DTYPES, LlmArgs
 from tensorrt_llm.errors import UnsupportedError
@@ -61,9 +61,10 @@ def load_config(args: LlmArgs) -> Any:
     return config
 
 
-def model_dtype(args: LlmArgs, config: Any) -> torch.dtype:
-    dtype = MODEL_DTYPES[args.dtype] or config.dtype
-    return dtype if dtype is not None and dtype in MODEL_DTYPES.values() else torch.float32
+def model_dtype(args: LlmArgs, config: Any, on_gpu: bool) -> torch.dtype:
+    """As upstream does, `auto` runs a float32 checkpoint in float16 on a GPU."""
+    own = config.dtype if config.dtype in (torch.bfloat16, torch.float16) else None
+    return MODEL_DTYPES[args.dtype] or own or (torch.float16 if on_gpu else torch.float32)
 
 
 def load_tokenizer(args: LlmArgs) -> Any:
@@ -83,10 +84,10 @@ def load_tokenizer(args: LlmArgs) -> Any:
     return tokenizer
 
 
-def load_decoder(args: LlmArgs, config: Any, device: torch.device) -> Decoder:
+def load_decoder(args: LlmArgs, config: Any, dtype: torch.dtype, device: torch.device) -> Decoder:
     max_seq_len = resolve_max_seq_len(config, args.max_seq_len)
     try:
-        model = _load_weights(args, config)
+        model = _load_weights(args, config, dtype, device)
     except KeyError as error:  # Some families look their attention class up in a table of their own.
         if error.args != (PROBE,):
             raise
@@ -99,14 +100,14 @@ def load_decoder(args: LlmArgs, config: Any, device: torch.device) -> Decoder:
     return probe(model, max_seq_len)
 
 
-def _load_weights(args: LlmArgs, config: Any) -> Any:
+def _load_weights(args: LlmArgs, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     options = {
-        "dtype": model_dtype(args, config),
+        "dtype": dtype,
         "attn_implementation": PROBE,
         "trust_remote_code": args.trust_remote_code,
     }
     if args.load_format == "dummy":
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
             return AutoModelForCausalLM.from_config(config, **options)
     with _reading("weights", args.model, "check that the checkpoint is whole"):
@@ -126,6 +127,6 @@ def _replacement(module: nn.Module, max_seq_len: int) -> nn.Module:
         return Linear(nn.Parameter(module.weight.T.contiguous(), requires_grad=False), module.bias)
     if depends_on_length(module):
         return FixedRope(module, max_seq_len)
-    if hasattr(module, "is_transposed"):
+    if are_experts(module):
         prepare_experts(module)
     return module

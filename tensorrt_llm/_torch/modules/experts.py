@@ -8,6 +8,10 @@ from torch import Tensor
 from tensorrt_llm._torch.kernels.linear import linear
 
 
+def are_experts(module: object) -> bool:
+    return hasattr(module, "is_transposed")
+
+
 def _projections(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 

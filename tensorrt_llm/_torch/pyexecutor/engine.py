@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorrt_llm._torch.kernels.native import current_path
+from tensorrt_llm._torch.kernels.attention import check_gpu_format
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
 from tensorrt_llm._torch.models.cache_specs import add_transforms, layer_specs
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.loader import load_config, load_decoder, load_tokenizer, model_dtype
-from tensorrt_llm._torch.pyexecutor.device import choose_device
+from tensorrt_llm._torch.modules.experts import are_experts
+from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
 from tensorrt_llm._torch.pyexecutor.executor import Executor
 from tensorrt_llm._torch.pyexecutor.memory import pool_pages
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
 from tensorrt_llm.config.kv_cache import dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.logger import logger
+from tensorrt_llm.quantization.spec import LayerSpec
 
 
 @dataclass(frozen=True)
@@ -28,42 +31,74 @@ class Engine:
 
 def load_engine(args: LlmArgs) -> Engine:
     cache_config = args.kv_cache_config
-    if ignored := args.options_without_effect() + cache_config.options_without_effect():
-        logger.info("These options have no effect here: %s", ", ".join(ignored))
-    device = choose_device(args)
+    device = choose_device(args.device)
+    gpu, kernels = runtime.gpu_index(device), describe_kernels(args, device)
     config = load_config(args)
-    cache_format, recipe = resolve_format(cache_config, model_dtype(args, config))
+    dtype = model_dtype(args, config, on_gpu=gpu is not None)
+    cache_format, recipe = resolve_format(cache_config, dtype)
+    if gpu is not None and args.attn_backend == "TRTLLM":
+        check_gpu_format(cache_format)
     tokenizer = load_tokenizer(args)
-    decoder = load_decoder(args, config, device)
-
-    specs = layer_specs(decoder, cache_config)
-    geometry = PageGeometry.of(specs)
-    pages = pool_pages(cache_config, geometry, decoder.max_seq_len, args.max_batch_size, device)
-    capacity = geometry.tokens_in(pages)
-    if capacity + 1 < decoder.max_seq_len:  # The last token of a sequence is never cached.
-        shortfall = f"the KV cache holds {capacity:,} tokens but max_seq_len is {decoder.max_seq_len:,}"
-        if args.max_seq_len is not None:
-            raise ValueError(f"{shortfall}; lower max_seq_len, or raise the limits in kv_cache_config")
-        logger.warning("Longer requests will be refused: %s", shortfall)
-    pool = PagePool(add_transforms(specs, decoder, cache_config.calibration_file), pages, device)
-
-    args = args.frozen_copy(
+    decoder = load_decoder(args, config, dtype, device)
+    settled = args.frozen_copy(
         device=str(device),
         dtype=dtype_name(decoder.dtype),
         max_seq_len=decoder.max_seq_len,
         kv_cache_config=cache_config.frozen_copy(dtype=cache_format.name, recipe=recipe.name),
     )
-    _log_summary(args, decoder, pool)
-    return Engine(args, tokenizer, decoder, pool, Executor(ModelRunner(decoder, pool, args), pool, tokenizer, args))
+
+    specs = layer_specs(decoder, cache_config)
+    pages = _count_pages(args, decoder, specs)
+    specs = add_transforms(specs, decoder, cache_config.calibration_file)
+    if gpu is not None:
+        rehearsal = ModelRunner(decoder, PagePool(specs, 1, device), settled)
+        pages = _count_pages(args, decoder, specs, runtime.working_memory(gpu, rehearsal.rehearse))
+    pool = PagePool(specs, pages, device, decoder.max_seq_len)
+    runner = ModelRunner(decoder, pool, settled)
+
+    ignored = args.options_without_effect() + cache_config.options_without_effect()
+    if args.cuda_graph_config is not None:
+        if gpu is None:
+            ignored[:0] = {"cuda_graph_config"} & args.model_fields_set
+        elif obstacle := _obstacle_to_graphs(args, decoder):
+            logger.info("Decoding runs without CUDA graphs, since %s", obstacle)
+        else:
+            runner.record_graphs(gpu, args.cuda_graph_config)
+    if ignored:
+        logger.info("These options have no effect here: %s", ", ".join(ignored))
+    _log_summary(settled, kernels, decoder, pool)
+    return Engine(settled, tokenizer, decoder, pool, Executor(runner, pool, tokenizer, settled))
 
 
-def _log_summary(args: LlmArgs, decoder: Decoder, pool: PagePool) -> None:
+def _count_pages(args: LlmArgs, decoder: Decoder, specs: list[LayerSpec], working: int = 0) -> int:
+    geometry = PageGeometry.of(specs)
+    pages = pool_pages(args.kv_cache_config, geometry, decoder.max_seq_len, args.max_batch_size, decoder.device, working)
+    if args.max_seq_len is not None and (shortfall := _shortfall(geometry.tokens_in(pages), decoder)):
+        raise ValueError(f"{shortfall}; lower max_seq_len, or raise the limits in kv_cache_config")
+    return pages
+
+
+def _shortfall(capacity: int, decoder: Decoder) -> str | None:
+    if capacity + 1 >= decoder.max_seq_len:  # The last token of a sequence is never cached.
+        return None
+    return f"the KV cache holds {capacity:,} tokens but max_seq_len is {decoder.max_seq_len:,}"
+
+
+def _obstacle_to_graphs(args: LlmArgs, decoder: Decoder) -> str | None:
+    if args.attn_backend != "TRTLLM":
+        return f"the {args.attn_backend} backend reads the batch's lengths on the host"
+    return "the experts' routing is read on the host" if any(map(are_experts, decoder.model.modules())) else None
+
+
+def _log_summary(args: LlmArgs, kernels: str, decoder: Decoder, pool: PagePool) -> None:
     geometry, cache = pool.geometry, args.kv_cache_config
-    kernels = f"{current_path()} kernels" if args.attn_backend == "TRTLLM" else "attention in plain torch"
+    capacity = geometry.tokens_in(pool.num_pages)
+    if shortfall := _shortfall(capacity, decoder):
+        logger.warning("Longer requests will be refused: %s", shortfall)
     bf16 = sum(2 * shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in decoder.shapes)
     logger.info(
         f"Running on {args.device} in {args.dtype} with {kernels}. KV cache: {cache.dtype}, recipe {cache.recipe}, "
         f"{geometry.bytes_per_token:,} bytes a token (BF16: {bf16:,}); up to {pool.memory.nbytes / 2**20:,.0f} MiB, "
-        f"for {geometry.tokens_in(pool.num_pages):,} tokens or "
+        f"for {capacity:,} tokens or "
         f"{pool.num_pages // geometry.pages_for(decoder.max_seq_len):,} sequences of {decoder.max_seq_len:,}"
     )

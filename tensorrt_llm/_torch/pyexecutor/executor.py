@@ -110,11 +110,7 @@ class Executor:
         started = time.perf_counter()
         batch = self._scheduler.schedule()
         sequences = [chunk.sequence for chunk in batch.contexts + batch.generations]
-        for sequence, logits in zip(sequences, self._runner.run(batch), strict=True):
-            try:
-                advance(sequence, logits)
-            except BaseException as error:  # noqa: BLE001 - this runs users' code, and its request gets the error.
-                self._fail(sequence, error)
+        advance(sequences, self._runner.run(batch), self._fail)
         if self._args.enable_iter_perf_stats:
             self._record(batch, time.perf_counter() - started)
         self._scheduler.drop_finished(among_waiting=False)

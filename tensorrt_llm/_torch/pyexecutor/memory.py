@@ -5,6 +5,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.pool import PageGeometry
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 
@@ -18,8 +19,8 @@ _CGROUPS = (
 
 
 def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+    if (gpu := runtime.gpu_index(device)) is not None:
+        return runtime.free_memory(gpu)
     free = psutil.virtual_memory().available
     for folder, limit_file, usage_file, droppable in _CGROUPS:
         if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
@@ -30,10 +31,13 @@ def free_memory(device: torch.device) -> int:
 
 
 def pool_pages(
-    config: KvCacheConfig, geometry: PageGeometry, max_seq_len: int, max_batch_size: int, device: torch.device
+    config: KvCacheConfig, geometry: PageGeometry, max_seq_len: int, max_batch_size: int, device: torch.device, working: int = 0
 ) -> int:
-    """The smallest of the limits that are set, and no more than the largest batch could fill."""
-    free = free_memory(device)
+    """The smallest of the limits that are set, and no more than the largest batch could fill.
+
+    `working` bytes of the free memory are set aside for a step's own tensors.
+    """
+    free = max(free_memory(device) - working, 0)
     fraction = config.free_gpu_memory_fraction
     if fraction == 1:
         raise ValueError("free_gpu_memory_fraction is 1, which leaves no memory to compute in; use at most 0.95")
@@ -56,6 +60,6 @@ def pool_pages(
     fraction_given = (
         "free_gpu_memory_fraction" in config.model_fields_set and config.free_gpu_memory_fraction is not None
     )
-    if device.type == "cpu" and len(limits) == 1 and not fraction_given:
+    if runtime.gpu_index(device) is None and len(limits) == 1 and not fraction_given:
         pages = min(pages, max(longest, int(free * _MODEST_FRACTION) // geometry.page_bytes))
     return min(pages, longest * max_batch_size)

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.attention_backend.interface import KVCacheParams
+from tensorrt_llm._torch.attention_backend.interface import AttentionMetadata, KVCacheParams
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.modules.attention import Attention
-from tensorrt_llm._torch.pyexecutor.scheduler import Batch
+from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs
+from tensorrt_llm._torch.pyexecutor.scheduler import MAX_SCORED_TOKENS, Batch
+from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.llm_args import LlmArgs
 
 
@@ -18,8 +21,28 @@ class ModelRunner:
         self._decoder = decoder
         self._layers = [Attention(i, shape, backend, args.quant_config) for i, shape in enumerate(decoder.shapes)]
         self._metadata = backend.Metadata(
-            max_num_requests=args.max_batch_size, max_num_tokens=args.max_num_tokens, kv_cache_manager=pool
+            max_num_requests=min(args.max_batch_size, args.max_num_tokens),
+            max_num_tokens=args.max_num_tokens,
+            kv_cache_manager=pool,
         )
+        self._graphs: DecodeGraphs | None = None
+
+    @torch.inference_mode()
+    def record_graphs(self, gpu: int, config: CudaGraphConfig) -> None:
+        sizes = sorted({min(size, self._metadata.max_num_requests) for size in config.batch_sizes or ()})
+        self._graphs = DecodeGraphs(gpu, self._decoder, self._forward, self._metadata, sizes, config.enable_padding)
+
+    @torch.inference_mode()
+    def rehearse(self) -> None:
+        """Takes as much memory as the largest step would. Its tokens are all padding, so it needs no pages."""
+        sequences, tokens = self._metadata.max_num_requests, self._metadata.max_num_tokens
+        metadata = self._metadata.create_cuda_graph_metadata(sequences)
+        metadata.prepare_padding()
+        metadata.decode_only = False
+        numbers = torch.arange(tokens, device=self._decoder.device)
+        token_ids, positions = numbers % self._decoder.vocab_size, numbers % self._decoder.max_seq_len
+        logits = self._forward(token_ids, positions, numbers[: sequences + MAX_SCORED_TOKENS], metadata)
+        logits[:MAX_SCORED_TOKENS].log_softmax(-1)
 
     def run(self, batch: Batch) -> list[Tensor]:
         """Caches the batch's tokens, and returns for each chunk, contexts first, the logits that it needs.
@@ -35,23 +58,24 @@ class ModelRunner:
             end = sequence.cached + tokens
             token_ids += sequence.token_ids[sequence.cached : end]
             positions += range(sequence.cached, end)
-            scoring = sequence.scored < len(sequence.request.prompt)
-            counts.append(max(0, end - sequence.scored) if scoring else int(end == len(sequence.token_ids)))
+            counts.append(max(0, end - sequence.scored) if sequence.scoring else int(end == len(sequence.token_ids)))
             rows += range(len(token_ids) - counts[-1], len(token_ids))
 
-        metadata = self._metadata
+        graph = self._graphs.graph_for(len(chunks)) if self._graphs and not batch.contexts else None
+        metadata = graph.metadata if graph else self._metadata
         metadata.seq_lens = torch.tensor([chunk.tokens for chunk in chunks], dtype=torch.int32)
         metadata.num_contexts = len(batch.contexts)
         metadata.request_ids = [chunk.sequence.id for chunk in chunks]
         metadata.kv_cache_params = KVCacheParams(True, [chunk.sequence.cached for chunk in chunks])
         metadata.prepare()
 
-        def tensor(values: list[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.long, device=self._decoder.device)
-
-        logits = self._decoder.logits(
-            tensor(token_ids), tensor(positions), tensor(rows), lambda i, q, k, v: self._layers[i](q, k, v, metadata)
-        )
+        numbers = runtime.upload(torch.tensor(token_ids + positions + rows), self._decoder.device)
+        ids, at, wanted = numbers.split([len(token_ids), len(positions), len(rows)])
+        logits = self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, wanted, metadata)
         for sequence, tokens in chunks:
             sequence.cached += tokens
-        return list(logits[:, : self._decoder.vocab_size].split(counts))
+        return list(logits.split(counts))
+
+    def _forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor, metadata: AttentionMetadata) -> Tensor:
+        logits = self._decoder.logits(token_ids, positions, rows, lambda i, q, k, v: self._layers[i](q, k, v, metadata))
+        return logits[:, : self._decoder.vocab_size]

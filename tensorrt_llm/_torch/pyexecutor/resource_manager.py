@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
+from tensorrt_llm._torch.pyexecutor.device import choose_device
 from tensorrt_llm._torch.pyexecutor.memory import pool_pages
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.config.mapping import Mapping
@@ -43,7 +43,7 @@ class KVCacheManager(PagePool):
     """A request is anything with `py_request_id` and `get_num_tokens(beam)`.
 
     The format is `kv_cache_config.dtype`, or `dtype` if that is auto. With no model to calibrate on, the recipe
-    is `plain` unless the config asks for `rotated`.
+    is `plain` unless the config asks for `rotated`. The pool is on the current GPU if there is one, or on `device`.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class KVCacheManager(PagePool):
         max_batch_size: int,
         mapping: Mapping | None = None,
         dtype: DataType = DataType.HALF,
+        device: str | None = None,
     ) -> None:
         cache_format = FORMATS[dtype.value if kv_cache_config.dtype == "auto" else kv_cache_config.dtype]
         recipe = RECIPES[kv_cache_config.recipe or "plain"]
@@ -67,13 +68,12 @@ class KVCacheManager(PagePool):
         heads = [num_kv_heads] * num_layers if isinstance(num_kv_heads, int) else num_kv_heads
         if len(heads) != num_layers:
             raise ValueError(f"num_kv_heads has {len(heads)} entries but num_layers is {num_layers}")
-        side, device = SideSpec(head_dim), torch.device("cpu")
+        side, place = SideSpec(head_dim), choose_device(device)
         specs = [LayerSpec(cache_format, recipe, count, side, side, tokens_per_block) for count in heads]
         if recipe.changes_basis:
-            specs = [spec.with_fixed_rotation(device) for spec in specs]
-        super().__init__(
-            specs, pool_pages(kv_cache_config, PageGeometry.of(specs), max_seq_len, max_batch_size, device)
-        )
+            specs = [spec.with_fixed_rotation(place) for spec in specs]
+        pages = pool_pages(kv_cache_config, PageGeometry.of(specs), max_seq_len, max_batch_size, place)
+        super().__init__(specs, pages, place, max_seq_len)
 
     def prepare_resources(self, scheduled_batch: Any) -> None:
         """Makes room for all tokens of the batch's `context_requests` and `generation_requests`."""

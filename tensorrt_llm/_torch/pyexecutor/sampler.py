@@ -1,51 +1,73 @@
-"""From a sequence's logits to its next token and its log probabilities."""
+"""From a step's logits to each sequence's next token and log probabilities."""
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.pyexecutor.draw import Ballot, choose_tokens
 from tensorrt_llm._torch.pyexecutor.request import Logprob, Token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
-from tensorrt_llm.config.sampling_params import SamplingParams, as_list
+from tensorrt_llm.config.sampling_params import as_list
 
 
-def advance(sequence: Sequence, logits: Tensor) -> None:
-    """logits: [rows, vocab], of the sequence's last cached positions. It may edit them."""
+def advance(sequences: list[Sequence], logits: list[Tensor], fail: Callable[[Sequence, BaseException], None]) -> None:
+    """logits: for each sequence [rows, vocab], of its last cached positions. It may edit them."""
+
+    @contextmanager
+    def alone(sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # noqa: BLE001 - this runs users' code, and its request gets the error.
+            fail(sequence, error)
+
+    processed, ballots = {}, {}
+    for sequence, rows in zip(sequences, logits, strict=True):
+        if len(rows) and sequence.uncached == 0:
+            with alone(sequence):
+                last = processed[sequence] = _processed(sequence, rows[-1].clone() if sequence.scoring else rows[-1])
+                ballots[sequence] = Ballot(_penalized(sequence, last), sequence.request.params, sequence.random.random())
+    choices = dict(zip(ballots, choose_tokens(list(ballots.values())), strict=True))
+    for sequence, rows in zip(sequences, logits, strict=True):
+        if len(rows) and not sequence.finished:
+            with alone(sequence):
+                token = _token(sequence, processed[sequence], *choices[sequence]) if sequence in choices else None
+                if sequence.scoring:
+                    _score_prompt(sequence, rows, token)
+                if token:
+                    sequence.append(token)
+
+
+def _score_prompt(sequence: Sequence, logits: Tensor, token: Token | None) -> None:
     request = sequence.request
-    if not len(logits):
-        return
-    token = None
-    scoring = sequence.scored < len(request.prompt)
-    if sequence.uncached == 0:
-        token = _next_token(sequence, logits[-1].clone() if scoring else logits[-1])
-    if scoring:
-        if request.params.prompt_logprobs is not None:
-            targets = request.prompt[sequence.scored + 1 : sequence.cached + 1] + ([token.id] if token else [])
-            sequence.update.prompt_logprobs += _logprobs(logits, targets, request.params.prompt_logprobs)
-        if sequence.wants_context_logits:
-            sequence.update.context_logits.append(logits.to("cpu", copy=True))
-        sequence.scored = sequence.cached
-    if token:
-        sequence.append(token)
+    if request.params.prompt_logprobs is not None:
+        targets = request.prompt[sequence.scored + 1 : sequence.cached + 1] + ([token.id] if token else [])
+        sequence.update.prompt_logprobs += _logprobs(logits, targets, request.params.prompt_logprobs)
+    if sequence.wants_context_logits:
+        sequence.update.context_logits.append(logits.to("cpu", copy=True))
+    sequence.scored = sequence.cached
 
 
-def _next_token(sequence: Sequence, logits: Tensor) -> Token:
+def _processed(sequence: Sequence, logits: Tensor) -> Tensor:
     """Log probabilities and logits are reported after the logits processors, and before all else."""
-    params = sequence.request.params
-    for processor in as_list(params.logits_processor):
-        processor(sequence.request.id, logits.view(1, 1, -1), [list(sequence.token_ids)], None, None)
+    for processor in as_list(sequence.request.params.logits_processor):
+        gpu = runtime.gpu_index(logits.device)
+        stream = None if gpu is None else runtime.current_stream(gpu)
+        processor(sequence.request.id, logits.view(1, 1, -1), [list(sequence.token_ids)], stream, None)
+    return logits
 
-    scores = _penalized(sequence, logits)
-    best, best_id = scores.max(0)
-    if not math.isfinite(best):
+
+def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float) -> Token:
+    params = sequence.request.params
+    if not math.isfinite(best_score):
         raise ValueError(
             "every token is ruled out by bad words, min_tokens or a logits processor"
-            if best < 0
+            if best_score < 0
             else "the logits hold NaN or infinity; if the model overflows, try dtype='bfloat16' or 'float32'"
         )
-    token_id = int(best_id) if params._greedy else _draw(scores - best, params, sequence.random.random())
-
     logprobs = None
     if params.logprobs is not None or (params.best_of or 1) > 1:
         (logprobs,) = _logprobs(logits[None], [token_id], params.logprobs or 0)
@@ -61,7 +83,7 @@ def _penalized(sequence: Sequence, logits: Tensor) -> Tensor:
     request, params, history = sequence.request, sequence.request.params, sequence.token_ids
 
     def ids(token_ids: list[int]) -> Tensor:
-        return torch.tensor(token_ids, dtype=torch.long, device=logits.device)
+        return runtime.upload(torch.tensor(token_ids, dtype=torch.long), logits.device)
 
     if params.repetition_penalty not in (None, 1):
         seen = ids(history)
@@ -73,25 +95,6 @@ def _penalized(sequence: Sequence, logits: Tensor) -> Tensor:
     if sequence.generated < (params.min_tokens or 0):
         banned += [*request.end_ids, *(params.stop_token_ids or ())]
     return logits.index_fill(0, ids(banned), -math.inf) if banned else logits
-
-
-def _draw(scores: Tensor, params: SamplingParams, uniform: float) -> int:
-    """scores: [vocab], at most 0. Applies temperature, top_k, top_p and min_p, in that order."""
-    weights = (scores.double() / (params.temperature or 1)).exp()
-    candidates = None
-    if params.top_k and params.top_k < len(weights):
-        weights, candidates = weights.topk(params.top_k)
-    if params.top_p is not None and params.top_p < 1:
-        total = weights.sum()
-        if candidates is None:
-            # Lighter tokens together weigh less than 1 - top_p, so only the others need sorting.
-            weights, candidates = weights.topk(int((weights >= (1 - params.top_p) * total / len(weights)).sum()))
-        weights = weights * (weights.cumsum(0) - weights < params.top_p * total)
-    if params.min_p:
-        weights = weights * (weights >= params.min_p)
-    totals = weights.cumsum(0)
-    index = int(torch.searchsorted(totals, (1 - uniform) * totals[-1]))
-    return index if candidates is None else int(candidates[index])
 
 
 def _logprobs(logits: Tensor, targets: list[int], top: int) -> list[dict[int, Logprob]]:

@@ -7,7 +7,7 @@ from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 
 # Scoring a prompt takes a row of the vocabulary for each token, so a step scores at most this many.
-_MAX_SCORED_TOKENS = 512
+MAX_SCORED_TOKENS = 512
 
 
 class Chunk(NamedTuple):
@@ -39,13 +39,13 @@ class Scheduler:
         generations = [Chunk(s, 1) for s in self.running if s.uncached == 1 and s.generated]
         prefilling = deque(s for s in self.running if s.uncached > 1 or not s.generated)
         contexts = []
-        budget, scoring_budget = self._max_num_tokens - len(generations), _MAX_SCORED_TOKENS
+        budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
         while budget > 0 and scoring_budget > 0:
             sequence = prefilling.popleft() if prefilling else self._admit(budget)
             if sequence is None:
                 break
             tokens = min(sequence.uncached, budget)
-            if sequence.scored < len(sequence.request.prompt):
+            if sequence.scoring:
                 tokens = min(tokens, scoring_budget)
                 scoring_budget -= tokens
             contexts.append(Chunk(sequence, tokens))

@@ -39,6 +39,10 @@ class Sequence:
     def uncached(self) -> int:
         return len(self.token_ids) - self.cached
 
+    @property
+    def scoring(self) -> bool:
+        return self.scored < len(self.request.prompt)
+
     def append(self, token: Token) -> None:
         params = self.request.params
         self.token_ids.append(token.id)

@@ -12,8 +12,6 @@ constexpr int kLongestSequence = 1 << 24;  // Positions are compared as floats.
 constexpr int kTasksPerThread = 4;
 constexpr int kShortestSplit = 512;
 
-int ceil_div(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
-
 // The tables' contents change with every call and decide every address, so they are checked here.
 void check_tables(const AttentionCall& call) {
   const AttentionParams& p = call.params;
@@ -149,7 +147,7 @@ void update_rings(const AttentionCall& call) {
   for (int i = 0; i < call.params.num_sequences; ++i) {
     const Sequence& s = call.params.sequences[i];
     for (int j = s.past, end = s.past + s.new_tokens; j < end; ++j) {
-      if (j < kExactFirst || j >= end - kExactRecent) {
+      if (stays_exact(j, end)) {
         std::copy_n(call.exact(i, 0, j), call.exact_row, call.ring_row(i, j));
       }
     }

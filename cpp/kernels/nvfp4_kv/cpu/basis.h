@@ -6,11 +6,6 @@
 
 namespace tllm::TLLM_PATH {
 
-// One head's part of a [kv_heads, size] tensor that may be absent.
-TLLM_INLINE const float* of_head(const float* tensor, int head, int size) {
-  return tensor ? tensor + int64_t{head} * size : nullptr;
-}
-
 // Reads one head's vector from an activation, padded with zeros.
 inline void load_padded(DType dtype, const void* tensor, int64_t offset, int64_t dim, float* out) {
   widen(dtype, tensor, offset, dim, out);
@@ -51,9 +46,6 @@ inline void load_queries(const AttentionCall& call, const QueryRows& task, float
   }
   change_basis(queries, task.rows.size(), p.key.reader, task.kv_head, dim);
 }
-
-// The soft cap in log2 units, or 0. A cap acts on whole logits, so under one they include the offset.
-TLLM_INLINE float log2_cap(const AttentionParams& p) { return static_cast<float>(p.soft_cap) * kLog2E; }
 
 // Turns weighted sums [rows, value_dim] of stored values, which it overwrites, into rows of the output.
 inline void store_outputs(const AttentionCall& call, const QueryRows& task, float* sums, const Softmax* softmax) {

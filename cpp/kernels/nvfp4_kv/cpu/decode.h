@@ -101,7 +101,7 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   load_queries(call, task.queries, queries, softmax);
   std::memset(rows.sums, 0, sizeof(float) * count * call.value_dim);
 
-  RunningSoftmax running(rows, softmax, log2_cap(call.params));
+  RunningSoftmax running(rows, softmax, call.log2_cap());
   // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the rest.
   if (task.split == 0) read_exact(call, task.queries, keys, rows, running);
   if (piece.size() > 0) {

@@ -12,27 +12,17 @@ TLLM_INLINE Floats round_magnitude(Floats x) {
   return (x + magic) - magic;
 }
 
-// The scale that maps the block's largest value to 6. As in ModelOpt it is never 0, and 1 for a block of zeros.
-TLLM_INLINE E4m3 nearest_scale(float amax, float global) {
-  const float wanted = amax / (kE2m1Max * global);
-  return from_float<E4m3>(wanted == 0 ? 1 : wanted > 0x1p-9f ? wanted : 0x1p-9f);
-}
-
 // Every positive code, with the ends repeated so that a search may run past them.
 struct ScaleCodes {
-  static constexpr int kBelow = 2, kAbove = 6;
   E4m3 at[kE4m3MaxCode + 16] = {};  // at[c] is the first candidate around code c.
   constexpr ScaleCodes() {
-    for (int i = 0; i < kE4m3MaxCode + 16; ++i) {
-      at[i].bits = static_cast<uint8_t>(lesser(greater(i - kBelow, 1), kE4m3MaxCode));
-    }
+    for (int i = 0; i < kE4m3MaxCode + 16; ++i) at[i] = candidate_scale(i, 0);
   }
 };
 
-// The scale of least squared error, from 2 codes below the nearest one to 6 above.
+// The scale of least squared error among the candidates.
 TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
   static constexpr ScaleCodes kCodes;
-  constexpr int kCandidates = ScaleCodes::kBelow + 1 + ScaleCodes::kAbove;
   if (amax == 0) return {1};  // The reader's weights follow the scales, so zeros must not claim a large one.
   const E4m3* candidates = kCodes.at + nearest_scale(amax, global).bits;
   float steps[16], inverses[16], errors[12];
@@ -41,7 +31,7 @@ TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
 
   Floats squares[12] = {};
   TLLM_UNROLL
-  for (int c = 0; c < kCandidates; ++c) {
+  for (int c = 0; c < kScaleCandidates; ++c) {
     TLLM_UNROLL
     for (int i = 0; i < kBlockChannels; i += kLanes) {
       const Floats scaled = abs(load(x + i)) * splat(inverses[c]), error = scaled - round_magnitude(scaled);
@@ -49,11 +39,10 @@ TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
     }
   }
   for (int c = 0; c < 12; c += 4) store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
-  // Positive floats order as their bits do, so with the index in the last bits the least one names itself.
   uint32_t least = ~0u;
   TLLM_UNROLL
-  for (uint32_t c = 0; c < kCandidates; ++c) {
-    least = lesser(least, (bit_cast<uint32_t>(errors[c] * steps[c] * steps[c]) & ~15u) | c);
+  for (int c = 0; c < kScaleCandidates; ++c) {
+    least = lesser(least, rank_candidate(errors[c] * steps[c] * steps[c], c));
   }
   return candidates[least & 15];
 }
@@ -103,7 +92,7 @@ struct Format {
 
   static void write_keys(const Rows& rows) {
     quantize(rows, [&](Slot slot, int block, E4m3 scale, const uint8_t* codes) {
-      scales(slot.tile, rows.dim, block)[slot.token] = scale;
+      tile_scales(slot.tile, rows.dim, block)[slot.token] = scale;
       uint32_t quads[4];
       std::memcpy(quads, codes, sizeof quads);
       for (int half = 0; half < 2; ++half) {
@@ -115,9 +104,9 @@ struct Format {
 
   static void write_values(const Rows& rows) {
     quantize(rows, [&](Slot slot, int block, E4m3 scale, const uint8_t* codes) {
-      scales(slot.tile, rows.dim, block)[slot.token] = scale;
+      tile_scales(slot.tile, rows.dim, block)[slot.token] = scale;
       uint8_t* half = slot.tile + block * kBlockBytes + slot.token / 8 * kHalfBytes;
-      const int shift = slot.token % 4 * 8 + (slot.token & 4);
+      const int shift = code_shift(slot.token % 8);
       uint32_t words[kBlockChannels];
       std::memcpy(words, half, sizeof words);
       for (int c = 0; c < kBlockChannels; ++c) words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
@@ -130,7 +119,7 @@ struct Format {
   static void expand_keys(uint8_t* tile, int dim, float scale, float* out) {
     for (int b = 0; b < dim / kBlockChannels; ++b, out += kBlockChannels * kTileTokens) {
       for (int token = 0; token < kTileTokens; token += kLanes) {
-        const Floats step = load_positive(scales(tile, dim, b) + token) * splat(scale * kCodeFactor);
+        const Floats step = load_positive(tile_scales(tile, dim, b) + token) * splat(scale * kCodeFactor);
         for_each_code(tile + b * kBlockBytes, token,
                       [&](int c, Floats code) { store(out + c * kTileTokens + token, code * step); });
       }
@@ -140,7 +129,7 @@ struct Format {
   static void expand_values(uint8_t* tile, int dim, float scale, float* out) {
     for (int b = 0; b < dim / kBlockChannels; ++b, out += kBlockChannels) {
       float steps[kTileTokens];
-      widen(scales(tile, dim, b), kTileTokens, steps, scale / 2);
+      widen(tile_scales(tile, dim, b), kTileTokens, steps, scale / 2);
       for (int c = 0; c < kBlockChannels; c += kLanes) {
         for_each_code(tile + b * kBlockBytes, c,
                       [&](int token, Floats code) { store(out + token * dim + c, code * splat(steps[token])); });

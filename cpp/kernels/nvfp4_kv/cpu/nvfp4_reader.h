@@ -127,7 +127,7 @@ class Reader {
       uint8_t* const tile = span.tiles[j / kTileTokens].keys;
       const uint8_t* ahead = next.tiles[j / kTileTokens].keys + token * (dim / kBlockChannels) * kBytesPerToken;
       const uint8_t *block = tile + token * 4, *const end = block + dim / kBlockChannels * kBlockBytes;
-      const E4m3* block_scales = scales(tile, dim, 0) + token;
+      const E4m3* block_scales = tile_scales(tile, dim, 0) + token;
       const Int8Queries::Block* query = first_query;
       Floats totals[kHeads] = {}, largest = splat(0);
       do {
@@ -174,7 +174,7 @@ class Reader {
       TLLM_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         block_scales[b][v] =
-            load_positive(scales(span.tiles[t + v / kVectors16].values, dim, b) + v % kVectors16 * kLanes);
+            load_positive(tile_scales(span.tiles[t + v / kVectors16].values, dim, b) + v % kVectors16 * kLanes);
         largest[v] = max(largest[v], block_scales[b][v]);
       }
     }

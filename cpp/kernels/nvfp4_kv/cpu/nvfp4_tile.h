@@ -1,21 +1,12 @@
-// An NVFP4 tile: codes as [block][half][16 words], then E4M3 scales as [block][16 tokens].
-//
-// Keys have a word for each token, and a half is 8 channels. Values have a word for each channel, and a half is 8
-// tokens. Either way a word's low nibbles hold the first four and its high nibbles the next four, so the dimension that
-// a product sums over lies inside the words, whatever the vector width.
+// Unpacks the codes of an NVFP4 tile, which nvfp4.h describes, into vectors.
 #pragma once
 
 #include "kernels/nvfp4_kv/cpu/span.h"
+#include "kernels/nvfp4_kv/nvfp4.h"
 
 namespace tllm::TLLM_PATH::nvfp4 {
 
-constexpr int kHalfBytes = 64;
-constexpr int kBlockBytes = 2 * kHalfBytes;
 constexpr int kBytesPerToken = 9;  // In one block, with its scale.
-
-TLLM_INLINE E4m3* scales(uint8_t* tile, int dim, int block) {
-  return reinterpret_cast<E4m3*>(tile + dim / kBlockChannels * kBlockBytes + block * kTileTokens);
-}
 
 // Twice each E2M1 value, plus kBias.
 template <int kBias>

@@ -137,7 +137,7 @@ class Prefill {
   }
 
   void cap_and_mask(int row, int start, Range seen) {
-    const float cap = log2_cap(call_.params);
+    const float cap = call_.log2_cap();
     for (int j = seen.begin; j < seen.end; ++j) {
       const Floats position = splat(static_cast<float>(start + j));
       for (int r = 0; r < kPanelRows; r += kLanes) {

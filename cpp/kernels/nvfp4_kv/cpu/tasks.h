@@ -15,8 +15,6 @@ struct AttentionCall : Layout {
   // The new tokens as rows of the ring. They wait here until every query has read the ring's old rows.
   Fp16* staged = nullptr;
 
-  TLLM_INLINE int group() const { return static_cast<int>(params.heads / params.kv_heads); }
-
   // One head's exact key and, after it, value.
   TLLM_INLINE const Fp16* exact(int sequence, int head, int position) const {
     const Sequence& s = params.sequences[sequence];

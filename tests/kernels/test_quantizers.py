@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 from tensorrt_llm._torch.kv_cache.layout import pack, unpack
 from tensorrt_llm.quantization import nvfp4
 from tensorrt_llm.quantization.calibration import fit_transform, second_moment
 from tensorrt_llm.quantization.recipes import flat_orthogonal
-from tests.support import reference
+from tests.support import reference, targets
 from tests.support.cache import ALL_KINDS, Cache, make_spec
 from tests.support.reference import relative_rms
 
@@ -24,12 +23,16 @@ def awkward_blocks():
 
 
 def written(cache):
-    return unpack(cache.spec, cache.pages[cache.blocks[0].long()])
+    return unpack(cache.spec, cache.pages[cache.blocks[0].long()].cpu())
 
 
 @pytest.mark.parametrize("global_scale", [1.0, 0.25, 0.0137])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_plain_equals_modelopt(backend, global_scale, dtype):
+    if targets.active.device == "cuda":  # A GPU host may be bare. The next test holds it to the same codes.
+        pytest.importorskip("modelopt")
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
     x = (awkward_blocks() * global_scale).view(-1, 1, 64).to(dtype)
     cache = Cache(make_spec("nvfp4", 1, scales=(global_scale, global_scale)), [len(x)], 1, backend=backend)
     cache.append([x], [x])
@@ -37,6 +40,18 @@ def test_plain_equals_modelopt(backend, global_scale, dtype):
     for side in written(cache):
         assert torch.equal(side.scales[0], scales.view(torch.uint8))
         assert torch.equal(side.codes[0], codes._quantized_data)
+
+
+@pytest.mark.parametrize("global_scale", [1.0, 0.0137])
+@pytest.mark.parametrize("kind", ["fp8", "fp8_dynamic", "nvfp4"])
+def test_plain_append_writes_the_same_pages_everywhere(kernels, kind, global_scale):
+    """Byte for byte as torch does on the CPU, in ragged steps that share tiles and words between them."""
+    x = (awkward_blocks() * global_scale).view(-1, 1, 64)
+    cache = Cache(make_spec(kind, 1, scales=(global_scale, global_scale)), [len(x)], 1)
+    for part in x.split([3, 1, 29, len(x) - 33]):
+        cache.append([part], [part])
+    encoded = cache.spec.format.encode(x.transpose(0, 1), global_scale, False, None)
+    assert torch.equal(cache.pages[cache.blocks[0].long()].cpu(), pack(cache.spec, encoded, encoded))
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "float16", "fp8"])

@@ -5,8 +5,8 @@ import torch
 
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, paged_attention
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tests.support import reference
-from tests.support.cache import MAIN_KINDS, Cache, make_spec, tolerance
+from tests.support import reference, targets
+from tests.support.cache import MAIN_KINDS, Cache, joined, make_spec, on_device, tolerance
 from tests.support.reference import relative_rms
 
 main_kinds = pytest.mark.parametrize("kind", MAIN_KINDS)
@@ -103,11 +103,10 @@ def test_a_copied_page_carries_its_scales(backend, kind):
 
 
 @main_kinds
-@pytest.mark.parametrize("name", ["TRTLLM", "VANILLA"])
-def test_a_page_beyond_4_gib(kind, name):
+def test_a_page_beyond_4_gib(in_process, kind):
     spec = make_spec(kind)
-    pool = PagePool([spec], 2**32 // spec.page_bytes + 100)  # Only the pages in use get memory.
-    cache = Cache(spec, [80, 80], backend=name, pages=pool.layers[0].pages).fill([70, 70])
+    pool = PagePool([spec], 2**32 // spec.page_bytes + 100, targets.active.device)  # On a CPU it stays sparse.
+    cache = Cache(spec, [80, 80], backend=in_process, pages=pool.layers[0].pages).fill([70, 70])
     assert int(cache.blocks.min()) * spec.page_bytes > 2**32
     assert cache.error(*cache.random([1, 10])) < tolerance(kind)
 
@@ -115,13 +114,13 @@ def test_a_page_beyond_4_gib(kind, name):
 @main_kinds
 def test_views_of_a_fused_tensor(kernels, kind):
     spec = make_spec(kind)
-    fused = torch.randn(41, 512)
+    fused = on_device(torch.randn(41, 512))
     fused[:, 384:] /= 100
     outputs = []
     for prepare in (lambda x: x, torch.Tensor.contiguous, lambda x: x.T.contiguous().T):
         cache = Cache(spec, [40, 1])
         q, k, v = map(prepare, fused.split([256, 128, 128], 1))
-        tables = cache.tables(*(x.reshape(41, 2, 64).split([40, 1]) for x in (k, v)))
+        tables = cache.tables(*(x.cpu().reshape(41, 2, 64).split([40, 1]) for x in (k, v)))
         outputs.append((paged_attention(q, k, v, cache.layer, tables, AttentionOptions(0.125)), cache.pages))
     assert all(same_bits(outputs[0], other) for other in outputs[1:])
 
@@ -133,14 +132,14 @@ def test_a_padding_row_writes_nothing(kernels, kind):
     before = cache.pages[theirs]
     q, k, v = cache.random([1, 1])
     tables = cache.tables([k[0], k[1][:0]], [v[0], v[1][:0]])
-    out = paged_attention(*(torch.cat(x).flatten(1) for x in (q, k, v)), cache.layer, tables, AttentionOptions(0.125))
+    out = paged_attention(*map(joined, (q, k, v)), cache.layer, tables, AttentionOptions(0.125))
     assert torch.equal(cache.pages[theirs], before)
     assert not out[1].any()
-    assert relative_rms(out[:1], cache.expected(0, q[0])) < tolerance(kind)
+    assert relative_rms(out[:1].cpu(), cache.expected(0, q[0])) < tolerance(kind)
 
 
 @main_kinds
-def test_the_op_compiles_as_one_graph_and_takes_new_lengths(kind):
+def test_the_op_compiles_as_one_graph_and_takes_new_lengths(in_process, kind):
     cache, graphs = Cache(make_spec(kind), [80, 80]).fill([40, 9]), []
     torch.compiler.reset()
 
@@ -150,9 +149,9 @@ def test_the_op_compiles_as_one_graph_and_takes_new_lengths(kind):
 
     for counts in ([1, 6], [30, 1], [1, 1]):
         q, k, v = cache.random(counts)
-        out = step(*(torch.cat(x).flatten(1) for x in (q, k, v)), cache.tables(k, v))
+        out = step(*map(joined, (q, k, v)), cache.tables(k, v))
         expected = torch.cat([cache.expected(index, x * 2) for index, x in enumerate(q)])
-        assert relative_rms(out, expected) < tolerance(kind)
+        assert relative_rms(out.cpu(), expected) < tolerance(kind)
     assert len(graphs) == 1
 
 
@@ -176,5 +175,5 @@ def test_bad_tables_are_refused_before_anything_is_written(table, index, value, 
     tables = cache.tables(k, v)
     getattr(tables, table)[index] = value
     with pytest.raises(ValueError, match=message):
-        paged_attention(*(torch.cat(x).flatten(1) for x in (q, k, v)), cache.layer, tables, AttentionOptions(1.0))
+        paged_attention(*map(joined, (q, k, v)), cache.layer, tables, AttentionOptions(1.0))
     assert torch.equal(cache.pages, before)

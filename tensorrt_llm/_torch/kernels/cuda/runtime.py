@@ -1,0 +1,72 @@
+"""Every call into torch.cuda. Tests replace these few functions to run the rest of the GPU's path on a CPU."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from tensorrt_llm.errors import UnsupportedError
+
+
+def gpu_index(device: torch.device) -> int | None:
+    """The GPU whose kernels serve tensors on this device, which has an index if it is one."""
+    return device.index if device.type == "cuda" else None
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def require_cuda_extra() -> None:
+    if find_spec("cuda") is None or find_spec("cuda.bindings") is None:
+        raise UnsupportedError(
+            "running on a GPU needs the [cuda] extra (`pip install '.[cuda]'` in the checkout); "
+            "to use the CPU kernels, pass device='cpu'"
+        )
+
+
+def current_stream(index: int) -> int:
+    stream: int = torch.cuda.current_stream(index).cuda_stream
+    return stream
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a host tensor through pinned memory, so that the host does not wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def free_memory(index: int) -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(index)[0]
+
+
+def working_memory(index: int, run: Callable[[], object]) -> int:
+    """The most memory that `run` holds at one time."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(index)
+    before = torch.cuda.memory_reserved(index)
+    run()
+    return torch.cuda.max_memory_reserved(index) - before
+
+
+class GraphRecorder:
+    """Its graphs share their memory, so only one may run at a time, and the largest should be recorded first."""
+
+    def __init__(self, index: int) -> None:
+        self._stream = torch.cuda.Stream(index)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that repeats the GPU's work in `run`, on the same addresses."""
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            run()  # Whatever is set up at first use must not be recorded.
+            self._stream.synchronize()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        return graph.replay

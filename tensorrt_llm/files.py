@@ -1,0 +1,21 @@
+"""The folder for what is kept between runs, and writing a file there safely."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trtllm-nvfp4-kv"
+    return Path(os.path.expanduser(os.environ.get("TLLM_CACHE_DIR") or default))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Other processes see the old file or the whole new one, also if several write it at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
