@@ -6,7 +6,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # The kernels are for CPUs, and `LLM` would choose a GPU if it saw one.
 export CUDA_VISIBLE_DEVICES :=
 
-CPP := $(shell find cpp -name '*.h' -o -name '*.cpp')
+CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
 .PHONY: help run test test-post-merge lint format bench clean

@@ -44,6 +44,10 @@ def milliseconds(seconds: Sequence[float], per: int = 1) -> str:
 def print_header(*columns: str) -> None:
     cpu = torch.cpu.get_capabilities().get("cpu_name")
     print(f"\n{cpu}, {torch.get_num_threads()} threads, {current_path()} kernels, torch {torch.__version__}\n")
+    print_columns(*columns)
+
+
+def print_columns(*columns: str) -> None:
     print_row(*columns)
     print_row(*["---"] * len(columns))
 

@@ -62,7 +62,9 @@ class Cache:
     def __init__(self, spec, capacities, group=2, fill=0xFF, backend="TRTLLM", pages=None):
         self.spec, self.heads, self.backend = spec, spec.kv_heads * group, backend
         counts = [spec.ring_pages + -(-tokens // spec.tokens_per_block) for tokens in capacities]
-        self.pages = on_device(torch.full((sum(counts), spec.page_bytes), fill, dtype=torch.uint8)) if pages is None else pages
+        self.pages = (
+            on_device(torch.full((sum(counts), spec.page_bytes), fill, dtype=torch.uint8)) if pages is None else pages
+        )
         order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).int()
         held = (order + len(self.pages) - sum(counts)).split(counts)
         self.rings = torch.stack([each[: spec.ring_pages] for each in held])

@@ -63,12 +63,15 @@ struct Layout {
     return static_cast<int>(dim + kBlockChannels - 1) / kBlockChannels * kBlockChannels;
   }
 
-  TLLM_INLINE explicit Layout(const AttentionParams& p)
+  TLLM_INLINE explicit Layout(const AttentionParams& p) : Layout(p, p.format) {}
+
+  // For a build that knows the format.
+  TLLM_INLINE Layout(const AttentionParams& p, CacheFormat format)
       : params(p),
         key_dim(padded(p.key.dim)),
         value_dim(padded(p.value.dim)),
-        key_tile_bytes(tile_bytes(p.format, key_dim)),
-        value_tile_bytes(tile_bytes(p.format, value_dim)),
+        key_tile_bytes(tile_bytes(format, key_dim)),
+        value_tile_bytes(tile_bytes(format, value_dim)),
         tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),
         head_bytes(tiles_per_page * (key_tile_bytes + value_tile_bytes)),
         exact_row(static_cast<int>(p.kv_heads) * (key_dim + value_dim)),

@@ -87,7 +87,8 @@ CUresult load_module(void** module, const char* path) {
 CUresult get_function(Function** function, void* module, const char* name) {
   void *kernel = dlsym(module, name), *bounds = dlsym(module, (std::string(name) + "_launch_bounds").c_str());
   if (kernel == nullptr || contexts.empty()) return CUDA_ERROR_NOT_FOUND;
-  *function = new Function{name, reinterpret_cast<void (*)(const void*)>(kernel), static_cast<int*>(bounds), contexts.back()};
+  *function =
+      new Function{name, reinterpret_cast<void (*)(const void*)>(kernel), static_cast<int*>(bounds), contexts.back()};
   return CUDA_SUCCESS;
 }
 

@@ -13,10 +13,10 @@
 #include "tests/emulator/runtime.h"
 
 #define TLLM_GLOBAL __attribute__((visibility("default")))
-#define TLLM_KERNEL(name, threads, blocks_per_sm)                 \
-  extern "C" {                                                    \
+#define TLLM_KERNEL(name, threads, blocks_per_sm)                    \
+  extern "C" {                                                       \
   TLLM_GLOBAL int name##_launch_bounds[] = {threads, blocks_per_sm}; \
-  }                                                               \
+  }                                                                  \
   extern "C" TLLM_GLOBAL void name(const Params& params)
 
 namespace tllm::gpu {
@@ -34,6 +34,7 @@ inline emulator::Registers meet(Op op, emulator::Registers registers = {}) {
   return registers;
 }
 
+inline int fresh_thread_index() { return thread_index(); }
 inline void sync_block() { meet(Op::kSyncBlock); }
 inline void sync_warp() { meet(Op::kSyncWarp); }
 inline bool any_lane(bool x) { return meet(Op::kAny, {{x}}).at[0]; }
@@ -66,8 +67,7 @@ inline void copy_async(int to, const void* from, bool valid, Site site = {}) {
 template <int kPending>
 void wait_copies() {
   for (emulator::Copy copy; emulator::finish_copy(kPending, copy);) {
-    store_shared(copy.to, Words<4>{{copy.data[0], copy.data[1], copy.data[2], copy.data[3]}},
-                 {nullptr, 0});
+    store_shared(copy.to, Words<4>{{copy.data[0], copy.data[1], copy.data[2], copy.data[3]}}, {nullptr, 0});
   }
 }
 

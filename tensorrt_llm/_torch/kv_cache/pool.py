@@ -51,7 +51,9 @@ class _Holding:
 
 
 class PagePool:
-    def __init__(self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu", max_seq_len: int = 0) -> None:
+    def __init__(
+        self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu", max_seq_len: int = 0
+    ) -> None:
         """`max_seq_len`, if given, bounds the tables of CUDA graphs."""
         self.geometry = PageGeometry.of(specs)
         self.num_pages = num_pages

@@ -101,11 +101,7 @@ def load_decoder(args: LlmArgs, config: Any, dtype: torch.dtype, device: torch.d
 
 
 def _load_weights(args: LlmArgs, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    options = {
-        "dtype": dtype,
-        "attn_implementation": PROBE,
-        "trust_remote_code": args.trust_remote_code,
-    }
+    options = {"dtype": dtype, "attn_implementation": PROBE, "trust_remote_code": args.trust_remote_code}
     if args.load_format == "dummy":
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)

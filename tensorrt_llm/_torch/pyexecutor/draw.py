@@ -39,7 +39,7 @@ def choose_tokens(ballots: Sequence[Ballot]) -> list[tuple[int, float]]:
     groups = defaultdict(list)
     for index, ballot in enumerate(ballots):
         groups[None if ballot.params._greedy else _Filters.of(ballot.params)].append(index)
-    results = {}
+    results: dict[int, list[float]] = {}
     for filters, group in groups.items():
         for indices in (group[at : at + _ROWS_AT_ONCE] for at in range(0, len(group), _ROWS_AT_ONCE)):
             scores = torch.stack([ballots[index].scores for index in indices])

@@ -72,7 +72,9 @@ def load_engine(args: LlmArgs) -> Engine:
 
 def _count_pages(args: LlmArgs, decoder: Decoder, specs: list[LayerSpec], working: int = 0) -> int:
     geometry = PageGeometry.of(specs)
-    pages = pool_pages(args.kv_cache_config, geometry, decoder.max_seq_len, args.max_batch_size, decoder.device, working)
+    pages = pool_pages(
+        args.kv_cache_config, geometry, decoder.max_seq_len, args.max_batch_size, decoder.device, working
+    )
     if args.max_seq_len is not None and (shortfall := _shortfall(geometry.tokens_in(pages), decoder)):
         raise ValueError(f"{shortfall}; lower max_seq_len, or raise the limits in kv_cache_config")
     return pages

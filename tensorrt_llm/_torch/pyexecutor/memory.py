@@ -31,7 +31,12 @@ def free_memory(device: torch.device) -> int:
 
 
 def pool_pages(
-    config: KvCacheConfig, geometry: PageGeometry, max_seq_len: int, max_batch_size: int, device: torch.device, working: int = 0
+    config: KvCacheConfig,
+    geometry: PageGeometry,
+    max_seq_len: int,
+    max_batch_size: int,
+    device: torch.device,
+    working: int = 0,
 ) -> int:
     """The smallest of the limits that are set, and no more than the largest batch could fill.
 

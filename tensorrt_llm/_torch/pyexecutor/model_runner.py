@@ -71,7 +71,9 @@ class ModelRunner:
 
         numbers = runtime.upload(torch.tensor(token_ids + positions + rows), self._decoder.device)
         ids, at, wanted = numbers.split([len(token_ids), len(positions), len(rows)])
-        logits = self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, wanted, metadata)
+        logits = (
+            self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, wanted, metadata)
+        )
         for sequence, tokens in chunks:
             sequence.cached += tokens
         return list(logits.split(counts))

@@ -29,7 +29,9 @@ def advance(sequences: list[Sequence], logits: list[Tensor], fail: Callable[[Seq
         if len(rows) and sequence.uncached == 0:
             with alone(sequence):
                 last = processed[sequence] = _processed(sequence, rows[-1].clone() if sequence.scoring else rows[-1])
-                ballots[sequence] = Ballot(_penalized(sequence, last), sequence.request.params, sequence.random.random())
+                ballots[sequence] = Ballot(
+                    _penalized(sequence, last), sequence.request.params, sequence.random.random()
+                )
     choices = dict(zip(ballots, choose_tokens(list(ballots.values())), strict=True))
     for sequence, rows in zip(sequences, logits, strict=True):
         if len(rows) and not sequence.finished:

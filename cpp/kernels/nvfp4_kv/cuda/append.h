@@ -125,7 +125,8 @@ TLLM_INLINE void prepare_queries(const Call& call, int first_row, int kv_head) {
 
   const float* mean = of_head(p.key.mean, kv_head, dim);
   float offset = 0;
-  for (int d = own_channel(); mean && d < dim; d += kBlockChannels) offset = fmaf(input.get(own_row(), d), mean[d], offset);
+  for (int d = own_channel(); mean && d < dim; d += kBlockChannels)
+    offset = fmaf(input.get(own_row(), d), mean[d], offset);
   offset = sum_lanes<1, kBlockChannels>(offset);
   const float amax = clamp(largest_in_row(stored, dim), 0x1p-100f, 0x1p100f);
   const float size = bit_cast<float>(bit_cast<uint32_t>(amax) & 0x7F800000u), inverse = 1 / size;

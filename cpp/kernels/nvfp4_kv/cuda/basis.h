@@ -48,7 +48,8 @@ struct Split {
 
 // Returns `start` + rows[16, 16 × blocks] × 16 columns of a matrix whose rows are `stride` floats apart.
 template <int kWidth>
-TLLM_INLINE RowBlock add_product(RowBlock start, SharedRows<kWidth> rows, int blocks, const float* columns, int stride) {
+TLLM_INLINE RowBlock add_product(RowBlock start, SharedRows<kWidth> rows, int blocks, const float* columns,
+                                 int stride) {
   constexpr int kBatch = lesser(kWidth / kBlockChannels, 4);  // Blocks whose loads are in flight together.
   // Product n gives the channels 2 × column + n, so that each lane loads and ends up with neighbours.
   Floats<4> sums[2];
@@ -69,7 +70,8 @@ TLLM_INLINE RowBlock add_product(RowBlock start, SharedRows<kWidth> rows, int bl
       TLLM_UNROLL
       for (int k = 0; k < 4; k += 2) {
         const Split a[4] = {x.half[0][k], x.half[1][k], x.half[0][k + 1], x.half[1][k + 1]};
-        const Words<4> high{{a[0].high, a[1].high, a[2].high, a[3].high}}, low{{a[0].low, a[1].low, a[2].low, a[3].low}};
+        const Words<4> high{{a[0].high, a[1].high, a[2].high, a[3].high}},
+            low{{a[0].low, a[1].low, a[2].low, a[3].low}};
         TLLM_UNROLL
         for (int n = 0; n < 2; ++n) {
           const Split b0 = matrix[b][k][n], b1 = matrix[b][k + 1][n];
@@ -108,7 +110,7 @@ struct alignas(16) OutputRow {
 TLLM_INLINE OutputRow output_row(const Call& call, int token, int head, Softmax softmax, float offset) {
   const AttentionParams& p = call.params;
   const float top = p.soft_cap > 0 ? softmax.top : softmax.top + offset;
-  const float weight = 1 / (softmax.total + (p.sinks ? fast_exp2(p.sinks[head] * kLog2E - top) : 0));
+  const float weight = fast_inverse(softmax.total + (p.sinks ? fast_exp2(p.sinks[head] * kLog2E - top) : 0));
   return {token * p.heads + head, weight, softmax.total * weight};
 }
 

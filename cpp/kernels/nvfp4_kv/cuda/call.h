@@ -57,7 +57,7 @@ struct Params {
 struct Call : Layout {
   const Params& scratch;
 
-  TLLM_INLINE explicit Call(const Params& p) : Layout(p.attention), scratch(p) {}
+  TLLM_INLINE explicit Call(const Params& p) : Layout(p.attention, kFormat), scratch(p) {}
 
   TLLM_INLINE int kv_heads() const { return static_cast<int>(params.kv_heads); }
 

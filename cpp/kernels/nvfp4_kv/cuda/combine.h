@@ -1,5 +1,5 @@
-// Merges decode's pieces by log-sum-exp, and writes the outputs. A block has 16 query heads of one KV head, from as many
-// sequences as that takes, so that they share one read of the head's matrix.
+// Merges decode's pieces by log-sum-exp, and writes the outputs. A block has 16 query heads of one KV head, from as
+// many sequences as that takes, so that they share one read of the head's matrix.
 #pragma once
 
 #include "kernels/nvfp4_kv/cuda/basis.h"
@@ -43,11 +43,13 @@ TLLM_INLINE OutputRow merge_pieces(const Call& call, int sequence, int kv_head, 
   OutputRow out{-1, 0, 0};
   if (pieces.size()) {
     const int token = call.params.sequences[sequence].token_start;
-    out = output_row(call, token, head, merged, scratch.query_scales[call.query_row(kv_head, token) + head_in_group].offset);
+    out = output_row(call, token, head, merged,
+                     scratch.query_scales[call.query_row(kv_head, token) + head_in_group].offset);
   }
   TLLM_UNROLL
   for (int j = 0; j < kChannels / 2; ++j) {
-    store_shared(averages.at(row, 2 * (j * kWarp + lane())), Floats<2>{{sums[j][0] * out.weight, sums[j][1] * out.weight}});
+    store_shared(averages.at(row, 2 * (j * kWarp + lane())),
+                 Floats<2>{{sums[j][0] * out.weight, sums[j][1] * out.weight}});
   }
   return out;
 }
@@ -60,11 +62,13 @@ TLLM_INLINE void combine(const Call& call) {
   const int dim = call.value_dim, group = call.group();
   prefetch_matrix<kCombineWarps * kWarp>(of_head(call.params.value.reader, kv_head, dim * dim), dim);
   for (int row = warp_index(); row < kRows; row += kCombineWarps) {
-    const OutputRow out = merge_pieces(call, (first_row + row) / group, kv_head, (first_row + row) % group, averages, row);
+    const OutputRow out =
+        merge_pieces(call, (first_row + row) / group, kv_head, (first_row + row) % group, averages, row);
     if (lane() == 0) store_shared(output(row), out);
   }
   sync_block();
-  const OutputRow rows[2] = {load_shared<OutputRow>(output(lane_row())), load_shared<OutputRow>(output(lane_row() + 8))};
+  const OutputRow rows[2] = {load_shared<OutputRow>(output(lane_row())),
+                             load_shared<OutputRow>(output(lane_row() + 8))};
   if (!any_lane(rows[0].index >= 0 || rows[1].index >= 0)) return;
   for (int block = warp_index(); block < dim / kBlockChannels; block += kCombineWarps) {
     store_outputs(call, kv_head, averages, block, rows);

@@ -26,7 +26,9 @@ class DecodeWarp {
   // The heads are `heads` of the KV head's group. Columns beyond them repeat the last.
   TLLM_INLINE DecodeWarp(const Call& call, int token, int kv_head, Range heads)
       : call_(call), kv_head_(kv_head), heads_(heads) {
-    const auto row = [&](int column) { return call.query_row(kv_head, token) + lesser(heads.begin + column, heads.end - 1); };
+    const auto row = [&](int column) {
+      return call.query_row(kv_head, token) + lesser(heads.begin + column, heads.end - 1);
+    };
     const uint16_t* query = call.scratch.queries + row(lane_row()) * kDim;
     TLLM_UNROLL
     for (int i = 0; i < 2 * kBlocks; ++i) {

@@ -36,7 +36,9 @@ class Nvfp4Writer {
  private:
   using Gain = SharedRows<kBlockChannels>;  // What rounding added to each value of the current block.
 
-  TLLM_INLINE int code_at(int row, int channel) const { return rows_.spare + Gain::kBytes + row * (kDim + 8) + channel; }
+  TLLM_INLINE int code_at(int row, int channel) const {
+    return rows_.spare + Gain::kBytes + row * (kDim + 8) + channel;
+  }
 
   // The scale of least squared error. Each of a row's threads tries one candidate.
   TLLM_INLINE E4m3 search_scale(int block, float amax) const {

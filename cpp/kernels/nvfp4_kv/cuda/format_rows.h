@@ -32,7 +32,7 @@ struct TokenMajor {
   TLLM_INLINE void fetch(const Source& source, int span) const {
     // A few threads share each row, so that a thread works out few addresses and a warp still reads whole lines.
     constexpr int kSharing = lesser(kChunks, greater(8, kThreads / kTokens));
-    const uint32_t thread = thread_index();
+    const uint32_t thread = copying_thread<kThreads>();
     TLLM_UNROLL
     for (int first = 0; first < kTokens; first += kThreads / kSharing) {
       const int token = first + thread / kSharing;
@@ -74,7 +74,8 @@ struct WideSpan : TokenMajor<kTiles, 2> {
     TLLM_UNROLL
     for (int i = 0; i < kBlocks * kTiles; ++i) {
       const int b = i / kTiles, tile = i % kTiles;
-      mma(T{}, logits[tile], load_matrices(this->key(16 * tile + at.token, 32 * b + at.byte)), query[b][0], query[b][1]);
+      mma(T{}, logits[tile], load_matrices(this->key(16 * tile + at.token, 32 * b + at.byte)), query[b][0],
+          query[b][1]);
     }
   }
 
@@ -117,7 +118,7 @@ struct Fp8Span : TokenMajor<kTiles, 1> {
   template <int kThreads>
   TLLM_INLINE void fetch(const PagedSource<kTiles>& source, int span) const {
     Rows::template fetch<kThreads>(source, span);
-    if (const uint32_t thread = thread_index(); kDynamic && thread < 2 * Rows::kTokens / 4) {
+    if (const uint32_t thread = copying_thread<kThreads>(); kDynamic && thread < 2 * Rows::kTokens / 4) {
       const int side = thread / (Rows::kTokens / 4), token = thread % (Rows::kTokens / 4) * 4;
       const Layout::Tile tile = source.tile(span, token >> 4);
       const uint8_t* scales =
@@ -171,7 +172,7 @@ struct Fp8Span : TokenMajor<kTiles, 1> {
     const WideSpan<Fp16, kTiles> wide{{to}};
     TLLM_UNROLL
     for (int first = 0; first < 2 * Rows::kTokens * kDim / 8; first += kThreads) {
-      const uint32_t item = first + thread_index();
+      const uint32_t item = first + fresh_thread_index();
       const int row = item / (kDim / 8), channel = item % (kDim / 8) * 8;  // The values' rows follow the keys'.
       const auto codes = load_shared<Words<2>>(this->key(row, channel));
       Words<4> pairs;

@@ -24,11 +24,11 @@ struct ModuleShape {
 };
 extern "C" {
 TLLM_GLOBAL ModuleShape tllm_shape = {sizeof(Params),
-                                        {kAppendThreads, AppendMemory::kBytes, kRows},
-                                        {kWarp, DecodeMemory::kBytes, kDecodeHeads},
-                                        {kWarp, DecodeMemory::kBytes, kDecodeHeads},
-                                        {kCombineWarps * kWarp, CombineMemory::kBytes, kRows},
-                                        {kPrefillThreads, PrefillMemory::kBytes, kPrefillRows}};
+                                      {kAppendThreads, AppendMemory::kBytes, kRows},
+                                      {kWarp, DecodeMemory::kBytes, kDecodeHeads},
+                                      {kWarp, DecodeMemory::kBytes, kDecodeHeads},
+                                      {kCombineWarps * kWarp, CombineMemory::kBytes, kRows},
+                                      {kPrefillThreads, PrefillMemory::kBytes, kPrefillRows}};
 }
 
 constexpr int kSharedLimit = 99 * 1024;  // The least that a block may have from sm_80 on.

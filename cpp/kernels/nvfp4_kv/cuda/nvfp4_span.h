@@ -18,7 +18,9 @@ TLLM_INLINE constexpr int code_in(int pair, int half) {
 TLLM_INLINE Words<4> unpack(uint32_t codes) {
   if constexpr (kHardwareFp4) return convert_e2m1(codes);
   constexpr uint32_t kSigns = 0x80808080u, kFloat16Bits = 0x8E008E00u;
-  const uint32_t low = pick_bits(codes << 4, codes << 1, kSigns), high = pick_bits(codes, codes >> 3, kSigns);
+  // One multiply-add does both shifts of the low codes. They overlap in bit 4, which adds 1 to a negative code and could
+  // wrap it. Adding 15 takes that back, flips no sign but zero's, and carries only into a bit that is not used.
+  const uint32_t low = (codes & 0x0F0F0F0Fu) * (2 + 16) + 0xF0F0F0F0u, high = pick_bits(codes, codes >> 3, kSigns);
   return {{(low << 8) & kFloat16Bits, low & kFloat16Bits, (high << 8) & kFloat16Bits, high & kFloat16Bits}};
 }
 
@@ -42,7 +44,9 @@ TLLM_INLINE Words<4> scale_pairs(Words<2> scales) {
 
 // A code times its scale is exact in float16, but only if a code that is too small meets a scale that is large.
 constexpr float kProductUnit = kHardwareFp4 ? kE4m3ShiftFactor : 0x1p7f;
-TLLM_INLINE uint32_t for_product(uint32_t scales) { return kHardwareFp4 ? scales : multiply_pairs(scales, 0x78007800u); }
+TLLM_INLINE uint32_t for_product(uint32_t scales) {
+  return kHardwareFp4 ? scales : multiply_pairs(scales, 0x78007800u);
+}
 
 // Codes as [side][tile][block][8 chunks of 16 bytes], then scales as [side][block][tile][16 tokens]. Within a block the
 // chunks are shuffled, so that the lanes of one load meet different banks.
@@ -70,7 +74,7 @@ struct Nvfp4Span {
   TLLM_INLINE void fetch(const PagedSource<kTiles>& source, int span) const {
     constexpr int kChunks = 8 * kBlocks;  // In one side of one tile.
     constexpr int kSharing = lesser(kThreads, kChunks);
-    const uint32_t thread = thread_index();
+    const uint32_t thread = copying_thread<kThreads>();
     const int key_chunks = source.call.key_dim >> 1, value_chunks = source.call.value_dim >> 1;
     TLLM_UNROLL
     for (int first_tile = 0; first_tile < kTiles; first_tile += kThreads / kSharing) {
@@ -135,7 +139,8 @@ struct Nvfp4Span {
   // are half as many as the codes.
   TLLM_INLINE void add_values(const uint32_t* weights, Floats<4>* sums, int spare) const {
     TLLM_UNROLL
-    for (int first = 0; first < kBlocks * 4; first += kWarp) {  // All rows need the same scales, so they share the work.
+    for (int first = 0; first < kBlocks * 4;
+         first += kWarp) {  // All rows need the same scales, so they share the work.
       if (const int item = first + lane(); kBlocks * 4 >= kWarp || item < kBlocks * 4) {
         store_shared(spare + 16 * item, scale_pairs(load_shared<Words<2>>(scales(1, 0, 0) + 8 * item)));
       }
@@ -168,7 +173,7 @@ struct Nvfp4Span {
     const WideSpan<Fp16, kTiles> wide{{to}};
     TLLM_UNROLL
     for (int first = 0; first < kTiles * kBlocks * 8; first += kThreads) {
-      const uint32_t item = first + thread_index();
+      const uint32_t item = first + fresh_thread_index();
       const int tile = item / (kBlocks * 8), eight = item % (kBlocks * 8);
       expand_keys(wide, tile, eight % (2 * kBlocks) >> 1, eight & 1, eight / (2 * kBlocks));
       expand_values(wide, tile, eight % (4 * kBlocks) >> 2, eight / (4 * kBlocks), eight & 3);

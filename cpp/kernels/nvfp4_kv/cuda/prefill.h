@@ -21,28 +21,23 @@ struct PrefillMemory {
   using ExactSpan = WideSpan<Fp16, kPrefillTiles>;  // One stage of it, in the place of the expanded span.
   static constexpr int kQueryBytes = 2 * kDim + 16, kSpans = kPrefillRows * kQueryBytes;
   static constexpr int kExpanded = kSpans + kStages * Span::kBytes, kList = kExpanded + Span::kExpandedBytes;
-  static constexpr int kBytes = greater(kList + Source::kListBytes, kPrefillWarps * HeadRows::kBytes);
+  static constexpr int kBytes = greater(kList + Source::kListBytes, kPrefillWarps* HeadRows::kBytes);
 };
 
 class PrefillBlock {
  public:
-  TLLM_INLINE PrefillBlock(const Call& call, RowTile tile, int kv_head)
-      : call_(call),
-        s_(call.params.sequences[tile.sequence]),
-        sequence_(tile.sequence),
-        kv_head_(kv_head),
-        first_row_(tile.first_row),
-        last_row_(lesser(kPrefillRows, s_.new_tokens * call.group() - tile.first_row) - 1) {
+  TLLM_INLINE explicit PrefillBlock(const Call& call) : call_(call) {
     TLLM_UNROLL
     for (int r = 0; r < kLaneRows; ++r) softmax_[r] = {kLowest, 0};
   }
 
   TLLM_INLINE void run() {
     using Span = PrefillMemory::Span;
+    locate();
     fetch_queries();
     const KeyRanges first = call_.keys_of(s_, position(0)), last = call_.keys_of(s_, position(last_row_));
-    const PrefillMemory::Source pages{call_, sequence_, kv_head_, {first.packed.begin, last.packed.end}, PrefillMemory::kList};
-    load_factors(Span::key_unit(call_));
+    const PrefillMemory::Source pages{
+        call_, sequence_, kv_head_, {first.packed.begin, last.packed.end}, PrefillMemory::kList};
     stream<Span, PrefillMemory::kStages, kPrefillThreads>(pages, PrefillMemory::kSpans, [&](int index, Span span) {
       const bool masked =
           pages.position(index, 0) < last.packed.begin || pages.position(index, kSpanTokens) > first.packed.end;
@@ -52,12 +47,12 @@ class PrefillBlock {
     for (int r = 0; r < kLaneRows; ++r) scale_sums(r, Span::expanded_value_unit(call_));
 
     if (kMayHaveRing && call_.params.ring_table) {
+      locate();
       const ExactSource<kPrefillTiles> ring(call_, sequence_, kv_head_, position(0), position(last_row_));
-      load_factors(1);
-      stream<PrefillMemory::ExactSpan, 1, kPrefillThreads>(ring, PrefillMemory::kExpanded, [&](int index, auto span) {
-        add_span<true>(ring, index, span, span, true);
-      });
+      stream<PrefillMemory::ExactSpan, 1, kPrefillThreads>(
+          ring, PrefillMemory::kExpanded, [&](int index, auto span) { add_span<true>(ring, index, span, span, true); });
     }
+    locate();
     store();
   }
 
@@ -65,6 +60,14 @@ class PrefillBlock {
   static constexpr int kLaneRows = 2 * kPrefillRowTiles;
   static constexpr int kSpanTokens = kPrefillTiles * kTileTokens, kEights = kSpanTokens / 8;
   using Logits = Floats<4>[kPrefillRowTiles][kEights];
+
+  // Each phase finds the block's work anew, so that no register carries it through the phase before.
+  TLLM_INLINE void locate() {
+    const RowTile tile = call_.scratch.row_tiles[block_index() / call_.kv_heads()];
+    s_ = call_.params.sequences[tile.sequence];
+    sequence_ = tile.sequence, kv_head_ = block_index() % call_.kv_heads(), first_row_ = tile.first_row;
+    last_row_ = lesser(kPrefillRows, s_.new_tokens * call_.group() - first_row_) - 1;
+  }
 
   // Rows count from the block's first. Those past the last act as the last does, and are not stored.
   static TLLM_INLINE int warp_row() { return warp_index() * kPrefillRowTiles * 16; }
@@ -75,17 +78,24 @@ class PrefillBlock {
     return call_.query_row(kv_head_, s_.token_start) + first_row_ + lesser(row, last_row_);
   }
 
+  // They lie in the padding after each query, since the sums leave no registers for them.
+  struct alignas(16) RowNotes {
+    QueryScale scale;
+    int position;
+  };
+  static TLLM_INLINE int notes_at(int row) { return row * PrefillMemory::kQueryBytes + 2 * kDim; }
+  static TLLM_INLINE RowNotes notes(int r) { return load_shared<RowNotes>(notes_at(own_row(r))); }
+
   // They arrive with the first span.
   TLLM_INLINE void fetch_queries() const {
     for (uint32_t chunk = thread_index(); chunk < kPrefillRows * kDim / 8; chunk += kPrefillThreads) {
       const int row = chunk / (kDim / 8), channel = chunk % (kDim / 8) * 8;
-      copy_async(row * PrefillMemory::kQueryBytes + 2 * channel, call_.scratch.queries + query_row(row) * kDim + channel, true);
+      copy_async(row * PrefillMemory::kQueryBytes + 2 * channel,
+                 call_.scratch.queries + query_row(row) * kDim + channel, true);
     }
-  }
-
-  TLLM_INLINE void load_factors(float key_unit) {
-    TLLM_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) factors_[r] = call_.scratch.query_scales[query_row(own_row(r))].factor * key_unit;
+    for (int row = thread_index(); row < kPrefillRows; row += kPrefillThreads) {
+      store_shared(notes_at(row), RowNotes{call_.scratch.query_scales[query_row(row)], position(row)});
+    }
   }
 
   TLLM_INLINE void scale_sums(int r, float factor) {
@@ -97,7 +107,8 @@ class PrefillBlock {
   template <class Function>
   static TLLM_INLINE void for_row(Logits& logits, int r, Function f) {
     TLLM_UNROLL
-    for (int i = 0; i < 2 * kEights; ++i) f(logits[r / 2][i / 2][r % 2 * 2 + i % 2], i / 2 * 8 + 2 * lane_column() + i % 2);
+    for (int i = 0; i < 2 * kEights; ++i)
+      f(logits[r / 2][i / 2][r % 2 * 2 + i % 2], i / 2 * 8 + 2 * lane_column() + i % 2);
   }
 
   template <bool kExact, class Source, class Span, class Wide>
@@ -107,22 +118,23 @@ class PrefillBlock {
     multiply_keys(wide, logits);
     TLLM_UNROLL
     for (int r = 0; r < kLaneRows; ++r) {
+      const float factor = notes(r).scale.factor * Span::key_unit(call_);
       for_row(logits, r, [&](float& logit, [[maybe_unused]] int token) {
         if constexpr (Span::kTokenScales) logit *= span.key_scale(token);
-        logit *= factors_[r];
+        logit *= factor;
       });
     }
     if (call_.params.soft_cap > 0) {
       TLLM_UNROLL
       for (int r = 0; r < kLaneRows; ++r) {
-        const float offset = call_.scratch.query_scales[query_row(own_row(r))].offset;
+        const float offset = notes(r).scale.offset;
         for_row(logits, r, [&](float& logit, int) { logit = soft_capped(logit + offset, call_.log2_cap()); });
       }
     }
     if (masked) {
       TLLM_UNROLL
       for (int r = 0; r < kLaneRows; ++r) {
-        const KeyRanges keys = call_.keys_of(s_, position(own_row(r)));
+        const KeyRanges keys = call_.keys_of(s_, notes(r).position);
         for_row(logits, r, [&](float& logit, int token) {
           const int at = source.position(index, token);
           const bool seen = kExact ? keys.first.has(at) || keys.recent.has(at) : keys.packed.has(at);
@@ -130,17 +142,20 @@ class PrefillBlock {
         });
       }
     }
-    weigh(logits, [&]([[maybe_unused]] int token) {
-      if constexpr (Span::kTokenScales) return source.holds(index, token) ? span.value_scale(token) : 0;
-      return 1.0f;
-    }, Span::kTokenScales);
+    weigh(
+        logits,
+        [&]([[maybe_unused]] int token) {
+          if constexpr (Span::kTokenScales) return source.holds(index, token) ? span.value_scale(token) : 0;
+          return 1.0f;
+        },
+        Span::kTokenScales);
     add_values(wide, logits);
   }
 
   template <class Wide>
   TLLM_INLINE void multiply_keys(Wide wide, Logits& logits) const {
     const Corner query_at = downward(), key_at = rightward();
-    TLLM_UNROLL
+    TLLM_UNROLL_BY(4)  // Unrolled whole, it is given more registers for its loads than there are.
     for (int b = 0; b < kBlocks; ++b) {
       Words<4> queries[kPrefillRowTiles];
       TLLM_UNROLL
@@ -242,15 +257,13 @@ class PrefillBlock {
   const Call& call_;
   Sequence s_;
   int sequence_, kv_head_, first_row_, last_row_;
-  float factors_[kLaneRows];
   Softmax softmax_[kLaneRows];  // Until the end, each lane's total is of its own tokens.
   Floats<4> sums_[kPrefillRowTiles][2 * kBlocks] = {};
 };
 
 // The blocks are [row tiles][kv_heads].
 TLLM_INLINE void prefill(const Call& call) {
-  const RowTile tile = call.scratch.row_tiles[block_index() / call.kv_heads()];
-  if (tile.sequence >= 0) PrefillBlock(call, tile, block_index() % call.kv_heads()).run();
+  if (call.scratch.row_tiles[block_index() / call.kv_heads()].sequence >= 0) PrefillBlock(call).run();
 }
 
 }  // namespace tllm::gpu

@@ -24,6 +24,12 @@ constexpr bool kHardwareFp4 = false;
 extern __shared__ Words<4> shared_memory[];
 
 TLLM_INLINE int thread_index() { return threadIdx.x; }
+// The same, but the compiler keeps nothing derived from it across a loop's iterations, which spares registers.
+TLLM_INLINE int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
 TLLM_INLINE int block_index() { return blockIdx.x; }
 TLLM_INLINE void sync_block() { __syncthreads(); }
 TLLM_INLINE void sync_warp() { __syncwarp(); }
@@ -58,10 +64,9 @@ TLLM_INLINE void replace_bits(uint32_t* word, uint32_t mask, uint32_t bits) {
 
 // Starts copying 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
 TLLM_INLINE void copy_async(int to, const void* from, bool valid) {
-  asm volatile(
-      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(
-          shared_address(to)),
-      "l"(from), "r"(uint32_t{valid}));
+  asm volatile("{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, skip; }" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(uint32_t{valid}));
 }
 TLLM_INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 // Waits for this thread's copies, but for those of its latest kPending commits.
@@ -91,12 +96,12 @@ TLLM_INLINE uint32_t transpose_matrix(uint32_t x) {
 }
 
 // c[16x8] += a[16xK] b[Kx8], with K = 16 for the 16-bit types and 8 for TF32.
-#define TLLM_DEFINE_MMA(Element, shape, type)                                                     \
-  TLLM_INLINE void mma(Element, Floats<4>& c, Words<4> a, uint32_t b0, uint32_t b1) {             \
-    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                          \
-                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                 \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                 \
+#define TLLM_DEFINE_MMA(Element, shape, type)                                           \
+  TLLM_INLINE void mma(Element, Floats<4>& c, Words<4> a, uint32_t b0, uint32_t b1) {   \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+                 ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));       \
   }
 TLLM_DEFINE_MMA(Fp16, "m16n8k16", "f16")
 TLLM_DEFINE_MMA(Bf16, "m16n8k16", "bf16")

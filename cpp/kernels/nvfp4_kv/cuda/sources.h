@@ -5,6 +5,12 @@
 
 namespace tllm::gpu {
 
+// Decode's single warp is short of instructions, and prefill's block of registers.
+template <int kThreads>
+TLLM_INLINE uint32_t copying_thread() {
+  return kThreads == kWarp ? thread_index() : fresh_thread_index();
+}
+
 // One token's stored key and value, as rows of bytes.
 struct TokenRows {
   const uint8_t *key, *value;
@@ -35,9 +41,10 @@ struct PagedSource {
 
   // A tile past the end may have no page, so the last one stands in for it.
   TLLM_INLINE void look_up(int span) const {
-    if (thread_index() >= kWarp) return;
-    const int index = lesser(position(span, lane() * kTileTokens), range.end - 1) / kTileTokens;
-    store_shared(list + lane() * sizeof(Layout::Tile), call.tile(sequence, kv_head, index));
+    const int thread = fresh_thread_index();
+    if (thread >= kWarp) return;
+    const int index = lesser(position(span, thread * kTileTokens), range.end - 1) / kTileTokens;
+    store_shared(list + thread * sizeof(Layout::Tile), call.tile(sequence, kv_head, index));
   }
 
   TLLM_INLINE Layout::Tile tile(int span, int index) const {
@@ -75,7 +82,9 @@ struct ExactSource {
     const int index = span * kSpanTokens + token;
     return index < first.size() ? first.begin + index : recent.begin + index - first.size();
   }
-  TLLM_INLINE bool holds(int span, int token) const { return span * kSpanTokens + token < first.size() + recent.size(); }
+  TLLM_INLINE bool holds(int span, int token) const {
+    return span * kSpanTokens + token < first.size() + recent.size();
+  }
   TLLM_INLINE void look_up(int) const {}
 
   TLLM_INLINE TokenRows rows(int span, int token, int) const {
@@ -86,7 +95,8 @@ struct ExactSource {
   }
 };
 
-// Calls consume(span index, Span) for each span, while the next kStages - 1 are on their way. The stages lie at `start`.
+// Calls consume(span index, Span) for each span, while the next kStages - 1 are on their way. The stages lie at
+// `start`.
 template <class Span, int kStages, int kThreads, class Source, class Consume>
 TLLM_INLINE void stream(const Source& source, int start, Consume consume) {
   const auto stage = [&](int span) { return Span{start + (span & (kStages - 1)) * Span::kBytes}; };

@@ -41,7 +41,9 @@ def source_folder() -> Path:
 @cache
 def _sources() -> dict[str, bytes]:
     root = source_folder()
-    return {path.relative_to(root).as_posix(): path.read_bytes() for glob in _SOURCES for path in sorted(root.glob(glob))}
+    return {
+        path.relative_to(root).as_posix(): path.read_bytes() for glob in _SOURCES for path in sorted(root.glob(glob))
+    }
 
 
 def _call(function: Any, *args: Any) -> list[Any]:
@@ -51,7 +53,7 @@ def _call(function: Any, *args: Any) -> list[Any]:
         raise GpuError(f"NVRTC cannot be loaded ({error}); install a CUDA build of torch, which brings it") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise GpuError(f"{function.__name__} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def architecture_for(capability: int) -> str:
