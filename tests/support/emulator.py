@@ -14,8 +14,10 @@ from filelock import FileLock
 
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tests.support.building import ROOT, cmake_build, run
+from tests.support.graphs import GraphRecorder
 
 GPUS = {"sm90": 0, "sm120": 1}
+FREE_BYTES, WORKING_BYTES = 64 << 20, 24 << 20
 # Set, with the sanitizer's runtime preloaded, to build the kernels for it.
 SANITIZER_VARIABLE = "TLLM_TEST_SANITIZER"
 SANITIZERS = {
@@ -72,5 +74,8 @@ def emulate(monkeypatch, gpu="sm90", sources=ROOT / "cpp"):
 
     monkeypatch.setattr(runtime, "gpu_index", lambda device: GPUS[gpu])
     monkeypatch.setattr(runtime, "current_stream", lambda index: 0)
+    monkeypatch.setattr(runtime, "free_memory", lambda index: FREE_BYTES)
+    monkeypatch.setattr(runtime, "working_memory", lambda index, run: run() or WORKING_BYTES)
+    monkeypatch.setattr(runtime, "GraphRecorder", GraphRecorder)
     monkeypatch.setattr(compiler, "image_of", lambda variant: build_kernels(sources, variant))
     monkeypatch.setattr(driver, "gpu", cache(driver.Gpu))

@@ -122,6 +122,11 @@ inline uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t selector) {
 }
 inline uint32_t pick_bits(uint32_t a, uint32_t b, uint32_t mask) { return (a & mask) | (b & ~mask); }
 
+inline float add_rounding_up(float a, float b) {
+  const float sum = a + b, of_b = sum - a, lost = (a - (sum - of_b)) + (b - of_b);
+  return lost > 0 ? nextafterf(sum, INFINITY) : sum;
+}
+
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float fast_exp2(float x) { return flushed(exp2f(x)); }
 inline float fast_log2(float x) { return log2f(flushed(x)); }

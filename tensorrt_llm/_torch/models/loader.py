@@ -93,6 +93,8 @@ def load_decoder(args: LlmArgs, config: Any, dtype: torch.dtype, device: torch.d
             raise
         raise refusal(config, "it does not run through transformers' attention interface") from error
     model = model.to(device).eval().requires_grad_(False)
+    # Packed tokens hold no padding, and looking for some makes the host wait for a GPU.
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             setattr(parent, name, _replacement(child, max_seq_len))

@@ -12,6 +12,7 @@ from tqdm import tqdm
 from tensorrt_llm._torch.attention_backend.interface import AttentionMetadata
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm.errors import GpuError
 
 # (token ids, positions, the rows whose logits are wanted, the prepared batch) -> [rows, vocab]
 Forward = Callable[[Tensor, Tensor, Tensor, AttentionMetadata], Tensor]
@@ -36,7 +37,13 @@ class DecodeGraphs:
         for size in tqdm(sizes[::-1], desc="Recording CUDA graphs", leave=False):
             empty = metadata.create_cuda_graph_metadata(size)
             empty.prepare_padding()
-            self._graphs[size] = Graph(empty, recorder.record(partial(self._step, size, empty)))
+            try:
+                self._graphs[size] = Graph(empty, recorder.record(partial(self._step, size, empty)))
+            except RuntimeError as error:
+                raise GpuError(
+                    f"a CUDA graph of {size} sequences cannot be recorded; pass cuda_graph_config=None. "
+                    f"The cause: {error}"
+                ) from error
 
     def _step(self, size: int, metadata: AttentionMetadata) -> None:
         token_ids, positions = self._inputs[:, :size]

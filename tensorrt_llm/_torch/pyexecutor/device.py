@@ -34,5 +34,5 @@ def describe_kernels(args: LlmArgs, device: torch.device) -> str:
 
     return (
         f"{gpu(index).architecture} kernels on {gpu(index).name} (the CUDA kernels are verified by emulation and "
-        "their authors have not yet run them on hardware; `make gpu-check` tests them on this GPU)"
+        "have not yet been run on hardware; `make gpu-check` tests them on this GPU)"
     )

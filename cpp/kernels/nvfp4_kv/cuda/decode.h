@@ -68,7 +68,7 @@ class DecodeWarp {
     Floats<4> products[kMatrices / 2] = {};
     span.multiply_keys(query_, products);
 
-    float logits[kMatrices][2], value_scales[kMatrices], largest[2] = {hidden_logit(), hidden_logit()};
+    float logits[kMatrices][2], value_scales[kMatrices], largest[2];
     TLLM_UNROLL
     for (int m = 0; m < kMatrices; ++m) {
       const bool visible = source.holds(index, Span::token(m));
@@ -80,10 +80,16 @@ class DecodeWarp {
       }
       TLLM_UNROLL
       for (int c = 0; c < 2; ++c) {
-        float logit = products[m / 2][m % 2 * 2 + c] * key_scale * scales_[c].factor;
-        if (kCapped) logit = soft_capped(logit + scales_[c].offset, call_.log2_cap());
-        logits[m][c] = visible ? logit : hidden_logit();
-        largest[c] = fmaxf(largest[c], Span::kTokenScales ? logits[m][c] + exponent : logits[m][c]);
+        const float product = products[m / 2][m % 2 * 2 + c];
+        if constexpr (kCapped || Span::kTokenScales) {
+          float logit = product * key_scale * scales_[c].factor;
+          if (kCapped) logit = soft_capped(logit + scales_[c].offset, call_.log2_cap());
+          logits[m][c] = visible ? logit : hidden_logit();
+        } else {  // Stale bytes give a finite product, so both heads can share one choice.
+          logits[m][c] = fmaf(product, scales_[c].factor, visible ? 0 : hidden_logit());
+        }
+        const float size = Span::kTokenScales ? logits[m][c] + exponent : logits[m][c];
+        largest[c] = m == 0 ? size : fmaxf(largest[c], size);
       }
     }
 

@@ -35,7 +35,9 @@ struct TokenMajor {
     const uint32_t thread = copying_thread<kThreads>();
     TLLM_UNROLL
     for (int first = 0; first < kTokens; first += kThreads / kSharing) {
-      const int token = first + thread / kSharing;
+      const int row = first + thread / kSharing;
+      // Rows of half the banks are written two at once, and those four apart lie in opposite halves.
+      const int token = kChunks == 4 ? (row & ~7) + (row & 1) * 4 + (row & 7) / 2 : row;
       if (kThreads / kSharing > kTokens && token >= kTokens) return;
       const TokenRows from = source.rows(span, token, kElementBytes);
       TLLM_UNROLL

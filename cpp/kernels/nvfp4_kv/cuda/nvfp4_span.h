@@ -18,8 +18,8 @@ TLLM_INLINE constexpr int code_in(int pair, int half) {
 TLLM_INLINE Words<4> unpack(uint32_t codes) {
   if constexpr (kHardwareFp4) return convert_e2m1(codes);
   constexpr uint32_t kSigns = 0x80808080u, kFloat16Bits = 0x8E008E00u;
-  // One multiply-add does both shifts of the low codes. They overlap in bit 4, which adds 1 to a negative code and could
-  // wrap it. Adding 15 takes that back, flips no sign but zero's, and carries only into a bit that is not used.
+  // One multiply-add does both shifts of the low codes. They overlap in bit 4, which adds 1 to a negative code and
+  // could wrap it. Adding 15 takes that back, flips no sign but zero's, and carries only into a bit that is not used.
   const uint32_t low = (codes & 0x0F0F0F0Fu) * (2 + 16) + 0xF0F0F0F0u, high = pick_bits(codes, codes >> 3, kSigns);
   return {{(low << 8) & kFloat16Bits, low & kFloat16Bits, (high << 8) & kFloat16Bits, high & kFloat16Bits}};
 }
@@ -31,7 +31,9 @@ TLLM_INLINE uint32_t join_halves(uint32_t a, int from_a, uint32_t b, int from_b)
 
 // Scales a and b of eight as a pair, kE4m3ShiftFactor times too small. Whatever a stale byte holds, it is finite.
 TLLM_INLINE uint32_t scale_pair(Words<2> scales, int a, int b) {
-  return (pick_bytes(scales[0], scales[1], a + (b << 8)) << 7) & 0x3F803F80u;
+  constexpr uint32_t kFloat16Bits = 0x3F803F80u;
+  if (b == a + 2 && a % 4 < 2) return (a % 2 ? scales[a / 4] >> 1 : scales[a / 4] << 7) & kFloat16Bits;
+  return (pick_bytes(scales[0], scales[1], a + (b << 8)) << 7) & kFloat16Bits;
 }
 
 // Eight tokens' scales, paired as `unpack` pairs their codes.
@@ -113,8 +115,8 @@ struct Nvfp4Span {
     TLLM_UNROLL
     for (int first = 0; first < kBlocks; first += 4) {
       const int block = first + lane_column();
-      const auto bytes = load_shared<uint32_t>(scales(0, tile, block) + 4 * quad);
-      const uint32_t even = for_product((bytes << 7) & 0x3F803F80u), odd = for_product((bytes >> 1) & 0x3F803F80u);
+      const Words<2> bytes{{load_shared<uint32_t>(scales(0, tile, block) + 4 * quad), 0}};
+      const uint32_t even = for_product(scale_pair(bytes, 0, 2)), odd = for_product(scale_pair(bytes, 1, 3));
       const uint32_t steps[4] = {repeat_half<0>(even), repeat_half<0>(odd), repeat_half<1>(even), repeat_half<1>(odd)};
       TLLM_UNROLL
       for (int half = 0; half < 2; ++half) {

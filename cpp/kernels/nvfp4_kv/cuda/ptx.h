@@ -149,6 +149,8 @@ TLLM_INLINE uint32_t pick_bits(uint32_t a, uint32_t b, uint32_t mask) {
   return a;
 }
 
+TLLM_INLINE float add_rounding_up(float a, float b) { return __fadd_ru(a, b); }
+
 TLLM_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

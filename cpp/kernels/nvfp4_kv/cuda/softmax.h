@@ -19,8 +19,7 @@ TLLM_INLINE bool outgrows(float logit, float top) { return logit - top > 15; }
 
 // Moves `top` up if that logit needs it, and returns the factor for all that was summed so far.
 TLLM_INLINE float make_room(Softmax& softmax, float logit) {
-  const float wanted = outgrows(logit, logit - 14) ? logit : logit - 14;  // A huge logit rounds the difference.
-  const float top = outgrows(logit, softmax.top) ? wanted : softmax.top;
+  const float top = fmaxf(softmax.top, add_rounding_up(logit, -14));  // A huge logit rounds the difference.
   const float factor = fast_exp2(softmax.top - top);
   softmax = {top, softmax.total * factor};
   return factor;

@@ -1,0 +1,97 @@
+"""`LLM` on the CUDA kernels, emulated or with --gpu real, against the CPU's."""
+
+import logging
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")  # A bare GPU host runs only the kernel tests.
+
+from tensorrt_llm import SamplingParams
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs
+from tensorrt_llm.llmapi import CudaGraphConfig
+from tests.support import emulator, targets
+from tests.support.models import FAMILIES, kl, load_tiny, our_logits, random_prompts, save_tiny
+
+GRAPHS = CudaGraphConfig(batch_sizes=[1, 4], enable_padding=True)
+
+
+def load(folder, cache, dtype="float32", **options):
+    options = {"max_num_tokens": 64, "max_batch_size": 4, "cuda_graph_config": GRAPHS} | options
+    return load_tiny(folder, dtype, {"dtype": cache} if isinstance(cache, str) else cache, **options)
+
+
+def loss_against_the_cpu(folder, cache, results, dtype="float32"):
+    """The CPU reads the same tokens, so that one different choice cannot lead the two apart."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "gpu_index", lambda device: None)
+        expected = our_logits(load(folder, cache, dtype, device="cpu"), [token_ids for token_ids, _ in results])
+    return kl(*(torch.cat([logits for _, logits in each]) for each in (expected, results)))
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The batch sizes that graphs have served."""
+    sizes, run = [], DecodeGraphs.run
+    monkeypatch.setattr(DecodeGraphs, "run", lambda *args: sizes.append(len(args[-1])) or run(*args))
+    return sizes
+
+
+@pytest.mark.parametrize("kind", ["float16", "fp8", "fp8_dynamic", "nvfp4"])
+def test_generating_agrees_with_the_cpu(gpu, tiny_llama, kind, replays, record_property):
+    results = our_logits(load(tiny_llama, kind), random_prompts(90, 1, 33), 8)
+    record_property("kl", loss := loss_against_the_cpu(tiny_llama, kind, results))
+    # Where rounding tips a code, the two differ by a little of the format's own loss.
+    assert loss < (1e-5 if kind == "float16" else loss_against_the_cpu(tiny_llama, "float32", results) / 10)
+    assert 3 in replays
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_agrees_with_the_cpu(gpu, family, tmp_path, replays, caplog):
+    folder = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
+    with caplog.at_level(logging.INFO, "tensorrt_llm"):
+        results = our_logits(load(folder, "float16"), random_prompts(110, 5), 4)
+    assert loss_against_the_cpu(folder, "float16", results) < 1e-4
+    assert bool(replays) != ("without CUDA graphs, since the experts" in caplog.text)
+
+
+def test_graphs_change_no_sampled_answer(gpu, tiny_llama, replays):
+    prompts = random_prompts(20, 7, 40)
+    params = [SamplingParams(max_tokens=n, temperature=0.8, top_p=0.9, seed=n, ignore_eos=True) for n in (3, 9, 6)]
+    answers = []
+    for graphs in (None, CudaGraphConfig(batch_sizes=[2])):
+        results = load(tiny_llama, "fp8", cuda_graph_config=graphs, max_num_tokens=128).generate(prompts, params)
+        answers.append([each.outputs[0].token_ids for each in results])
+    assert answers[0] == answers[1]
+    assert replays == [2] * 3  # Without padding, only the steps of exactly that size.
+
+
+def test_the_load_log_and_the_default_dtype(gpu, tiny_llama, caplog):
+    with caplog.at_level(logging.INFO, "tensorrt_llm"):
+        llm = load(tiny_llama, "auto", "auto")
+    assert (llm.args.dtype, llm.args.kv_cache_config.dtype) == ("float16", "float16")
+    assert "verified by emulation and have not yet been run on hardware" in caplog.text
+    assert len(llm.generate([5, 6, 7], SamplingParams(max_tokens=3, ignore_eos=True)).outputs[0].token_ids) == 3
+    with pytest.raises(ValueError, match="no float32 cache"):
+        load(tiny_llama, "auto", "float32")
+
+
+def test_the_pool_takes_its_share_of_what_the_largest_step_leaves(gpu, tiny_llama):
+    if not targets.active.emulated_gpu:
+        pytest.skip("a real GPU's free memory is not known")
+    cache = {"dtype": "float16", "free_gpu_memory_fraction": 0.01}
+    llm = load(tiny_llama, cache, enable_iter_perf_stats=True)
+    llm.generate([5], SamplingParams(max_tokens=1))
+    page_bytes = 32 * 512
+    expected = int(0.01 * (emulator.FREE_BYTES - emulator.WORKING_BYTES)) // page_bytes
+    assert llm.get_stats()[0]["kvCacheStats"]["maxNumBlocks"] == expected
+
+
+def test_a_model_that_no_graph_can_record(gpu, tiny_llama, monkeypatch):
+    if not targets.active.emulated_gpu:
+        pytest.skip("a failed recording may leave a real GPU's allocator unusable")
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: self.weight[ids.clamp(0, int(ids.max()))])
+    with pytest.raises(RuntimeError, match="cannot be recorded; pass cuda_graph_config=None"):
+        load(tiny_llama, "float16")
+    assert load(tiny_llama, "float16", cuda_graph_config=None).generate([5]).finished

@@ -1,0 +1,59 @@
+"""CUDA graphs for the emulator."""
+
+from functools import partialmethod
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class GraphRecorder:
+    """As a CUDA graph does, it repeats the recorded operations on the same tensors, and none of the Python between.
+
+    Reading a tensor on the host while it records is an error, as it is on a GPU.
+    """
+
+    def __init__(self, index):
+        pass
+
+    def record(self, run):
+        run()
+        with _Recording() as recording:
+            run()
+        return recording.replay
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self._calls = []
+
+    def __enter__(self):
+        self._patch = pytest.MonkeyPatch()
+        for method in ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__"):
+            self._patch.setattr(torch.Tensor, method, partialmethod(_refuse, method), raising=False)
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self._patch.undo()
+        return super().__exit__(*error)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
+        gathers = op is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
+        if (waits and not gathers) or op is torch.ops.aten.lift_fresh.default:  # The latter is torch.tensor(...).
+            _refuse(None, op)
+        result = op(*args, **kwargs or {})
+        self._calls.append((op, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for op, args, kwargs, result in self._calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def _refuse(_, operation, *arguments):
+    raise RuntimeError(f"{operation} moves data between host and GPU, which a CUDA graph cannot record")

@@ -1,0 +1,94 @@
+"""That the kernel tests would notice a fault in the CUDA source, and that they pass under sanitizers."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tensorrt_llm.errors import GpuError
+from tests.kernels import test_attention_kernels, test_cache_faults, test_quantizers
+from tests.support import emulator, targets
+from tests.support.building import ROOT, run
+
+
+def formats(kind="nvfp4"):
+    return lambda: test_attention_kernels.test_every_format_and_recipe("TRTLLM", kind)
+
+
+def stale_bytes(kind):
+    return lambda: test_cache_faults.test_stale_bytes_never_reach_a_result("TRTLLM", kind)
+
+
+def written_pages():
+    test_quantizers.test_plain_append_writes_the_same_pages_everywhere("TRTLLM", "nvfp4", 1.0)
+
+
+# A name: the file, its right text, the wrong one, and the test that must then fail.
+FAULTS = {
+    "swapped nibble in append": (
+        "format_nvfp4.h",
+        "codes[0] | codes[1] << 4",
+        "codes[1] | codes[0] << 4",
+        written_pages,
+    ),
+    "swapped nibble in unpack": ("nvfp4_span.h", "pair % 2 + pair / 2 * 4", "pair % 2 + (1 - pair / 2) * 4", formats()),
+    "wrong scale index of keys": ("nvfp4_span.h", "steps[2 * m + i % 2]", "steps[2 * m + i / 2]", formats()),
+    "wrong scale index of values": ("nvfp4_span.h", "4 * b + lane_column()", "4 * b + (lane_column() ^ 1)", formats()),
+    "missing barrier before a span": ("sources.h", "sync<kThreads>();  // Each thread", "//", formats()),
+    "missing barrier after a span": ("sources.h", "sync<kThreads>();  // The next step", "//", formats("bfloat16")),
+    "missing barrier in append": ("format_nvfp4.h", "sync_block();  // Other threads", "//", written_pages),
+    "missing wait for copies": ("sources.h", "wait_copies<kStages - 1>", "wait_copies<kStages>", formats()),
+    "unmasked tail in decode": ("decode.h", "source.holds(index, Span::token(m))", "true", stale_bytes("nvfp4")),
+    "unmasked tail of rows": ("sources.h", "position(span, token) < range.end", "true", stale_bytes("bfloat16")),
+    "wrong fragment lane in decode": (
+        "decode.h",
+        "row(2 * lane_column() + c)",
+        "row(lane_column() + 4 * c)",
+        formats(),
+    ),
+    "wrong fragment lane in prefill": ("prefill.h", "key_at = rightward()", "key_at = downward()", formats()),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault, tmp_path, monkeypatch):
+    file, right, wrong, test = FAULTS[fault]
+    path = shutil.copytree(ROOT / "cpp", tmp_path / "cpp") / "kernels/nvfp4_kv/cuda" / file
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    with targets.use(targets.Target("sm90@emulator", emulated_gpu="sm90"), monkeypatch):
+        test()
+        emulator.emulate(monkeypatch, sources=tmp_path / "cpp")
+        with pytest.raises((AssertionError, GpuError)):
+            test()
+
+
+def run_sanitized(sanitizer, *arguments):
+    """Python itself is not instrumented, so the sanitizer's runtime must be loaded ahead of it."""
+    emulator.library()
+    runtimes = [
+        run("g++", f"-print-file-name={name}").stdout.strip() for name in (f"lib{sanitizer}.so", "libstdc++.so")
+    ]
+    settings = {
+        emulator.SANITIZER_VARIABLE: sanitizer,
+        "LD_PRELOAD": os.pathsep.join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
+        "TSAN_OPTIONS": "halt_on_error=1:ignore_interceptors_accesses=1",
+        "OMP_NUM_THREADS": "1",
+    }
+    command = sys.executable, "-m", "pytest", "--capture=sys", "-p", "no:cacheprovider", "--timeout=0", *arguments
+    return run(*command, env=settings, cwd=ROOT).stdout
+
+
+@pytest.mark.parametrize("sanitizer", emulator.SANITIZERS)
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param("sm90 and nvfp4/calibrated and (every_format or padding_row)", id="sample"),
+        pytest.param("emulator", id="all", marks=pytest.mark.post_merge),
+    ],
+)
+def test_the_kernel_tests_pass_under_a_sanitizer(sanitizer, chosen):
+    assert " passed" in run_sanitized(sanitizer, "tests/kernels", "-k", chosen)
