@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+USER_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
-# The kernels are for CPUs, and `LLM` would choose a GPU if it saw one.
-export CUDA_VISIBLE_DEVICES :=
+# These are about the CPU, and `LLM` would choose a GPU if it saw one.
+run test test-post-merge bench: export CUDA_VISIBLE_DEVICES :=
+# Most tests are too small for threads, so each core gets a process.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
-.PHONY: help run test test-post-merge lint format bench clean
+.PHONY: help run test test-post-merge gpu-check lint format bench clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -18,10 +21,13 @@ run: $(VENV)/.built ## Answer a prompt on the NVFP4 cache; PROMPT="..." gives yo
 	$(BIN)/python examples/quickstart.py $${PROMPT:+"$$PROMPT"}
 
 test: $(VENV)/.dev ## Run the tests; ARGS="..." goes to pytest
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-post-merge: $(VENV)/.dev ## Run the long tests: larger models, more sanitizer builds, installing
 	$(BIN)/python -m pytest -m post_merge $(ARGS)
+
+gpu-check: ## On a GPU: test, sanitize and time the kernels with PYTHON's own torch, and write gpu-report.md
+	PATH="$(USER_PATH)" $(PYTHON) -m benchmarks.gpu_check
 
 lint: $(VENV)/.dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .

@@ -4,36 +4,15 @@ python -m benchmarks.attention [decode | prefill]
 """
 
 import argparse
-from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from benchmarks.cases import Case, FilledCache
 from benchmarks.timing import alternate, fastest, milliseconds, print_header, print_row, ratio
-from tensorrt_llm._torch.kernels.attention import AttentionOptions, append, paged_attention
-from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
-from tensorrt_llm.quantization.calibration import fit_transform, second_moment
-from tensorrt_llm.quantization.formats import FORMATS
-from tensorrt_llm.quantization.recipes import RECIPES
-from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
 # A small case gets as many layers as make its BF16 cache this large, so that none is read from a CPU cache.
 _COLD_BYTES = 2**29
-
-
-@dataclass(frozen=True)
-class Case:
-    batch: int = 8
-    kv_heads: int = 8
-    group: int = 4
-    dim: int = 128
-    tokens: int = 16384
-    logit_std: float = 1.0
-    chunk: int = 1
-    scattered: bool = False  # Pages as decoding leaves them, interleaved; a prompt gets its pages in one run.
-
-    def activations(self, heads: int, tokens: int) -> torch.Tensor:
-        return torch.randn(tokens, heads * self.dim).bfloat16()
 
 
 DECODE_CASES = {
@@ -52,38 +31,6 @@ PREFILL_CASES = {
     "the same, head size 64, group 3": Case(batch=1, kv_heads=3, group=3, dim=64, tokens=4096, chunk=512),
     "2,048 after 0": Case(batch=1, tokens=2048, chunk=2048),
 }
-
-
-class FilledCache:
-    """A pool in the format's default recipe."""
-
-    def __init__(self, case: Case, dtype: str, layers: int) -> None:
-        side, cache_format = SideSpec(case.dim), FORMATS[dtype]
-        spec = LayerSpec(cache_format, RECIPES[cache_format.default_recipe], case.kv_heads, side, side)
-        if spec.recipe.calibrated:
-            samples = torch.randn(4, case.kv_heads, 2048, case.dim)
-            spec = spec.with_transforms(*(fit_transform(samples[i], second_moment(samples[i + 1])) for i in (0, 2)))
-        self.pool = PagePool([spec] * layers, case.batch * PageGeometry.of([spec]).pages_for(case.tokens))
-        ids, past = list(range(case.batch)), case.tokens - case.chunk
-        growth = spec.tokens_per_block if case.scattered else case.tokens
-        for tokens in range(growth, case.tokens + 1, growth):
-            for each in ids:
-                self.pool.reserve(each, tokens)
-        k, v = (case.activations(case.kv_heads, past) for _ in range(2))
-        for each in ids:
-            append(k, v, self.pool.layers[0], self.pool.tables([each], [0], [past]))
-        for layer in self.pool.layers[1:]:
-            layer.pages.copy_(self.pool.layers[0].pages)
-
-        self.tables = self.pool.tables(ids, [past] * case.batch, [case.chunk] * case.batch)
-        self.q = case.activations(case.kv_heads * case.group, case.batch * case.chunk) * case.logit_std
-        self.k, self.v = (case.activations(case.kv_heads, case.batch * case.chunk) for _ in range(2))
-        self.options = AttentionOptions(case.dim**-0.5)
-
-    def step(self) -> None:
-        """Appends the new tokens and attends, as a model's step does."""
-        for layer in self.pool.layers:
-            paged_attention(self.q, self.k, self.v, layer, self.tables, self.options)
 
 
 def decode(name: str, case: Case, rounds: int) -> None:

@@ -21,8 +21,8 @@ _STEPS = 6  # Timed in each round, after one that is not.
 class OurDecoding:
     """A batch that has read its prompts for real, and then decodes only while it is being timed."""
 
-    def __init__(self, model: str, cache: str, prompts: list[list[int]], rounds: int) -> None:
-        self._llm = LLM(model, kv_cache_config=KvCacheConfig(dtype=cache))
+    def __init__(self, model: str, cache: KvCacheConfig, prompts: list[list[int]], rounds: int, **options: Any) -> None:
+        self._llm = LLM(model, kv_cache_config=cache, **options)
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._times: list[float] = []
         self._ending = False
@@ -101,7 +101,10 @@ def main() -> None:
         for dtype in (torch.float32, torch.bfloat16, torch.float16)
         for static in (False, True)
     }
-    ours = {f"ours, {cache}": OurDecoding(args.model, cache, prompts, args.rounds) for cache in ("nvfp4", "bfloat16")}
+    ours = {
+        f"ours, {cache}": OurDecoding(args.model, KvCacheConfig(dtype=cache), prompts, args.rounds)
+        for cache in ("nvfp4", "bfloat16")
+    }
     contenders: dict[str, OurDecoding | TheirDecoding] = {**ours, **theirs}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.rounds):

@@ -8,15 +8,23 @@ import torch
 
 from tensorrt_llm._torch.kernels.native import current_path
 
+Stopwatch = Callable[[Callable[[], object]], float]
 
-def alternate(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+
+def wall_seconds(run: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, measure: Stopwatch = wall_seconds
+) -> dict[str, list[float]]:
     """Seconds for each contender in each round, after one round of warming up."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
-            started = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(measure(run))
     return {name: times[1:] for name, times in seconds.items()}
 
 

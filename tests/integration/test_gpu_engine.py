@@ -5,8 +5,6 @@ import logging
 import pytest
 import torch
 
-pytest.importorskip("transformers")  # A bare GPU host runs only the kernel tests.
-
 from tensorrt_llm import SamplingParams
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs

@@ -19,7 +19,7 @@ def same_bits(a, b):
 @pytest.mark.parametrize("kind", ["bfloat16", "fp8", "fp8_dynamic", "nvfp4"])
 def test_each_scale_meets_its_own_token_and_block(backend, kind):
     cache = Cache(make_spec(kind), [71, 75], group=4, backend=backend)
-    grid = torch.tensor(reference.E2M1, dtype=torch.float32)[torch.randint(16, (70, 2, 4, 16))]
+    grid = reference.E2M1.float()[torch.randint(16, (70, 2, 4, 16))]
     grid[..., 0] = 6
     v = (grid * 2.0 ** torch.randint(-3, 4, (70, 2, 4, 1))).flatten(2)
     cache.append([v / 16, v / 16], [v, v])

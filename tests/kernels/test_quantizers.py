@@ -15,7 +15,7 @@ from tests.support.reference import relative_rms
 def awkward_blocks():
     """[blocks, 16]: Gaussians of every size, ties of codes and of scales, zeros, and saturation."""
     ties = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5, -0.0])
-    scales = torch.tensor(reference.E4M3[1:127], dtype=torch.float32)[:, None]
+    scales = reference.E4M3[1:127, None].float()
     special = torch.zeros(5, 16)
     special[1], special[2, 3], special[3], special[4] = 1e-30, -2.0, ties * 1e4, -1e-4
     gaussian = torch.randn(2048, 16) * torch.logspace(-5, 5, 2048)[:, None]

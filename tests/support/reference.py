@@ -1,12 +1,11 @@
 """Float64 attention on the bytes in a pool. It follows docs/kernels.md and shares no code with the package."""
 
-import numpy as np
 import torch
 
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_code = np.arange(128)
-_positive = np.where(_code < 8, _code / 8 * 2.0**-6, (1 + _code % 8 / 8) * 2.0 ** (_code // 8 - 7))
-E4M3 = np.concatenate([_positive, -_positive])
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
+_code = torch.arange(128).double()
+_positive = torch.where(_code < 8, _code / 8 * 2.0**-6, (1 + _code % 8 / 8) * 2.0 ** (_code // 8 - 7))
+E4M3 = torch.cat([_positive, -_positive])
 
 
 def relative_rms(actual, expected):
@@ -16,15 +15,15 @@ def relative_rms(actual, expected):
 
 def _decode_tiles(tiles, name, dim, is_key):
     """[..., tile bytes] -> [..., 16 tokens, dim]"""
-    token, channel = np.arange(16)[:, None], np.arange(dim)
+    token, channel = torch.arange(16)[:, None], torch.arange(dim)
     if name == "nvfp4":
         word, inner = (token, channel % 16) if is_key else (channel % 16, token)
-        byte = tiles[..., channel // 16 * 128 + inner // 8 * 64 + word * 4 + inner % 4]
-        return E2M1[(byte >> (inner & 4)) & 15] * E4M3[tiles[..., 8 * dim + channel // 16 * 16 + token]]
+        byte = tiles[..., channel // 16 * 128 + inner // 8 * 64 + word * 4 + inner % 4].long()
+        return E2M1[(byte >> (inner & 4)) & 15] * E4M3[tiles[..., 8 * dim + channel // 16 * 16 + token].long()]
     if name.startswith("fp8"):
-        scales = tiles[..., 16 * dim :].copy().view(np.float32)[..., None] if name == "fp8_dynamic" else 1
-        return E4M3[tiles[..., token * dim + channel]] * scales
-    values = torch.from_numpy(tiles.copy()).view(getattr(torch, name)).double().numpy()
+        scales = tiles[..., 16 * dim :].contiguous().view(torch.float32)[..., None] if name == "fp8_dynamic" else 1
+        return E4M3[tiles[..., token * dim + channel].long()] * scales
+    values = tiles.contiguous().view(getattr(torch, name)).double()
     return values[..., token * dim + channel]
 
 
@@ -37,11 +36,10 @@ def read_pages(spec, pages, length):
             name, 32 * dim
         )
         size = spec.tokens_per_block // 16 * tile
-        heads = pages.numpy().reshape(len(pages), spec.kv_heads, -1)
+        heads = pages.reshape(len(pages), spec.kv_heads, -1)
         tiles = heads[..., start : start + size].reshape(len(pages), spec.kv_heads, -1, tile)
-        with np.errstate(invalid="ignore"):  # Slots past the end hold anything.
-            values = _decode_tiles(tiles.swapaxes(0, 1), name, dim, is_key).reshape(spec.kv_heads, -1, dim)
-        sides.append(torch.from_numpy(values[:, :length] * (1 if name == "fp8_dynamic" else side.scale)))
+        values = _decode_tiles(tiles.swapaxes(0, 1), name, dim, is_key).reshape(spec.kv_heads, -1, dim)
+        sides.append(values[:, :length] * (1 if name == "fp8_dynamic" else side.scale))
         start += size
     return sides
 
