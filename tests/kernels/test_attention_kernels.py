@@ -67,6 +67,13 @@ def test_group_sizes(backend, kind):
 
 
 @main_kinds
+def test_each_query_head_keeps_its_own_size(kernels, kind):
+    cache = Cache(make_spec(kind, 1), [71, 73], group=8).fill([70, 70])
+    q, k, v = cache.random([1, 3])
+    assert cache.error([x * 2.0 ** torch.arange(-6, 2)[:, None] for x in q], k, v) < tolerance(kind)
+
+
+@main_kinds
 def test_a_chunk_of_several_tasks(backend, kind):
     assert ragged_error(make_spec(kind, 1, 32), backend, group=3, past=(21,), new=(600,)) < tolerance(kind)
 

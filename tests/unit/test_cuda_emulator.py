@@ -20,6 +20,10 @@ def stale_bytes(kind):
     return lambda: test_cache_faults.test_stale_bytes_never_reach_a_result("TRTLLM", kind)
 
 
+def head_sizes():
+    test_attention_kernels.test_each_query_head_keeps_its_own_size("TRTLLM", "nvfp4")
+
+
 def written_pages():
     test_quantizers.test_plain_append_writes_the_same_pages_everywhere("TRTLLM", "nvfp4", 1.0)
 
@@ -45,7 +49,7 @@ FAULTS = {
         "decode.h",
         "row(2 * lane_column() + c)",
         "row(lane_column() + 4 * c)",
-        formats(),
+        head_sizes,
     ),
     "wrong fragment lane in prefill": ("prefill.h", "key_at = rightward()", "key_at = downward()", formats()),
 }
