@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, append, paged_attention
-from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
+from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm.quantization.calibration import fit_transform, second_moment
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.recipes import RECIPES

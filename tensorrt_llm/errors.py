@@ -1,6 +1,7 @@
 """The package's exceptions. A bad setting is a ValueError; a request that fails is a RequestError."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,6 +21,10 @@ class InvalidRequestError(RequestError, ValueError):
     """A request was refused before it started."""
 
 
+class EngineError(RequestError):
+    """The engine has died, and serves no more requests."""
+
+
 class UnsupportedError(ValueError):
     """A model or an upstream option that this engine cannot serve."""
 
@@ -37,3 +42,9 @@ def choose(what: str, name: str, choices: Mapping[str, T]) -> T:
     if name not in choices:
         raise ValueError(f"{what} is {name!r} but must be one of: {', '.join(choices)}")
     return choices[name]
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
+    """The message for a key that is not one of `known`."""
+    nearest = get_close_matches(str(name).lower()[:100], list(known), n=1, cutoff=0)
+    return f"{what} {name!r} is unknown or not supported; the nearest valid one is {nearest[0]!r}"

@@ -35,7 +35,7 @@ function(add_kernel_path name layer vnni gnu_flags msvc_flags)
      using namespace tllm::${name};
      int main(int n, char**) { Words w = splat_word(n); return int(sum(dot_total(dot_keys(w, w, w)))); }"
     TLLM_CAN_BUILD_${name})
-  if(NOT TLLM_CAN_BUILD_${name})
+  if(NOT TLLM_CAN_BUILD_${name} AND NOT name STREQUAL portable)  # That one must build everywhere.
     return()
   endif()
 

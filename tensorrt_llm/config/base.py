@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
 
-from tensorrt_llm.errors import UnsupportedError
+from tensorrt_llm.errors import UnsupportedError, unknown_name
 
 
 class StrictModel(BaseModel):
@@ -21,6 +21,14 @@ class StrictModel(BaseModel):
     _without_effect: ClassVar[tuple[str, ...]] = ()
 
     _frozen: bool = PrivateAttr(False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, values: object) -> object:
+        for name in values if isinstance(values, Mapping) else ():
+            if name not in cls.model_fields:
+                raise ValueError(unknown_name("the option", name, cls.model_fields))
+        return values
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> "StrictModel":

@@ -29,8 +29,10 @@ class KvCacheConfig(StrictModel):
     free_gpu_memory_fraction: float | None = Field(0.9, ge=0, le=1)
     max_tokens: PositiveInt | None = None
     max_gpu_total_bytes: NonNegativeInt = 0
-
     enable_block_reuse: bool = True
+    host_cache_size: NonNegativeInt | None = None  # In bytes.
+    max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)  # Repeated over the layers.
+
     enable_partial_reuse: bool = True
     copy_on_partial_reuse: bool = True
     onboard_blocks: bool = True
@@ -39,7 +41,6 @@ class KvCacheConfig(StrictModel):
     attention_dp_events_gather_period_ms: int = 5
     use_kv_cache_manager_v2: bool | str = "auto"
     _without_effect: ClassVar[tuple[str, ...]] = (
-        "enable_block_reuse",
         "enable_partial_reuse",
         "copy_on_partial_reuse",
         "onboard_blocks",
@@ -49,15 +50,11 @@ class KvCacheConfig(StrictModel):
         "use_kv_cache_manager_v2",
     )
 
-    max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)
-    host_cache_size: NonNegativeInt | None = None
     cross_kv_cache_fraction: float | None = Field(None, ge=0, le=1)
     event_buffer_max_size: int = 0
     use_uvm: bool = False
     mamba_ssm_cache_dtype: str = "auto"
     _unsupported: ClassVar[Mapping[str, str]] = {
-        "max_attention_window": "a window other than the model's own",
-        "host_cache_size": "a host tier",
         "cross_kv_cache_fraction": "cross-attention",
         "event_buffer_max_size": "reporting cache events",
         "use_uvm": "unified memory",

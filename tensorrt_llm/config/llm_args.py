@@ -41,6 +41,7 @@ class LlmArgs(StrictModel):
     kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig())
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = False
+    guided_decoding_backend: Literal["llguidance"] | None = None  # It is there either way.
 
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=lambda: CudaGraphConfig())
     disable_overlap_scheduler: bool = False
@@ -49,6 +50,7 @@ class LlmArgs(StrictModel):
     backend: str = "pytorch"
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    moe_expert_parallel_size: int = 1
     max_beam_width: int = 1
     torch_compile_config: Any = None
     cache_transceiver_config: Any = None
@@ -56,6 +58,7 @@ class LlmArgs(StrictModel):
         "backend": "any other backend",
         "tensor_parallel_size": "tensor parallelism",
         "pipeline_parallel_size": "pipeline parallelism",
+        "moe_expert_parallel_size": "expert parallelism",
         "max_beam_width": "beam search",
         "torch_compile_config": "compiling the model",
         "cache_transceiver_config": "disaggregated serving",
@@ -71,7 +74,7 @@ class LlmArgs(StrictModel):
     def _path_as_text(cls, model: object) -> object:
         return os.fspath(model) if isinstance(model, os.PathLike) else model
 
-    @field_validator("device", "load_format", mode="before")
+    @field_validator("device", "load_format", "guided_decoding_backend", mode="before")
     @classmethod
     def _as_lower_case(cls, value: object) -> object:
         return value if value is None else str(value).lower()
@@ -88,7 +91,7 @@ class LlmArgs(StrictModel):
         get_attention_backend(name)
         return name.upper()
 
-    @field_validator("max_batch_size", "max_num_tokens", "max_beam_width", mode="before")
+    @field_validator("max_batch_size", "max_num_tokens", "max_beam_width", "moe_expert_parallel_size", mode="before")
     @classmethod
     def _none_is_the_default(cls, value: object, info: ValidationInfo) -> object:
         return cls.model_fields[str(info.field_name)].default if value is None else value

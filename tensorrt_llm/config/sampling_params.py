@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -38,6 +38,20 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
 
 
 @dataclass(kw_only=True, slots=True)
+class GuidedDecodingParams:
+    """What an answer must match. Give exactly one."""
+
+    json: Any = None  # A JSON schema: its text, a dict or a pydantic model.
+    regex: str | None = None
+    grammar: str | None = None  # In Lark or GBNF.
+    json_object: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(each is not None for each in (self.json, self.regex, self.grammar)) + self.json_object != 1:
+            raise ValueError("GuidedDecodingParams takes exactly one of json, regex, grammar and json_object")
+
+
+@dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """docs/api.md describes each field. With no temperature, top_k or top_p, decoding is greedy."""
 
@@ -64,6 +78,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
     logits_processor: LogitsProcessor | list[LogitsProcessor] | None = None
+    guided_decoding: GuidedDecodingParams | None = None
 
     use_beam_search: bool = False
     ignore_eos: bool = False
@@ -87,6 +102,8 @@ class SamplingParams:
                     f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
                 )
                 raise ValueError(f"{name} is {value!r} but must be {noun}{limits}")
+        if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
+            raise ValueError(f"guided_decoding is {self.guided_decoding!r} but must be a GuidedDecodingParams")
         if self.use_beam_search:
             raise UnsupportedError("use_beam_search is not supported; sample with n or best_of instead")
         self.best_of = self.best_of or self.n

@@ -8,6 +8,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "CudaGraphConfig",
+    "GuidedDecodingParams",
     "KvCacheConfig",
     "QuantAlgo",
     "QuantConfig",
@@ -19,7 +20,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tensorrt_llm.config.cuda_graph import CudaGraphConfig
     from tensorrt_llm.config.kv_cache import KvCacheConfig
-    from tensorrt_llm.config.sampling_params import SamplingParams
+    from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
     from tensorrt_llm.errors import RequestError
     from tensorrt_llm.llmapi.llm import LLM
     from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
@@ -33,6 +34,7 @@ else:
             "CompletionOutput": "tensorrt_llm.llmapi.outputs",
             "RequestOutput": "tensorrt_llm.llmapi.outputs",
             "SamplingParams": "tensorrt_llm.config.sampling_params",
+            "GuidedDecodingParams": "tensorrt_llm.config.sampling_params",
             "KvCacheConfig": "tensorrt_llm.config.kv_cache",
             "CudaGraphConfig": "tensorrt_llm.config.cuda_graph",
             "QuantAlgo": "tensorrt_llm.quantization.mode",

@@ -19,7 +19,7 @@ def is_batch(inputs: object) -> bool:
 
 
 def make_request(
-    engine: Engine, request_id: int, prompt: Prompt, params: SamplingParams | None, streaming: bool
+    engine: Engine, request_id: int, prompt: Prompt, params: SamplingParams | None, streaming: bool, salt: str | None
 ) -> tuple[str | None, Request]:
     """Also returns the prompt's text, if it came as text."""
     if not isinstance(params, SamplingParams | None):
@@ -32,13 +32,16 @@ def make_request(
     if engine.tokenizer is None and (params.stop or params.bad):
         raise InvalidRequestError("stop and bad need a tokenizer; use stop_token_ids and bad_token_ids")
 
+    if salt is not None and not (isinstance(salt, str) and salt):
+        raise InvalidRequestError(f"cache_salt is {salt!r} but must be a non-empty string, or None")
+
     text, token_ids = _read_prompt(prompt, params, engine)
     if params.truncate_prompt_tokens:
         token_ids = token_ids[-params.truncate_prompt_tokens :]
     max_tokens = _output_limit(len(token_ids), params.max_tokens, engine)
-    return text, Request(
-        request_id, token_ids, params, max_tokens, _end_ids(params, engine), _bad_words(params, engine), streaming
-    )
+    end_ids, bad_words = _end_ids(params, engine), _bad_words(params, engine)
+    guide = engine.guides.compile(params.guided_decoding, end_ids) if params.guided_decoding else None
+    return text, Request(request_id, token_ids, params, max_tokens, end_ids, bad_words, streaming, salt, guide)
 
 
 def _token_ids(what: str, values: Iterable[Any], engine: Engine) -> list[int]:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import weakref
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from os import PathLike
 from typing import Any, Self
 
@@ -63,6 +63,8 @@ class LLM:
         inputs: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        *,
+        cache_salt: str | Sequence[str | None] | None = None,
         **unsupported: Any,
     ) -> Any:
         """A RequestOutput for one prompt, and a list of them for a list.
@@ -71,10 +73,8 @@ class LLM:
         carries all the outputs.
         """
         prompts: Any = inputs if is_batch(inputs) else [inputs]
-        params: Any = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
-        if len(params) != len(prompts):
-            raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
-        outputs = self._submit(prompts, params, False, unsupported)
+        params = _for_each(prompts, "sampling_params", sampling_params)
+        outputs = self._submit(prompts, params, _for_each(prompts, "cache_salt", cache_salt), False, unsupported)
         errors = []
         try:
             quiet = not use_tqdm or len(outputs) < 2
@@ -93,10 +93,16 @@ class LLM:
         return outputs if is_batch(inputs) else outputs[0]
 
     def generate_async(
-        self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False, **unsupported: Any
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        streaming: bool = False,
+        *,
+        cache_salt: str | None = None,
+        **unsupported: Any,
     ) -> RequestOutput:
         """Starts one request and returns at once. With `streaming`, iterating gives it token by token."""
-        return self._submit([inputs], [sampling_params], streaming, unsupported)[0]
+        return self._submit([inputs], [sampling_params], [cache_salt], streaming, unsupported)[0]
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """One dict for each step since the last call, up to the latest 1,000."""
@@ -132,16 +138,29 @@ class LLM:
         self,
         prompts: Sequence[Prompt],
         params: Sequence[SamplingParams | None],
+        salts: Sequence[str | None],
         streaming: bool,
         unsupported: dict[str, Any],
     ) -> list[RequestOutput]:
         if given := [name for name, value in unsupported.items() if value is not None]:
             raise UnsupportedError(f"{', '.join(given)} is not supported when generating; leave it out")
+        outputs, start = self._prepare(prompts, params, salts, streaming)
+        start()
+        return outputs
+
+    def _prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams | None],
+        salts: Sequence[str | None],
+        streaming: bool,
+    ) -> tuple[list[RequestOutput], Callable[[], None]]:
+        """Does all that takes time or can be refused. Returns the outputs, and what starts their requests."""
         engine = self._running()
         requests = []
-        for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+        for index, (prompt, each, salt) in enumerate(zip(prompts, params, salts, strict=True)):
             try:
-                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming))
+                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming, salt))
             except InvalidRequestError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index} of the batch: {error}",)
@@ -154,5 +173,11 @@ class LLM:
                 alive.cancel(request)
 
         outputs = [RequestOutput(text, request, cancel) for text, request in requests]
-        engine.executor.submit(request for _, request in requests)
-        return outputs
+        return outputs, lambda: engine.executor.submit(request for _, request in requests)
+
+
+def _for_each(prompts: Sequence[Prompt], name: str, given: Any) -> Sequence[Any]:
+    values = given if isinstance(given, list | tuple) else [given] * len(prompts)
+    if len(values) != len(prompts):
+        raise InvalidRequestError(f"there are {len(prompts)} prompts but {len(values)} {name}")
+    return values

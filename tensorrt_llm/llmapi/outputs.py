@@ -110,6 +110,7 @@ class RequestOutput:
         self.context_logits: Tensor | None = None
         self.disaggregated_params = None
         self.finished = False
+        self.cached_tokens = 0  # Of the prompt: those that the KV cache already had.
         shown_prompt = [] if params.exclude_input_from_output else request.prompt
         self._candidates = [CompletionOutput(i, token_ids=list(shown_prompt)) for i in range(params.best_of or 1)]
         self.outputs = self._candidates[: params.n]
@@ -189,6 +190,7 @@ class RequestOutput:
     def _read_one(self) -> None:
         update = self._inbox.updates.popleft()
         self._started = True
+        self.cached_tokens += update.reused
         self._candidates[update.index]._apply(update)
         if update.context_logits:
             self.context_logits = torch.cat(update.context_logits)

@@ -38,6 +38,7 @@ class LayerSpec:
     key: SideSpec
     value: SideSpec
     tokens_per_block: int = 32
+    window: int | None = None  # No query looks further back, so the pool frees the pages behind it.
 
     def __post_init__(self) -> None:
         if self.tokens_per_block <= 0 or self.tokens_per_block % TILE_TOKENS:

@@ -30,9 +30,9 @@ from tests.support.models import load_tiny
         ({"cache": {"free_gpu_memory_fraction": 0}}, "under free_gpu_memory_fraction=0"),
         ({"cache": {"free_gpu_memory_fraction": 1}}, "leaves no memory"),
         ({"cache": {"max_tokens": 64}, "max_seq_len": 200}, "holds 64 tokens but max_seq_len is 200; lower"),
-        ({"cache": {"host_cache_size": 1}}, "host_cache_size is 1 but a host tier is not supported"),
-        ({"cache": {"max_attention_window": [8]}}, "max_attention_window"),
-        ({"cache": {"dtpye": "fp8"}}, "dtpye"),
+        ({"cache": {"host_cache_size": 1}}, "host_cache_size is 1 bytes but must be from one page"),
+        ({"cache": {"max_attention_window": []}}, "max_attention_window"),
+        ({"cache": {"dtpye": "fp8"}}, "'dtpye' is unknown .*nearest valid one is 'dtype'"),
         ({"max_seq_len": 513}, "max_seq_len is 513 but the model has 512 positions"),
         ({"attn_backend": "FLASHINFER"}, "must be one of: TRTLLM, VANILLA"),
         ({"tensor_parallel_size": 2}, "tensor parallelism is not supported"),
@@ -128,9 +128,9 @@ def test_limits_on_a_request(tiny_llama):
 def test_options_that_only_tune_speed_are_logged_once(tiny_llama, caplog):
     with caplog.at_level(logging.INFO, "tensorrt_llm"):
         llm = load_tiny(
-            tiny_llama, cache={"enable_block_reuse": True}, cuda_graph_config=CudaGraphConfig(batch_sizes=[4])
+            tiny_llama, cache={"enable_partial_reuse": True}, cuda_graph_config=CudaGraphConfig(batch_sizes=[4])
         )
-    assert caplog.text.count("no effect here: cuda_graph_config, enable_block_reuse") == 1
+    assert caplog.text.count("no effect here: cuda_graph_config, enable_partial_reuse") == 1
     assert "KV cache: float32, recipe plain, 1,024 bytes a token (BF16: 512)" in caplog.text
     with pytest.raises(AttributeError, match="cannot change after loading"):
         llm.args.kv_cache_config.dtype = "fp8"

@@ -10,7 +10,16 @@ from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs
 from tensorrt_llm.llmapi import CudaGraphConfig
 from tests.support import emulator, targets
-from tests.support.models import FAMILIES, kl, load_tiny, our_logits, random_prompts, save_tiny
+from tests.support.models import (
+    FAMILIES,
+    kl,
+    load_tiny,
+    our_logits,
+    random_prompts,
+    save_tiny,
+    their_logits,
+    transformers_model,
+)
 
 GRAPHS = CudaGraphConfig(batch_sizes=[1, 4], enable_padding=True)
 
@@ -93,3 +102,14 @@ def test_a_model_that_no_graph_can_record(gpu, tiny_llama, monkeypatch):
     with pytest.raises(RuntimeError, match="cannot be recorded; pass cuda_graph_config=None"):
         load(tiny_llama, "float16")
     assert load(tiny_llama, "float16", cuda_graph_config=None).generate([5]).finished
+
+
+def test_reuse_windows_forks_and_the_host_tier_agree_with_transformers(gpu, tmp_path):
+    folder, prompts = save_tiny(tmp_path, FAMILIES["gemma2"][0], **FAMILIES["gemma2"][1]), random_prompts(150, 150)
+    llm = load(folder, {"dtype": "float16", "max_tokens": 224, "host_cache_size": 2**20})
+    params = SamplingParams(max_tokens=14, n=3, temperature=1, seed=0, ignore_eos=True, return_generation_logits=True)
+    result = [llm.generate(prompt, params) for prompt in (*prompts, prompts[0])][-1]
+    assert result.cached_tokens == 128
+    model = transformers_model(folder)
+    for answer in result.outputs:
+        assert kl(their_logits(model, prompts[0] + answer.token_ids[:-1])[149:], answer.generation_logits) < 1e-4

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.memory import fill, resident_bytes
 from tensorrt_llm import KvCacheConfig
-from tensorrt_llm._torch.kv_cache.pool import PageGeometry
+from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.pyexecutor import memory
 from tests.support.models import load_tiny, save_tiny
 
@@ -14,15 +14,13 @@ CPU, MIB = torch.device("cpu"), 2**20
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """A model that is nearly all cache, and cheap to run: its one layer looks only 16 tokens back."""
-    settings = {"num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 64}
-    return save_tiny(
-        tmp_path_factory.mktemp("wide"), "mistral", sliding_window=16, max_position_embeddings=8192, **settings
-    )
+    """A model that is nearly all cache."""
+    settings = {"num_hidden_layers": 1, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 64}
+    return save_tiny(tmp_path_factory.mktemp("wide"), "llama", max_position_embeddings=8192, **settings)
 
 
 def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide):
-    budget = 9 * 32 * MIB
+    budget = 9 * 16 * MIB
     (dense, dense_bytes), (packed, packed_bytes) = (
         fill(str(wide), dtype, 4096, budget, skip_tokenizer_init=True) for dtype in ("bfloat16", "nvfp4")
     )
@@ -56,7 +54,7 @@ def test_pages_take_memory_only_when_used(wide):
 )
 def test_the_smallest_limit_wins(monkeypatch, config, max_seq_len, pages):
     monkeypatch.setattr(memory, "free_memory", lambda device: 1000 * MIB)
-    assert memory.pool_pages(KvCacheConfig(**config), PageGeometry(32, MIB, 4), max_seq_len, 100, CPU) == pages
+    assert memory.pool_pages(KvCacheConfig(**config), PageGeometry(32, (MIB,), 4), max_seq_len, 100, CPU) == pages
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):

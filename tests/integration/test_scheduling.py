@@ -58,7 +58,9 @@ def test_without_chunking_prompts_wait_for_a_step_of_their_own(tiny_llama):
 
 
 def test_statistics(tiny_llama):
-    llm = load_tiny(tiny_llama, cache={"dtype": "nvfp4"}, max_batch_size=2, enable_iter_perf_stats=True)
+    llm = load_tiny(
+        tiny_llama, cache={"dtype": "nvfp4", "enable_block_reuse": False}, max_batch_size=2, enable_iter_perf_stats=True
+    )
     llm.generate(random_prompts(40, 10, 10), [tokens(3), tokens(1), tokens(1)])
     stats = llm.get_stats()
     assert [(s["iter"], s["numActiveRequests"], s["numQueuedRequests"]) for s in stats] == [

@@ -177,3 +177,15 @@ def test_bad_tables_are_refused_before_anything_is_written(table, index, value, 
     with pytest.raises(ValueError, match=message):
         paged_attention(*map(joined, (q, k, v)), cache.layer, tables, AttentionOptions(1.0))
     assert torch.equal(cache.pages, before)
+
+
+@main_kinds
+@pytest.mark.parametrize("window", [1, 20, 70])
+def test_no_page_behind_the_window_is_touched(backend, kind, window):
+    cache = Cache(make_spec(kind, 1, 32, tokens_per_block=16), [200, 220], backend=backend).fill([175, 176])
+    listed = cache.blocks.clone()
+    cache.blocks[torch.arange(14) < (torch.tensor([[176], [177]]) - window) // 16] = -(2**30)
+    q, k, v = cache.random([1, 40])
+    outputs, cache.blocks = cache.step(q, k, v, window=window), listed
+    for index, out in enumerate(outputs):
+        assert relative_rms(out, cache.expected(index, q[index], window=window)) < tolerance(kind)

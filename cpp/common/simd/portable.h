@@ -52,7 +52,7 @@ inline Floats load(const T* p) {
 inline Floats load(const E4m3* p) { return TLLM_FLOATS(to_float(p[i]) * (1 / kE4m3ShiftFactor)); }
 // The same, for codes known to be positive. A negative code gives garbage.
 inline Floats load_positive(const E4m3* p) { return load(p); }
-inline void store(float* p, Floats a) { std::memcpy(p, a.v, sizeof a.v); }
+inline void store(float* p, Floats a) { memcpy(p, a.v, sizeof a.v); }
 
 inline Floats operator+(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] + b.v[i]); }
 inline Floats operator-(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] - b.v[i]); }
@@ -89,11 +89,11 @@ inline Floats sums(Floats a, Floats b, Floats c, Floats d) { return {{sum(a), su
 inline Floats maxima(Floats a, Floats b, Floats c, Floats d) {
   return {{maximum(a), maximum(b), maximum(c), maximum(d)}};
 }
-inline void store4(float* p, Floats a) { std::memcpy(p, a.v, 4 * sizeof(float)); }
+inline void store4(float* p, Floats a) { memcpy(p, a.v, 4 * sizeof(float)); }
 
 inline Words load_words(const void* p) {
   Words out;
-  std::memcpy(out.v, p, sizeof out.v);
+  memcpy(out.v, p, sizeof out.v);
   return out;
 }
 inline Words splat_word(uint32_t x) {
@@ -107,7 +107,7 @@ template <int kShift>
 inline Words lookup_nibbles(const int8_t* table, Words a) {
   // The table is twice the E2M1 values plus its first entry. Without a byte shuffle, computing them is faster.
   uint8_t bytes[sizeof a];
-  std::memcpy(bytes, &a, sizeof a);
+  memcpy(bytes, &a, sizeof a);
   for (uint8_t& byte : bytes) {
     const uint8_t code = byte >> kShift, m = code & 7;
     const uint8_t doubled = m + (m > 4 ? m - 4 : 0) + (m == 7 ? 2 : 0);
@@ -131,7 +131,7 @@ constexpr int kValueBias = 0;
 inline Words dot_values(Words acc, Words weights, Words codes) { return dot_keys(acc, weights, codes); }
 inline Floats dot_total(Words acc) {
   int32_t words[kLanes];
-  std::memcpy(words, &acc, sizeof acc);
+  memcpy(words, &acc, sizeof acc);
   return TLLM_FLOATS(static_cast<float>((words[i] >> 16) + static_cast<int16_t>(words[i])));
 }
 // The total times a multiplier_word. Both are under 2^15.
@@ -149,7 +149,7 @@ inline Shorts round_to_shorts(const Floats* a) {
 inline void store_products(uint32_t* p, const Shorts& a, const Shorts& b) {
   uint8_t bytes[32];
   for (int i = 0; i < 32; ++i) bytes[i] = static_cast<uint8_t>((a.v[i] * b.v[i] + 0x4000) >> 15);
-  std::memcpy(p, bytes, sizeof bytes);
+  memcpy(p, bytes, sizeof bytes);
 }
 constexpr int quad_slot(int quad) { return quad; }
 

@@ -1,11 +1,11 @@
 #include "tests/emulator/fiber.h"
 
 #include <cstdlib>
+#include <vector>
 
 // Null unless a sanitizer's runtime is loaded.
 extern "C" {
 [[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
-[[gnu::weak]] void __tsan_destroy_fiber(void* fiber);
 [[gnu::weak]] void* __tsan_get_current_fiber();
 [[gnu::weak]] void __tsan_switch_to_fiber(void* fiber, unsigned flags);
 [[gnu::weak]] void __tsan_acquire(void* token);
@@ -37,19 +37,33 @@ constexpr int kStackBytes = 96 << 10;
 constexpr int kSavedRegisters = 6;
 constexpr unsigned kWithoutSync = 1;
 
+struct Place {
+  char* stack;
+  void* sanitizer_thread;
+};
+
+// Fibers take turns in these places, since the sanitizers are slow to make a stack or a thread. ThreadSanitizer then
+// sees races between a block and the next five or more, which covers the blocks that share memory in the tests.
+Place next_place() {
+  static const size_t count = __tsan_create_fiber ? 1536 : 256;
+  static std::vector<Place> places;
+  static size_t turn = 0;
+  if (places.size() < count) {
+    places.push_back(
+        {static_cast<char*>(std::malloc(kStackBytes)), __tsan_create_fiber ? __tsan_create_fiber(0) : nullptr});
+  }
+  return places[turn++ % count];
+}
+
 }  // namespace
 
-Fiber::Fiber(void (*body)()) : stack_(static_cast<char*>(std::malloc(kStackBytes))) {
-  void** top = reinterpret_cast<void**>(stack_ + kStackBytes);
+Fiber::Fiber(void (*body)()) {
+  const Place place = next_place();
+  void** top = reinterpret_cast<void**>(place.stack + kStackBytes);
   top[-1] = nullptr;  // The body's return address.
   top[-2] = reinterpret_cast<void*>(body);
   own_ = top - 2 - kSavedRegisters;
-  if (__tsan_create_fiber) own_thread_ = __tsan_create_fiber(0), caller_thread_ = __tsan_get_current_fiber();
-}
-
-Fiber::~Fiber() {
-  if (own_thread_) __tsan_destroy_fiber(own_thread_);
-  std::free(stack_);
+  if ((own_thread_ = place.sanitizer_thread)) caller_thread_ = __tsan_get_current_fiber();
 }
 
 void Fiber::resume() {

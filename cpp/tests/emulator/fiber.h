@@ -7,9 +7,8 @@ namespace emulator {
 
 class Fiber {
  public:
-  // `body` must end in a `pause` that is never resumed.
+  // `body` must end in a `pause` that is never resumed. At most 256 fibers may live at once.
   explicit Fiber(void (*body)());
-  ~Fiber();
   Fiber(const Fiber&) = delete;
 
   // Neither orders memory, as far as the sanitizer knows. Only `release` and `acquire` do.
@@ -20,7 +19,6 @@ class Fiber {
   static void acquire(void* token);
 
  private:
-  char* stack_;
   void *own_, *caller_ = nullptr;  // Stack pointers.
   void *own_thread_ = nullptr, *caller_thread_ = nullptr;
 };

@@ -73,11 +73,12 @@ class Block {
 };
 
 Block* block;
-int64_t launch_token;
+int64_t start_token, end_token;
 
 void thread_body() {
+  Fiber::acquire(&start_token);
   block->launch.kernel(block->launch.params);
-  Fiber::release(&launch_token);
+  Fiber::release(&end_token);
   block->current->op = Op::kExit;
   block->current->fiber.pause();
 }
@@ -127,13 +128,14 @@ bool finish_copy(int pending_commits, Copy& copy) {
 
 const char* run(const Launch& launch) {
   const char* error = nullptr;
+  Fiber::release(&start_token);
   for (int index = 0; index < launch.blocks && !error; ++index) {
     Block running(launch, index);
     block = &running;
     running.run();
     error = running.error;
   }
-  Fiber::acquire(&launch_token);  // Not sooner, since nothing orders one block after another.
+  Fiber::acquire(&end_token);  // Not sooner, since nothing orders one block after another.
   return error;
 }
 

@@ -42,7 +42,7 @@ class AttentionMetadata:
     position_ids: Tensor | None = None
     runtime_features: Any = None
 
-    tables: BatchTables | None = field(default=None, init=False, repr=False)
+    tables: list[BatchTables] = field(default_factory=list, init=False, repr=False)  # For each group of layers.
     decode_only: bool = field(default=False, init=False)
 
     @property
@@ -78,9 +78,12 @@ class AttentionMetadata:
                 f"but have {len(new_tokens)}, {len(request_ids)} and {len(past)}"
             )
         self.decode_only = max(new_tokens, default=0) <= 1
-        tables = self.kv_cache_manager.tables(request_ids, past, new_tokens)
+        pool = self.kv_cache_manager
+        tables = [pool.tables(request_ids, past, new_tokens, group) for group in range(len(pool.geometry.groups))]
         if self.is_cuda_graph:
-            self._fill(self.tables or self.kv_cache_manager.padding_tables(self.max_num_requests), tables)
+            self.tables = self.tables or [pool.padding_tables(self.max_num_requests) for _ in tables]
+            for fixed, each in zip(self.tables, tables, strict=True):
+                self._fill(fixed, each)
         else:
             self.tables = tables
 
@@ -93,7 +96,6 @@ class AttentionMetadata:
         fixed.sequences.zero_()
         for target, table in zip(fixed, tables, strict=True):
             target[: table.shape[0], : table.shape[1]] = table
-        self.tables = fixed
 
     def prepare_padding(self) -> None:
         """Prepares a CUDA graph's batch with no sequence in it, so that a step reads and writes no page."""
@@ -173,7 +175,7 @@ class AttentionBackend:
         kv_scales_sf: [1, key scale, value scale]; its reciprocal `kv_scales_sf_inv` does as well.
         """
         _refuse(unsupported)
-        if metadata.tables is None or metadata.kv_cache_manager is None:
+        if not metadata.tables or metadata.kv_cache_manager is None:
             raise ValueError("call metadata.prepare() before forward()")
         layer = metadata.kv_cache_manager.layers[self.layer_idx]
         self._check(layer)
@@ -195,7 +197,8 @@ class AttentionBackend:
             kv_scales_sf if layer.spec.format.quant_algo else None,
             metadata.decode_only,
         )
-        return self._attend(q, k, v, layer, metadata.tables, options)
+        tables = metadata.tables[metadata.kv_cache_manager.group_of[self.layer_idx]]
+        return self._attend(q, k, v, layer, tables, options)
 
     def _check(self, layer: LayerCache) -> None:
         spec = layer.spec

@@ -1,109 +1,138 @@
-"""The page pool: its memory, and which sequence holds which page."""
+"""The page pool: which sequence holds which page, and the tables that tell the kernels."""
 
-import heapq
-import mmap
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, islice
 
 import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.attention import BatchTables, LayerCache
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm.logger import logger
+from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.kv_cache.tier import Tier
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
 
-
-@dataclass(frozen=True)
-class PageGeometry:
-    """All that the engine knows about the cache format. A page holds its tokens for every layer."""
-
-    tokens_per_block: int
-    page_bytes: int
-    ring_pages: int
-
-    @classmethod
-    def of(cls, specs: Sequence[LayerSpec]) -> "PageGeometry":
-        if len({spec.tokens_per_block for spec in specs}) != 1:
-            raise ValueError("a pool needs at least one layer, and the same tokens_per_block in all")
-        return cls(specs[0].tokens_per_block, sum(s.page_bytes for s in specs), max(s.ring_pages for s in specs))
-
-    @property
-    def bytes_per_token(self) -> int:
-        return self.page_bytes // self.tokens_per_block
-
-    def pages_for(self, tokens: int) -> int:
-        """The pages of one running sequence, with its ring."""
-        return self.ring_pages + -(-tokens // self.tokens_per_block)
-
-    def tokens_in(self, pages: int) -> int:
-        """The longest sequence that fits."""
-        return max(0, pages - self.ring_pages) * self.tokens_per_block
+NO_PAGE = -1
 
 
 @dataclass
-class _Holding:
-    ring: "array[int]"
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+class Holding:
+    """One sequence's pages, with a row for each group. Blocks behind a window are NO_PAGE."""
+
+    rings: "list[array[int]]"
+    blocks: "list[array[int]]"
+    cached: int = 0  # Tokens written, as of the last `advance`.
+    exact_from: int = 0  # But for the first tokens, the rings hold none before this one.
+
+    def places(self) -> "Iterator[tuple[array[int], int]]":
+        """The row and index of every page, from the sequence's end to its beginning."""
+        for index in reversed(range(max(map(len, self.blocks)))):
+            yield from ((row, index) for row in self.blocks if index < len(row) and row[index] != NO_PAGE)
+        yield from ((row, index) for row in self.rings for index in range(len(row)))
+
+    def pages(self) -> list[int]:
+        return [row[index] for row, index in self.places()]
 
 
 class PagePool:
+    """A method that needs pages and lacks them changes nothing, and says so."""
+
     def __init__(
-        self, specs: Sequence[LayerSpec], num_pages: int, device: torch.device | str = "cpu", max_seq_len: int = 0
+        self,
+        specs: Sequence[LayerSpec],
+        num_pages: int,
+        device: torch.device | str = "cpu",
+        max_seq_len: int = 0,
+        geometry: PageGeometry | None = None,
     ) -> None:
         """`max_seq_len`, if given, bounds the tables of CUDA graphs."""
-        self.geometry = PageGeometry.of(specs)
+        self.geometry = geometry or PageGeometry.of(specs)
         self.num_pages = num_pages
-        self._max_blocks = min(num_pages, -(-max_seq_len // self.geometry.tokens_per_block) or num_pages)
-        # Layer by layer, so that what one kernel call reads lies close together.
-        self.memory = _allocate(num_pages * self.geometry.page_bytes, torch.device(device))
-        parts = self.memory.split([num_pages * spec.page_bytes for spec in specs])
-        self.layers = [LayerCache(spec, part.view(num_pages, -1)) for spec, part in zip(specs, parts, strict=True)]
-        self._holdings: dict[int, _Holding] = {}
-        # The lowest free page goes first, so that memory beyond the peak demand is never touched.
-        self._returned: list[int] = []
-        self._never_used = 0
+        self._max_blocks = self.geometry.blocks_for(min(self.geometry.tokens_in(num_pages), max_seq_len or 2**31))
+        self._tier = Tier(self.geometry.slot_bytes, num_pages, torch.device(device))
+        self._holdings: dict[int, Holding] = {}
+        slots, groups = self._tier.slots, self.geometry.groups
+        self.group_of = {layer: index for index, group in enumerate(groups) for layer in group.layers}
+        self.layers = [
+            LayerCache(spec, slots[groups[self.group_of[layer]].layers.index(layer)][:, : spec.page_bytes])
+            for layer, spec in enumerate(specs)
+        ]
+
+    @property
+    def memory(self) -> Tensor:
+        return self._tier.memory
 
     @property
     def free_pages(self) -> int:
-        return len(self._returned) + self.num_pages - self._never_used
+        """With those that only keep a prefix for later."""
+        return self._tier.available
 
     def reserve(self, sequence_id: int, tokens: int) -> bool:
-        """Makes room for the sequence to hold `tokens` in all. Without room it changes nothing and says so."""
-        holding = self._holdings.get(sequence_id)
-        missing = self.geometry.pages_for(tokens) - (len(holding.ring) + len(holding.blocks) if holding else 0)
-        if missing > self.free_pages:
+        """Makes room for the next step of a sequence of `tokens`. It gets its own copy of a shared, unfinished page."""
+        holding = self._holdings.get(sequence_id) or self._new_holding()
+        at, begun = divmod(holding.cached, self.geometry.tokens_per_block)
+        shared = [row for row in holding.blocks if begun and self._tier.holders(row[at]) > 1]
+        if len(shared) + self._missing(holding, tokens) > self.free_pages:
             return False
-        pages = [self._take() for _ in range(missing)]
-        if holding is None:
-            ring, pages = pages[: self.geometry.ring_pages], pages[self.geometry.ring_pages :]
-            holding = self._holdings[sequence_id] = _Holding(array("i", ring))
-        holding.blocks.extend(pages)
+        if shared:
+            copies = list(zip((row[at] for row in shared), self._take(len(shared)), strict=True))
+            self._tier.copy_from(self._tier, copies)
+            for row, (old, new) in zip(shared, copies, strict=True):
+                row[at] = new
+                self._tier.drop(old)
+        self._grow(holding, tokens)
+        self._holdings[sequence_id] = holding
+        return True
+
+    def advance(self, sequence_id: int, cached: int) -> None:
+        """Notes that the sequence has written that many tokens in all, and frees the pages behind its windows."""
+        holding, needed = self._holding(sequence_id), self.geometry.needed_blocks
+        for group, row in zip(self.geometry.groups, holding.blocks, strict=True):
+            for index in range(needed(group, holding.cached, cached).start, needed(group, cached, cached).start):
+                self._tier.drop(row[index])
+                row[index] = NO_PAGE
+        holding.cached = cached
+
+    def fork(self, parent_id: int, child_id: int) -> bool:
+        """Starts a sequence on the pages that another has written. It gets a copy of the rings."""
+        parent, child = self._holding(parent_id), self._new_holding()
+        if self._missing(child, 0) > self.free_pages:
+            return False
+        self._grow(child, 0)
+        pairs = [pair for rows in zip(parent.rings, child.rings, strict=True) for pair in zip(*rows, strict=True)]
+        self._tier.copy_from(self._tier, pairs)
+        child.blocks = [row[: self.geometry.blocks_for(parent.cached)] for row in parent.blocks]
+        for page in (page for row in child.blocks for page in row if page != NO_PAGE):
+            self._tier.hold(page)
+        child.cached, child.exact_from = parent.cached, parent.exact_from
+        self._holdings[child_id] = child
         return True
 
     def release(self, sequence_id: int) -> None:
-        """Frees whatever the sequence holds."""
+        """Frees whatever the sequence holds. Its end goes first, and so is the first to be evicted."""
         if holding := self._holdings.pop(sequence_id, None):
-            for page in holding.ring + holding.blocks:
-                heapq.heappush(self._returned, page)
+            for page in holding.pages():
+                self._tier.drop(page)
 
-    def blocks_of(self, sequence_id: int) -> list[int]:
-        return self._holding(sequence_id).blocks.tolist()
+    def blocks_of(self, sequence_id: int, group: int = 0) -> list[int]:
+        return self._holding(sequence_id).blocks[group].tolist()
 
-    def tables(self, sequence_ids: Sequence[int], past: Sequence[int], new_tokens: Sequence[int]) -> BatchTables:
-        """The tables of a step in which each sequence, with `past` tokens cached, appends `new_tokens`."""
+    def tables(
+        self, sequence_ids: Sequence[int], past: Sequence[int], new_tokens: Sequence[int], group: int = 0
+    ) -> BatchTables:
+        """A group's tables for a step in which each sequence, with `past` tokens cached, appends `new_tokens`."""
         holdings = [self._holding(each) for each in sequence_ids]
         starts = [0, *accumulate(new_tokens)][:-1]
         rows = []
         for each, holding, start, cached, new in zip(sequence_ids, holdings, starts, past, new_tokens, strict=True):
-            room = len(holding.blocks) * self.geometry.tokens_per_block
+            room = len(holding.blocks[group]) * self.geometry.tokens_per_block
             if cached + new > room:
                 raise ValueError(f"request {each} has pages for {room} tokens but needs {cached + new}")
-            rows.append(array("i", (start, new, cached, EXACT_FIRST, min(cached, EXACT_RECENT))))
-        tables = rows, [holding.blocks for holding in holdings], [holding.ring for holding in holdings]
+            rows.append(array("i", (start, new, cached, EXACT_FIRST, min(cached - holding.exact_from, EXACT_RECENT))))
+        tables = rows, [holding.blocks[group] for holding in holdings], [holding.rings[group] for holding in holdings]
         return BatchTables(*(runtime.upload(_table(each), self.memory.device) for each in tables))
 
     def padding_tables(self, rows: int) -> BatchTables:
@@ -111,36 +140,40 @@ class PagePool:
         widths = 5, self._max_blocks, self.geometry.ring_pages
         return BatchTables(*(self.memory.new_zeros(rows, width, dtype=torch.int32) for width in widths))
 
-    def _holding(self, sequence_id: int) -> _Holding:
+    def _holding(self, sequence_id: int) -> Holding:
         if sequence_id not in self._holdings:
             raise ValueError(f"request {sequence_id} holds no pages in this cache")
         return self._holdings[sequence_id]
 
-    def _take(self) -> int:
-        if self._returned:
-            return heapq.heappop(self._returned)
-        self._never_used += 1
-        return self._never_used - 1
+    def _new_holding(self) -> Holding:
+        groups = self.geometry.groups
+        return Holding([array("i") for _ in groups], [array("i") for _ in groups])
+
+    def _shortfalls(self, holding: Holding, tokens: int) -> "Iterator[tuple[array[int], int]]":
+        """Each row that is too short, and by how much."""
+        geometry = self.geometry
+        for group, ring, blocks in zip(geometry.groups, holding.rings, holding.blocks, strict=True):
+            wanted = (ring, geometry.ring_pages), (blocks, geometry.needed_blocks(group, holding.cached, tokens).stop)
+            yield from ((row, length - len(row)) for row, length in wanted if length > len(row))
+
+    def _missing(self, holding: Holding, tokens: int) -> int:
+        return sum(count for _, count in self._shortfalls(holding, tokens))
+
+    def _grow(self, holding: Holding, tokens: int) -> None:
+        if missing := self._missing(holding, tokens):
+            pages = iter(self._take(missing))
+            for row, count in self._shortfalls(holding, tokens):
+                row.extend(islice(pages, count))
+
+    def _take(self, count: int) -> list[int]:
+        return self._tier.take(count)[0]
 
 
 def _table(rows: "list[array[int]]") -> Tensor:
-    """Pads the rows with -1."""
     width = max(map(len, rows), default=0)
     if width == 0:
         return torch.empty(len(rows), 0, dtype=torch.int32)
-    flat = array("i", [-1]) * (len(rows) * width)
+    flat = array("i", [NO_PAGE]) * (len(rows) * width)
     for index, row in enumerate(rows):
         flat[index * width : index * width + len(row)] = row
     return torch.frombuffer(flat, dtype=torch.int32).view(len(rows), width)
-
-
-def _allocate(size: int, device: torch.device) -> Tensor:
-    """On a CPU the system backs this memory only once it is written."""
-    if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    try:
-        memory.madvise(mmap.MADV_HUGEPAGE)  # One head's tiles are scattered, which small pages make slow.
-    except OSError as error:
-        logger.debug("The KV cache is on small memory pages: %s", error)
-    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from itertools import cycle
 from pathlib import Path
 
 from tensorrt_llm._torch.models.calibrate import calibrate
@@ -21,10 +22,12 @@ _FINGERPRINT_SAMPLES = 4096
 def layer_specs(decoder: Decoder, config: KvCacheConfig) -> list[LayerSpec]:
     """The specs without their transforms, which is enough to size a pool."""
     cache_format, recipe = resolve_format(config, decoder.dtype)
-    return [
-        LayerSpec(cache_format, recipe, s.kv_heads, SideSpec(s.key_dim), SideSpec(s.value_dim), config.tokens_per_block)
-        for s in decoder.shapes
-    ]
+    specs = []
+    for shape, limit in zip(decoder.shapes, cycle(config.max_attention_window or [None])):
+        window = min((each for each in (shape.window, limit) if each and each < decoder.max_seq_len), default=None)
+        sides = SideSpec(shape.key_dim), SideSpec(shape.value_dim)
+        specs.append(LayerSpec(cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window))
+    return specs
 
 
 def add_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path | None) -> list[LayerSpec]:

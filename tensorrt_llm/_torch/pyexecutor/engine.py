@@ -5,19 +5,25 @@ from typing import Any
 
 from tensorrt_llm._torch.kernels.attention import check_gpu_format
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
+from tensorrt_llm._torch.kernels.native import release_idle_threads
+from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.models.cache_specs import add_transforms, layer_specs
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.loader import load_config, load_decoder, load_tokenizer, model_dtype
 from tensorrt_llm._torch.modules.experts import are_experts
 from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
 from tensorrt_llm._torch.pyexecutor.executor import Executor
-from tensorrt_llm._torch.pyexecutor.memory import pool_pages
+from tensorrt_llm._torch.pyexecutor.guide import Guides
+from tensorrt_llm._torch.pyexecutor.memory import host_pages, pool_pages
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
 from tensorrt_llm.config.kv_cache import dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.logger import logger
-from tensorrt_llm.quantization.spec import LayerSpec
+
+# A sliding layer needs pages for its window and for a chunk, so a prompt's chunks stay this short.
+_SLIDING_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,9 @@ class Engine:
     args: LlmArgs  # With everything that was left open settled.
     tokenizer: Any
     decoder: Decoder
-    pool: PagePool
+    pool: ReusingPool
     executor: Executor
+    guides: Guides
 
 
 def load_engine(args: LlmArgs) -> Engine:
@@ -48,12 +55,14 @@ def load_engine(args: LlmArgs) -> Engine:
     )
 
     specs = layer_specs(decoder, cache_config)
-    pages = _count_pages(args, decoder, specs)
+    lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
+    geometry = PageGeometry.of(specs, lookahead)
+    pages, spare_pages = _count_pages(args, decoder, geometry), host_pages(cache_config, geometry)
     specs = add_transforms(specs, decoder, cache_config.calibration_file)
     if gpu is not None:
         rehearsal = ModelRunner(decoder, PagePool(specs, 1, device), settled)
-        pages = _count_pages(args, decoder, specs, runtime.working_memory(gpu, rehearsal.rehearse))
-    pool = PagePool(specs, pages, device, decoder.max_seq_len)
+        pages = _count_pages(args, decoder, geometry, runtime.working_memory(gpu, rehearsal.rehearse))
+    pool = ReusingPool(specs, pages, device, decoder.max_seq_len, geometry, spare_pages)
     runner = ModelRunner(decoder, pool, settled)
 
     ignored = args.options_without_effect() + cache_config.options_without_effect()
@@ -67,14 +76,14 @@ def load_engine(args: LlmArgs) -> Engine:
     if ignored:
         logger.info("These options have no effect here: %s", ", ".join(ignored))
     _log_summary(settled, kernels, decoder, pool)
-    return Engine(settled, tokenizer, decoder, pool, Executor(runner, pool, tokenizer, settled))
+    release_idle_threads()
+    executor = Executor(runner, pool, tokenizer, settled)
+    return Engine(settled, tokenizer, decoder, pool, executor, Guides(tokenizer, decoder.vocab_size))
 
 
-def _count_pages(args: LlmArgs, decoder: Decoder, specs: list[LayerSpec], working: int = 0) -> int:
-    geometry = PageGeometry.of(specs)
-    pages = pool_pages(
-        args.kv_cache_config, geometry, decoder.max_seq_len, args.max_batch_size, decoder.device, working
-    )
+def _count_pages(args: LlmArgs, decoder: Decoder, geometry: PageGeometry, working: int = 0) -> int:
+    config, sizes = args.kv_cache_config, (decoder.max_seq_len, args.max_batch_size)
+    pages = pool_pages(config, geometry, *sizes, decoder.device, working, config.enable_block_reuse)
     if args.max_seq_len is not None and (shortfall := _shortfall(geometry.tokens_in(pages), decoder)):
         raise ValueError(f"{shortfall}; lower max_seq_len, or raise the limits in kv_cache_config")
     return pages
@@ -101,6 +110,6 @@ def _log_summary(args: LlmArgs, kernels: str, decoder: Decoder, pool: PagePool) 
     logger.info(
         f"Running on {args.device} in {args.dtype} with {kernels}. KV cache: {cache.dtype}, recipe {cache.recipe}, "
         f"{geometry.bytes_per_token:,} bytes a token (BF16: {bf16:,}); up to {pool.memory.nbytes / 2**20:,.0f} MiB, "
-        f"for {capacity:,} tokens or "
+        f"for {pool.num_pages // len(geometry.groups) * geometry.tokens_per_block:,} tokens or "
         f"{pool.num_pages // geometry.pages_for(decoder.max_seq_len):,} sequences of {decoder.max_seq_len:,}"
     )

@@ -10,24 +10,32 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch import Tensor
 
 from tensorrt_llm._torch.kernels.native import release_idle_threads
-from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.kv_cache.prefix import BlockNames
+from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
-from tensorrt_llm._torch.pyexecutor.request import Request
+from tensorrt_llm._torch.pyexecutor.request import Request, Update
 from tensorrt_llm._torch.pyexecutor.sampler import advance
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
+from tensorrt_llm._torch.pyexecutor.stats import Load, step_stats
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.errors import EngineError, GpuError
 from tensorrt_llm.logger import logger
 
 _KEPT_STATS = 1000
 
 
 class Executor:
-    """Any thread may call its public methods. Only the loop's thread touches the scheduler and the pool."""
+    """Any thread may call its public methods. Only the loop's thread touches the scheduler and the pool.
 
-    def __init__(self, runner: ModelRunner, pool: PagePool, tokenizer: Any, args: LlmArgs) -> None:
+    If the model fails in a step, that step's requests fail. Any other failure leaves the pool in doubt, and the engine
+    dies.
+    """
+
+    def __init__(self, runner: ModelRunner, pool: ReusingPool, tokenizer: Any, args: LlmArgs) -> None:
         self._runner = runner
         self._pool = pool
         self._tokenizer = tokenizer
@@ -35,24 +43,25 @@ class Executor:
         self._scheduler = Scheduler(pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill)
         self._sequence_ids = itertools.count()
         self._iterations = itertools.count()
+        self._unfinished: dict[Request, list[Sequence]] = {}
+        self.load = self._measure()
+        self.failure: str | None = None  # Why the engine has died.
         self._lock = threading.Condition()  # Guards what follows.
-        self._arrivals: list[Sequence] = []
-        self._has_cancellations = False
+        self._arrivals: dict[Request, list[Sequence]] = {}
+        self._cancelled: list[Request] = []
         self._stats: deque[dict[str, Any]] = deque(maxlen=_KEPT_STATS)
         self._thread: threading.Thread | None = None
         self._closed = False
         _executors.add(self)
 
     def submit(self, requests: Iterable[Request]) -> None:
-        sequences = [
-            Sequence(next(self._sequence_ids), request, index, self._tokenizer)
-            for request in requests
-            for index in range(request.params.best_of or 1)
-        ]
+        arrivals = {request: self._sequences_of(request) for request in requests}
         with self._lock:
             if self._closed:
                 raise RuntimeError("this LLM has been shut down; make a new one")
-            self._arrivals += sequences
+            if self.failure:
+                raise EngineError(self.failure)
+            self._arrivals |= arrivals
             if self._thread is None:
                 release_idle_threads()
                 self._thread = threading.Thread(target=self._loop, name="tensorrt_llm", daemon=True)
@@ -60,7 +69,8 @@ class Executor:
 
     def cancel(self, request: Request) -> None:
         with self._lock:
-            request.cancelled = self._has_cancellations = True
+            if self._thread is not None:
+                self._cancelled.append(request)
 
     def take_stats(self, timeout: float | None) -> list[dict[str, Any]]:
         """The steps not yet reported. While there are none but one is under way, it waits."""
@@ -73,35 +83,54 @@ class Executor:
     def shutdown(self) -> None:
         """Cancels all requests, after the step under way."""
         with self._lock:
-            self._closed = self._has_cancellations = True
+            self._closed = True
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
 
+    def _sequences_of(self, request: Request) -> list[Sequence]:
+        count, cache = request.params.best_of or 1, self._args.kv_cache_config
+        sequences = [Sequence(next(self._sequence_ids), request, index, self._tokenizer) for index in range(count)]
+        sequences[0].followers = sequences[1:]
+        for sequence in sequences if cache.enable_block_reuse else ():
+            sequence.names = BlockNames(sequence.token_ids, cache.tokens_per_block, request.cache_salt)
+        return sequences
+
     def _loop(self) -> None:
-        with torch.inference_mode():
-            while self._take_arrivals():
-                try:
+        try:
+            with torch.inference_mode():
+                while self._take_arrivals():
                     self._step()
-                except Exception as error:  # noqa: BLE001 - the callers get it.
-                    logger.exception("A step failed, and with it the requests that were running")
-                    for sequence in self._scheduler.running or self._scheduler.waiting:
-                        self._fail(sequence, error)
+        except BaseException as error:  # noqa: BLE001 - every caller gets it.
+            logger.exception("The engine has died")
+            self._die(error)
+
+    def _die(self, cause: BaseException) -> None:
+        with self._lock:
+            self.failure = f"the engine has died of {type(cause).__name__}: {cause}; it must be loaded again"
+            requests, self._unfinished, self._arrivals = self._unfinished | self._arrivals, {}, {}
+            self._thread = None
+            self._lock.notify_all()
+        for request in requests:
+            error = EngineError(self.failure)
+            error.__cause__ = cause
+            request.deliver(Update(0, error=error))
 
     def _take_arrivals(self) -> bool:
         """Brings the scheduler up to date, and says whether the loop goes on."""
-        scheduler = self._scheduler
         with self._lock:
-            scheduler.waiting += self._arrivals
-            self._arrivals = []
-            cancelling, self._has_cancellations = self._has_cancellations, False
-            if cancelling:
-                for sequence in (*scheduler.running, *scheduler.waiting):
-                    if (self._closed or sequence.request.cancelled) and not sequence.finished:
-                        sequence.finish("cancelled")
-                for sequence in scheduler.drop_finished(among_waiting=True):
-                    sequence.send()
-            if not scheduler.running and not scheduler.waiting:
+            for request, sequences in self._arrivals.items():
+                self._unfinished[request] = sequences
+                self._scheduler.add(sequences[0])
+            self._arrivals = {}
+            cancelled, self._cancelled = list(self._unfinished) if self._closed else self._cancelled, []
+            for request in cancelled:
+                sequences = list(self._unfinished.get(request, ()))
+                for sequence in sequences:
+                    sequence.finish("cancelled")
+                self._deliver(sequences)
+            self.load = self._measure()
+            if not self._unfinished:
                 self._thread = None
                 self._lock.notify_all()
             return self._thread is not None
@@ -109,14 +138,51 @@ class Executor:
     def _step(self) -> None:
         started = time.perf_counter()
         batch = self._scheduler.schedule()
-        sequences = [chunk.sequence for chunk in batch.contexts + batch.generations]
-        advance(sequences, self._runner.run(batch), self._fail)
+        self.load = self._measure()
+        sequences = batch.sequences
+        try:
+            logits = self._runner.run(batch)
+        except (GpuError, torch.AcceleratorError):  # A GPU stays in error.
+            raise
+        except Exception as error:  # noqa: BLE001 - the callers get it.
+            logger.exception("A step failed, and with it the requests that were in it")
+            for sequence in sequences:
+                self._fail(sequence, error)
+        else:
+            self._scheduler.note_cached(batch)
+            sequences = self._sample(sequences, logits)
         if self._args.enable_iter_perf_stats:
             self._record(batch, time.perf_counter() - started)
-        self._scheduler.drop_finished(among_waiting=False)
+        self._deliver(sequences)
+
+    def _sample(self, sequences: list[Sequence], logits: list[Tensor]) -> list[Sequence]:
+        """Also returns the followers of those that have just read their prompts, which draw from the same logits."""
+        forks = {}
+        for leader, rows in list(zip(sequences, logits, strict=True)):
+            if leader.followers and leader.uncached == 0:
+                forks[leader], leader.followers = leader.followers, []
+                for follower in forks[leader]:
+                    follower.catch_up(leader)
+                    sequences.append(follower)
+                    logits.append(rows if follower.scoring else rows[-1:].clone())
+        advance(sequences, logits, self._fail)
+        for leader, followers in forks.items():
+            self._scheduler.fork(leader, (each for each in followers if not each.finished))
+        return sequences
+
+    def _deliver(self, sequences: list[Sequence]) -> None:
+        """Frees first, so that whoever sees an answer end finds its pages free."""
+        for sequence in sequences:
+            if sequence.finished:
+                self._scheduler.remove(sequence)
         for sequence in sequences:
             if sequence.finished or self._streams_now(sequence):
                 sequence.send()
+            if sequence.finished:
+                siblings = self._unfinished[sequence.request]
+                siblings.remove(sequence)
+                if not siblings:
+                    del self._unfinished[sequence.request]
 
     def _streams_now(self, sequence: Sequence) -> bool:
         generated = sequence.generated
@@ -130,31 +196,11 @@ class Executor:
         sequence.fail(error)
         self.cancel(sequence.request)
 
+    def _measure(self) -> Load:
+        return Load.of(self._scheduler, self._pool, len(self._unfinished))
+
     def _record(self, batch: Batch, seconds: float) -> None:
-        pool = self._pool
-        active = {sequence.request for sequence in self._scheduler.running}
-        stats = {
-            "iter": next(self._iterations),
-            "iterLatencyMS": seconds * 1e3,
-            "numActiveRequests": len(active),
-            "numQueuedRequests": len({sequence.request for sequence in self._scheduler.waiting} - active),
-            "inflightBatchingStats": {
-                "numContextRequests": len(batch.contexts),
-                "numGenRequests": len(batch.generations),
-                "numPausedRequests": batch.preempted,
-                "numCtxTokens": sum(chunk.tokens for chunk in batch.contexts),
-            },
-            "kvCacheStats": {
-                "maxNumBlocks": pool.num_pages,
-                "freeNumBlocks": pool.free_pages,
-                "usedNumBlocks": pool.num_pages - pool.free_pages,
-                "tokensPerBlock": pool.geometry.tokens_per_block,
-                # No page is shared between requests, so each prompt page is a miss.
-                "reusedBlocks": 0,
-                "missedBlocks": self._scheduler.prompt_pages,
-                "cacheHitRate": 0.0,
-            },
-        }
+        stats = step_stats(next(self._iterations), seconds, batch, self.load, self._pool.geometry.tokens_per_block)
         with self._lock:
             self._stats.append(stats)
             self._lock.notify_all()

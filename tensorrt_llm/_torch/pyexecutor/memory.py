@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kv_cache.pool import PageGeometry
+from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 
 # Main memory is shared with the user's other programs, so with no limit given the pool takes this much of what is free.
@@ -19,8 +19,11 @@ _CGROUPS = (
 
 
 def free_memory(device: torch.device) -> int:
-    if (gpu := runtime.gpu_index(device)) is not None:
-        return runtime.free_memory(gpu)
+    gpu = runtime.gpu_index(device)
+    return _free_main_memory() if gpu is None else runtime.free_memory(gpu)
+
+
+def _free_main_memory() -> int:
     free = psutil.virtual_memory().available
     for folder, limit_file, usage_file, droppable in _CGROUPS:
         if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
@@ -37,8 +40,9 @@ def pool_pages(
     max_batch_size: int,
     device: torch.device,
     working: int = 0,
+    reuses: bool = False,
 ) -> int:
-    """The smallest of the limits that are set, and no more than the largest batch could fill.
+    """The smallest of the limits that are set, and unless the pool `reuses`, no more than a batch could fill.
 
     `working` bytes of the free memory are set aside for a step's own tensors.
     """
@@ -53,7 +57,9 @@ def pool_pages(
             config.max_gpu_total_bytes // geometry.page_bytes
         )
     if config.max_tokens:
-        limits[f"max_tokens={config.max_tokens:,}"] = geometry.pages_for(config.max_tokens)
+        limits[f"max_tokens={config.max_tokens:,}"] = len(geometry.groups) * (
+            geometry.ring_pages + geometry.blocks_for(config.max_tokens)
+        )
     setting, pages = min(limits.items(), key=lambda limit: limit[1])
     if pages < geometry.pages_for(1):
         raise ValueError(
@@ -67,4 +73,15 @@ def pool_pages(
     )
     if runtime.gpu_index(device) is None and len(limits) == 1 and not fraction_given:
         pages = min(pages, max(longest, int(free * _MODEST_FRACTION) // geometry.page_bytes))
-    return min(pages, longest * max_batch_size)
+    # Pages that no batch can fill are still of use, to keep prefixes.
+    return pages if reuses else min(pages, longest * max_batch_size)
+
+
+def host_pages(config: KvCacheConfig, geometry: PageGeometry) -> int:
+    size, free = config.host_cache_size or 0, _free_main_memory()
+    if size and not geometry.page_bytes <= size <= free:
+        raise ValueError(
+            f"host_cache_size is {size:,} bytes but must be from one page ({geometry.page_bytes:,}) "
+            f"to the free main memory ({free:,}); change it, or leave it out"
+        )
+    return size // geometry.page_bytes

@@ -1,5 +1,7 @@
 """Runs the model on one step's tokens."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,10 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, pool: PagePool, args: LlmArgs) -> None:
         backend = get_attention_backend(args.attn_backend)
         self._decoder = decoder
-        self._layers = [Attention(i, shape, backend, args.quant_config) for i, shape in enumerate(decoder.shapes)]
+        self._layers = [
+            Attention(i, replace(shape, window=pool.layers[i].spec.window), backend, args.quant_config)
+            for i, shape in enumerate(decoder.shapes)
+        ]
         self._metadata = backend.Metadata(
             max_num_requests=min(args.max_batch_size, args.max_num_tokens),
             max_num_tokens=args.max_num_tokens,

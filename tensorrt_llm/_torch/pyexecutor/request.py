@@ -6,6 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from tensorrt_llm._torch.pyexecutor.guide import Guide
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import RequestError
 
@@ -40,6 +41,7 @@ class Update:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     error: RequestError | None = None
+    reused: int = 0  # Prompt tokens that the cache already had.
 
 
 @dataclass(eq=False)
@@ -53,5 +55,6 @@ class Request:
     end_ids: frozenset[int]
     bad_words: list[list[int]]
     streaming: bool
+    cache_salt: str | None = None
+    guide: Guide | None = None  # Each answer follows a copy of it.
     deliver: Callable[[Update], None] = field(init=False)  # Called from the engine's thread.
-    cancelled: bool = False  # Set from any thread.

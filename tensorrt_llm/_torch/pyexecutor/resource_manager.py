@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tensorrt_llm._torch.kv_cache.pool import PageGeometry, PagePool
+from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.kv_cache.tier import Tier
 from tensorrt_llm._torch.pyexecutor.device import choose_device
 from tensorrt_llm._torch.pyexecutor.memory import pool_pages
 from tensorrt_llm.config.kv_cache import KvCacheConfig
@@ -65,6 +67,10 @@ class KVCacheManager(PagePool):
         recipe = RECIPES[kv_cache_config.recipe or "plain"]
         if recipe.calibrated or kv_cache_config.calibration_file:
             raise UnsupportedError("calibration belongs to a model; use LLM, or recipe='rotated'")
+        if kv_cache_config.host_cache_size or kv_cache_config.max_attention_window:
+            raise UnsupportedError(
+                "host_cache_size and max_attention_window need a scheduler; use LLM, or leave them out"
+            )
         heads = [num_kv_heads] * num_layers if isinstance(num_kv_heads, int) else num_kv_heads
         if len(heads) != num_layers:
             raise ValueError(f"num_kv_heads has {len(heads)} entries but num_layers is {num_layers}")
@@ -78,7 +84,7 @@ class KVCacheManager(PagePool):
     def prepare_resources(self, scheduled_batch: Any) -> None:
         """Makes room for all tokens of the batch's `context_requests` and `generation_requests`."""
         for request in (*scheduled_batch.context_requests, *scheduled_batch.generation_requests):
-            self._grow(request)
+            self._make_room(request)
 
     def update_resources(self, scheduled_batch: Any) -> None:
         """Upstream rewinds rejected draft tokens here. Without drafts a step leaves nothing to undo."""
@@ -91,10 +97,10 @@ class KVCacheManager(PagePool):
     ) -> list[DummyRequest]:
         requests = [DummyRequest(*each) for each in zip(request_ids, token_nums or [1] * len(request_ids), strict=True)]
         for request in requests:
-            self._grow(request)
+            self._make_room(request)
         return requests
 
-    def _grow(self, request: Any) -> None:
+    def _make_room(self, request: Any) -> None:
         if not self.reserve(request.py_request_id, tokens := request.get_num_tokens(0)):
             raise ValueError(
                 f"request {request.py_request_id} has {tokens:,} tokens but only {self.free_pages} pages are free; "
@@ -130,4 +136,4 @@ class KVCacheManager(PagePool):
 
     def shutdown(self) -> None:
         self.layers.clear()
-        self.memory = self.memory.new_empty(0)
+        self._tier = Tier(self.geometry.slot_bytes, 0, self.memory.device)

@@ -66,7 +66,7 @@ def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float)
     params = sequence.request.params
     if not math.isfinite(best_score):
         raise ValueError(
-            "every token is ruled out by bad words, min_tokens or a logits processor"
+            "every token is ruled out by bad words, min_tokens, guided decoding or a logits processor"
             if best_score < 0
             else "the logits hold NaN or infinity; if the model overflows, try dtype='bfloat16' or 'float32'"
         )
@@ -94,6 +94,8 @@ def _penalized(sequence: Sequence, logits: Tensor) -> Tensor:
         counts = ids(history[len(request.prompt) :]).bincount(minlength=len(logits))
         logits = logits - counts * (params.frequency_penalty or 0) - (counts > 0) * (params.presence_penalty or 0)
     banned = [word[-1] for word in request.bad_words if len(word) == 1 or history[1 - len(word) :] == word[:-1]]
+    if sequence.guide:
+        logits = sequence.guide.masked(logits)
     if sequence.generated < (params.min_tokens or 0):
         banned += [*request.end_ids, *(params.stop_token_ids or ())]
     return logits.index_fill(0, ids(banned), -math.inf) if banned else logits

@@ -1,9 +1,13 @@
-"""Chooses each step's work: first come, first served, within the token budget and the pool."""
+"""Chooses each step's work: first come, first served, within the token budget and the pool.
 
-from collections import deque
+Nothing here walks the queue, so a step costs the same however many requests wait.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 
 # Scoring a prompt takes a row of the vocabulary for each token, so a step scores at most this many.
@@ -22,16 +26,29 @@ class Batch(NamedTuple):
     generations: list[Chunk]
     preempted: int
 
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [chunk.sequence for chunk in self.contexts + self.generations]
+
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool) -> None:
+    def __init__(self, pool: ReusingPool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool) -> None:
         self._pool = pool
         self._max_running = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._chunked_prefill = chunked_prefill
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # Oldest first.
-        self.prompt_pages = 0  # How many pages all admissions so far had to compute.
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        # So far: the prompts' blocks that the cache had and lacked, and the sequences that lost their pages.
+        self.reused_blocks = self.missed_blocks = self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self._pool.release(sequence.id)
 
     def schedule(self) -> Batch:
         """Every decoding sequence advances. Prompts share what is left of the budget."""
@@ -41,10 +58,11 @@ class Scheduler:
         contexts = []
         budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
         while budget > 0 and scoring_budget > 0:
-            sequence = prefilling.popleft() if prefilling else self._admit(budget)
+            # After a preemption, any newcomer would only be the next to go.
+            sequence = prefilling.popleft() if prefilling else None if preempted else self._admit(budget)
             if sequence is None:
                 break
-            tokens = min(sequence.uncached, budget)
+            tokens = min(sequence.uncached, budget, self._pool.geometry.lookahead)
             if sequence.scoring:
                 tokens = min(tokens, scoring_budget)
                 scoring_budget -= tokens
@@ -52,42 +70,54 @@ class Scheduler:
             budget -= tokens
         return Batch(contexts, generations, preempted)
 
-    def drop_finished(self, among_waiting: bool) -> list[Sequence]:
-        """Removes and returns the finished sequences, and frees their pages."""
-        finished = [s for s in self.running if s.finished]
-        self.running = [s for s in self.running if not s.finished]
-        if among_waiting:
-            finished += [s for s in self.waiting if s.finished]
-            self.waiting = deque(s for s in self.waiting if not s.finished)
-        for sequence in finished:
-            self._pool.release(sequence.id)
-        return finished
+    def note_cached(self, batch: Batch) -> None:
+        for sequence in batch.sequences:
+            self._pool.advance(sequence.id, sequence.cached)
+
+    def fork(self, leader: Sequence, followers: Iterable[Sequence]) -> None:
+        """They go on from the leader's pages. Those that find no room are next in line, as if preempted."""
+        for follower in followers:
+            if len(self.running) < self._max_running and self._pool.fork(leader.id, follower.id, follower.names):
+                self.running[follower] = None
+            else:
+                self._put_first(follower)
+
+    def _put_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def _make_room(self) -> int:
-        """Gives each running sequence room for its newest token, at the cost of the youngest ones.
+        """Gives each running sequence room for its next step, at the cost of the youngest ones.
 
-        A preempted sequence keeps its tokens and is computed again. The oldest always fits, so all finish.
+        A preempted sequence waits on the host, or else keeps only its tokens. The oldest always fits, so all finish.
         """
-        before, index = len(self.running), 0
-        while index < len(self.running):
-            if self._pool.reserve(self.running[index].id, len(self.running[index].token_ids)):
-                index += 1
-                continue
-            youngest = self.running.pop()
-            self._pool.release(youngest.id)
-            youngest.cached = 0
-            self.waiting.appendleft(youngest)
-        return before - len(self.running)
+        preempted = 0
+        for sequence in list(self.running):
+            while sequence in self.running and not self._pool.reserve(sequence.id, len(sequence.token_ids)):
+                youngest, _ = self.running.popitem()
+                if not self._pool.swap_out(youngest.id):
+                    self._pool.release(youngest.id)
+                self._put_first(youngest)
+                preempted += 1
+        self.preemptions += preempted
+        return preempted
 
     def _admit(self, budget: int) -> Sequence | None:
         """Starts the next waiting sequence, if the pool holds all its tokens: a half-read prompt is wasted work."""
         if not self.waiting or len(self.running) >= self._max_running:
             return None
-        sequence = self.waiting[0]
-        if not self._chunked_prefill and sequence.uncached > budget and not sequence.generated:
+        sequence = next(iter(self.waiting))
+        tokens = len(sequence.token_ids)
+        if not self._chunked_prefill and tokens > budget and not sequence.generated:
             return None
-        if not self._pool.reserve(sequence.id, len(sequence.token_ids)):
+        cached = self._pool.start(sequence.id, tokens, sequence.names, sequence.scored if sequence.scoring else tokens)
+        if cached is None:
             return None
-        self.running.append(self.waiting.popleft())
-        self.prompt_pages += len(self._pool.blocks_of(sequence.id))
+        sequence.cached = cached
+        self.running[sequence] = self.waiting.pop(sequence)
+        if not sequence.admitted:
+            blocks_for = self._pool.geometry.blocks_for
+            sequence.admitted, sequence.update.reused = True, cached
+            self.reused_blocks += blocks_for(cached)
+            self.missed_blocks += blocks_for(tokens) - blocks_for(cached)
         return sequence

@@ -4,6 +4,7 @@ import random
 from bisect import bisect_left
 from typing import Any
 
+from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Token, Update
 from tensorrt_llm.errors import RequestError
@@ -17,6 +18,10 @@ class Sequence:
         self.token_ids = list(request.prompt)
         self.cached = 0  # Tokens whose keys and values are in the pool.
         self.finished = False
+        self.names: BlockNames | None = None  # If it shares prefixes.
+        self.admitted = False  # At any time so far.
+        self.followers: list[Sequence] = []  # Its request's other answers, until it has read the prompt for all.
+        self.guide = request.guide.copy() if request.guide else None
         # Its own stream of draws, so that a seeded answer does not depend on the rest of the batch.
         self.random = random.Random(None if params.seed is None else f"{params.seed}/{index}")
         self.update = Update(index)
@@ -43,6 +48,11 @@ class Sequence:
     def scoring(self) -> bool:
         return self.scored < len(self.request.prompt)
 
+    def catch_up(self, leader: "Sequence") -> None:
+        """Takes over what another answer has made of the prompt."""
+        self.cached, self.scored, self.admitted = leader.cached, leader.scored, True
+        self.update.prompt_logprobs = list(leader.update.prompt_logprobs)
+
     def append(self, token: Token) -> None:
         params = self.request.params
         self.token_ids.append(token.id)
@@ -53,6 +63,8 @@ class Sequence:
                 return self.finish("stop", stop)
         if is_stop_token or token.id in self.request.end_ids:
             return self.finish("stop", token.id if is_stop_token else None)
+        if self.guide and self.guide.ends_with(token.id):
+            return self.finish("stop")
         if self.generated >= self.request.max_tokens:
             return self.finish("length")
         return None

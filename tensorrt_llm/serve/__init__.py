@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `trtllm-serve`. Its routes are public, and its Python names are not."""

@@ -1,0 +1,73 @@
+"""POST /v1/completions"""
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.llmapi.inputs import is_batch
+from tensorrt_llm.llmapi.outputs import RequestOutput
+from tensorrt_llm.serve.logprobs import CompletionLogprobs, Position, TokenNames
+from tensorrt_llm.serve.protocol import CompletionRequest
+from tensorrt_llm.serve.reply import Reply
+from tensorrt_llm.serve.sampling import sampling_params
+from tensorrt_llm.serve.service import Generation, Progress, Service
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    object_names = "text_completion", "text_completion"
+
+    def __init__(self, service: Service, request: CompletionRequest) -> None:
+        self._inputs: Any = request.prompt if is_batch(request.prompt) else [request.prompt]
+        super().__init__(service, request, len(self._inputs), request.best_of or request.n)
+        if request.stream and (request.best_of or 0) > request.n:
+            raise InvalidRequestError("the best answers are known only at the end, so best_of above n cannot stream")
+        if request.echo and service.engine.tokenizer is None:
+            raise InvalidRequestError("echo needs a tokenizer, and this server has none")
+        self._request = request
+        self._only_echoes = request.echo and request.max_tokens == 0
+        self._logprobs: dict[int, CompletionLogprobs] | None = None
+
+    async def start(self, generation: Generation) -> None:
+        request, engine = self._request, self._service.engine
+        params = sampling_params(
+            request,
+            engine.decoder.vocab_size,
+            max_tokens=1 if self._only_echoes else request.max_tokens,
+            best_of=request.best_of,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.logprobs if request.echo else None,
+            add_special_tokens=request.add_special_tokens,
+        )
+        if request.logprobs is not None:
+            names = await asyncio.to_thread(TokenNames, engine)
+            self._logprobs = defaultdict(lambda: CompletionLogprobs(names))
+        await generation.start(self._inputs, params, request.cache_salt)
+
+    def piece(self, progress: Progress) -> dict[str, Any] | None:
+        answer = progress.answer
+        text, token_ids, ending = answer.text_diff, answer.token_ids_diff, (answer.finish_reason, answer.stop_reason)
+        positions: list[Position | None] = [*answer.logprobs_diff]
+        if self._only_echoes:
+            text, token_ids, positions, ending = "", [], [], ("length", None)
+        if self._request.echo and progress.is_first:
+            text, token_ids = self._prompt_text(progress.result) + text, progress.result.prompt_token_ids + token_ids
+            positions = [None, *answer.prompt_logprobs[:-1], *positions]
+        piece = {
+            "index": progress.index,
+            "text": text,
+            "logprobs": None if self._logprobs is None else self._logprobs[progress.index].add(token_ids, positions),
+            "finish_reason": ending[0],
+            "stop_reason": ending[1],
+        }
+        return piece if self._service.engine.tokenizer is not None else piece | {"token_ids": token_ids}
+
+    def usage(self, generation: Generation) -> dict[str, Any]:
+        usage = generation.usage()
+        return usage | {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]} if self._only_echoes else usage
+
+    def _prompt_text(self, result: RequestOutput) -> str:
+        if result.prompt is not None and not self._request.truncate_prompt_tokens:
+            return result.prompt
+        return str(self._service.engine.tokenizer.decode(result.prompt_token_ids))

@@ -1,0 +1,166 @@
+"""The bodies of requests. A field that is not here is refused, and null stands for a field's default."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tensorrt_llm.errors import unknown_name
+
+_MOST_LOGPROBS = 20
+TokenId = Annotated[int, Field(ge=0, strict=True)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_and_set(cls, values: object) -> object:
+        if not isinstance(values, Mapping):
+            return values
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        given = {name: value for name, value in values.items() if value is not None}
+        if unknown := [name for name in given if name not in known]:
+            raise ValueError(unknown_name("the field", unknown[0], known))
+        return given
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Body):
+    name: str = ""
+    description: str = ""
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = True  # It is followed either way.
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("give json_schema if the type is 'json_schema', and only then")
+        return self
+
+
+class GenerationRequest(Body):
+    """What completions and chat share."""
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    n: Positive = 1
+    temperature: Annotated[float, Field(ge=0)] = 1
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    echo: bool = False
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    user: str | None = None  # A label for the caller's own use.
+
+    top_k: Count = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    min_tokens: Count = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    ignore_eos: bool = False
+    stop_token_ids: list[TokenId] = Field([], max_length=256)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Positive | None = None
+    cache_salt: str | None = None
+    use_beam_search: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _streams_if_it_has_options(self) -> "GenerationRequest":
+        if self.stream_options and not self.stream:
+            raise ValueError("stream_options needs stream=true")
+        return self
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | Annotated[list[TokenId] | list[str] | list[list[TokenId]], Field(min_length=1)]
+    best_of: Positive | None = None
+    logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
+    add_special_tokens: bool = True
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str
+
+
+class ToolCall(Body):
+    id: str
+    type: Literal["function"] = "function"
+    function: FunctionCall
+    index: int = 0  # Where it stood in a stream.
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+
+
+class Function(Body):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ChatRequest(GenerationRequest):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: Positive | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] = 0
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> "ChatRequest":
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs=true")
+        if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
+            raise ValueError("max_tokens and max_completion_tokens differ; give only one")
+        return self

@@ -1,0 +1,39 @@
+"""From a request's fields to the engine's `SamplingParams`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorrt_llm.config.sampling_params import GuidedDecodingParams, LogitsProcessor, SamplingParams
+from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.serve.protocol import GenerationRequest
+
+_SAME_NAMES = GenerationRequest.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+
+
+def sampling_params(request: GenerationRequest, vocab_size: int, **own: Any) -> SamplingParams:
+    """`own` are the fields that the route decides."""
+    fields = {name: getattr(request, name) for name in _SAME_NAMES}
+    if request.response_format.json_schema:
+        fields["guided_decoding"] = GuidedDecodingParams(json=request.response_format.json_schema.schema_)
+    elif request.response_format.type == "json_object":
+        fields["guided_decoding"] = GuidedDecodingParams(json_object=True)
+    if request.logit_bias:
+        fields["logits_processor"] = _biasing(request.logit_bias, vocab_size)
+    try:
+        return SamplingParams(**fields | own)
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from error
+
+
+def _biasing(bias: Mapping[int, float], vocab_size: int) -> LogitsProcessor:
+    if max(bias) >= vocab_size:
+        raise InvalidRequestError(f"logit_bias has token id {max(bias)} but the model's ids end at {vocab_size - 1}")
+    token_ids, values = torch.tensor(list(bias)), torch.tensor(list(bias.values()), dtype=torch.float32)
+
+    def add(_: int, logits: Tensor, *__: object) -> None:
+        logits[0, 0, token_ids] += values.to(logits.device)
+
+    return add

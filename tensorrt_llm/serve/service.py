@@ -1,0 +1,144 @@
+"""What the routes share: the model, the queue's limit, and running a request's prompts through the engine."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from tensorrt_llm.config.sampling_params import SamplingParams
+from tensorrt_llm.errors import InvalidRequestError, RequestError
+from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
+from tensorrt_llm.serve.metrics import Metrics
+from tensorrt_llm.serve.protocol import GenerationRequest
+from tensorrt_llm.serve.settings import ServerSettings
+
+
+class Service:
+    """Only the event loop's thread changes it."""
+
+    def __init__(self, llm: LLM, settings: ServerSettings) -> None:
+        self.llm, self.engine, self.settings = llm, llm._running(), settings
+        self.model_name = settings.served_model_name or llm.args.model
+        self.metrics = Metrics(self.engine.executor)
+        self._prompts = 0  # Accepted and not yet answered.
+
+    def check(self, request: GenerationRequest, answers: int) -> None:
+        if request.model not in (None, self.model_name, PurePath(self.model_name).name):
+            raise HTTPException(404, f"the model {request.model!r} is not served here; ask for {self.model_name!r}")
+        if answers > self.settings.max_n:
+            raise InvalidRequestError(
+                f"the request asks for {answers:,} answers (prompts times n or best_of) but the limit is "
+                f"{self.settings.max_n}; split it, or raise the server's --max_n"
+            )
+
+    @contextmanager
+    def place_in_queue(self, prompts: int) -> Iterator[None]:
+        limit = self.settings.max_queue_size
+        if self._prompts - self.engine.executor.load.active_requests >= limit:
+            self.metrics.requests.labels("refused").inc()
+            message = f"{limit:,} requests are waiting already; try again later, or raise the server's --max_queue_size"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._prompts += prompts
+        try:
+            yield
+        finally:
+            self._prompts -= prompts
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One answer has grown or ended. The `_diff` properties of `answer` hold what is new."""
+
+    index: int  # Among all answers to all prompts.
+    result: RequestOutput
+    answer: CompletionOutput
+    is_first: bool
+
+
+class Generation:
+    """The prompts of one HTTP request. Leaving its `with` aborts those that are unfinished."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._results: list[RequestOutput] = []
+        self._arrived = time.perf_counter()
+        self._first_token: float | None = None
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        for result in self._results:
+            result.abort()
+        metrics, now = self._service.metrics, time.perf_counter()
+        if error is not None or self._first_token is None:
+            refused, failed = isinstance(error, InvalidRequestError), isinstance(error, Exception)
+            metrics.requests.labels("refused" if refused else "failed" if failed else "disconnected").inc()
+            return
+        metrics.requests.labels("finished").inc()
+        metrics.latency.observe(now - self._arrived)
+        usage = self.usage()
+        metrics.prompt_tokens.inc(usage["prompt_tokens"])
+        metrics.generation_tokens.inc(usage["completion_tokens"])
+        if (longest := max(answer.length for result in self._results for answer in result.outputs)) > 1:
+            metrics.per_token.observe((now - self._first_token) / (longest - 1))
+
+    async def start(self, prompts: Sequence[Any], params: SamplingParams, salt: str | None) -> None:
+        """Tokenizing and compiling a grammar take time, so a thread does them. If one is invalid, none starts.
+
+        The engine streams also if the client does not, so that both kinds of answer are made of the same pieces.
+        """
+        count, streaming = len(prompts), params.best_of == params.n
+        arguments = prompts, [params] * count, [salt] * count, streaming
+        self._results, submit = await asyncio.to_thread(self._service.llm._prepare, *arguments)
+        submit()
+
+    async def progress(self) -> AsyncGenerator[Progress, None]:
+        waiting = {asyncio.ensure_future(self._next(result)): at for at, result in enumerate(self._results)}
+        started: set[int] = set()
+        ended: set[int] = set()
+        try:
+            while waiting:
+                done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    if error := task.result():
+                        raise error
+                    if self._first_token is None:
+                        self._first_token = time.perf_counter()
+                        self._service.metrics.first_token.observe(self._first_token - self._arrived)
+                    result = self._results[at := waiting.pop(task)]
+                    for index, answer in enumerate(result.outputs, at * len(result.outputs)):
+                        if index not in ended and (answer.token_ids_diff or answer.text_diff or answer.finish_reason):
+                            yield Progress(index, result, answer, index not in started)
+                            started.add(index)
+                            ended.update([index] if answer.finish_reason else [])
+                    if not result.finished:
+                        waiting[asyncio.ensure_future(self._next(result))] = at
+        finally:
+            for task in waiting:
+                task.cancel()
+
+    @staticmethod
+    async def _next(result: RequestOutput) -> RequestError | None:
+        """Of several that fail together, only the first is raised."""
+        try:
+            await (anext(result) if result._request.streaming else result.aresult())
+        except RequestError as error:
+            return error
+        return None
+
+    def usage(self) -> dict[str, Any]:
+        prompt = sum(len(result.prompt_token_ids) for result in self._results)
+        completion = sum(answer.length for result in self._results for answer in result.outputs)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in self._results)},
+        }

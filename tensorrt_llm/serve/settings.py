@@ -1,0 +1,20 @@
+"""The server's own settings, beside those of its `LLM`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    """docs/server.md describes each, under the flag of the same name."""
+
+    host: str = "localhost"
+    port: int = 8000
+    api_key: str | None = None
+    served_model_name: str | None = None
+    chat_template: str | None = None  # Its text.
+    tool_parser: str = "auto"
+    reasoning_parser: str = "auto"
+    max_body_bytes: int = 4 * 2**20
+    max_n: int = 128
+    max_queue_size: int = 1024
+    drain_seconds: int = 60
