@@ -83,12 +83,12 @@ def test_answers_share_their_prompts_pages_and_copy_the_last(tiny_llama, dtype):
     assert len({tuple(each.token_ids) for each in result.outputs}) == 4
     exact = transformers_model(tiny_llama)
     for answer in result.outputs:
+        seen = []
 
-        def follow(_, scores, token_ids, *__, answer=answer):
+        def follow(_, scores, token_ids, *__, answer=answer, seen=seen):
             seen.append(scores.flatten().clone())
             scores[..., answer.token_ids[len(token_ids[0]) - 200]] = 1e4
 
-        seen = []
         llm.generate(prompt, params(logits_processor=follow))
         assert kl(torch.stack(seen), answer.generation_logits) < 1e-9 + loss(exact, result) / 20
 

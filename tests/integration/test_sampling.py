@@ -1,11 +1,13 @@
 """How tokens are chosen, and what is reported about them."""
 
+import re
 from collections import Counter
 
 import pytest
 import torch
 
 from tensorrt_llm import SamplingParams
+from tensorrt_llm.llmapi import GuidedDecodingParams
 from tests.support.models import load_tiny
 
 FRANCE = "The capital of France is"
@@ -139,3 +141,24 @@ def test_logprobs_agree_with_the_logits(smol, top):
                 assert int((row > row[token]).sum()) < each.rank <= int((row >= row[token]).sum())
     total = sum(entry[token].logprob for entry, token in zip(output.logprobs, output.token_ids, strict=True))
     assert output.cumulative_logprob == pytest.approx(total)
+
+
+@pytest.mark.parametrize(
+    ("guide", "pattern"),
+    [
+        ({"regex": r"[0-9]{3}-é"}, r"[0-9]{3}-é"),
+        ({"grammar": 'root ::= "yes" | "no"'}, "yes|no"),
+        ({"json": '{"type": "integer", "minimum": 10, "maximum": 99}'}, r"\d\d"),
+    ],
+)
+def test_guided_decoding(smol, guide, pattern):
+    params = SamplingParams(guided_decoding=GuidedDecodingParams(**guide), n=3, temperature=1.5, seed=0)
+    for answer in smol.generate("Say something:", params).outputs:
+        assert (bool(re.fullmatch(pattern, answer.text)), answer.finish_reason) == (True, "stop")
+
+
+def test_a_bad_guide_is_refused(smol):
+    with pytest.raises(ValueError, match="exactly one"):
+        GuidedDecodingParams(regex="a", json_object=True)
+    with pytest.raises(ValueError, match="cannot follow this schema or grammar"):
+        smol.generate("a", SamplingParams(guided_decoding=GuidedDecodingParams(regex="(")))

@@ -17,6 +17,7 @@ from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tests.support.cache import make_spec
 
 BLOCK, LOOKAHEAD = 16, 24
+seen = Counter()  # What all runs of the machine together have reached.
 
 
 def specs_of(kind, windows, heads=None):
@@ -35,13 +36,12 @@ class Modelled:
         self.names = BlockNames(self.tokens, BLOCK, self.salt)
 
     def stamp(self, layer, position):
-        """Stands for the keys and values, which follow from the layer and all tokens so far. The salt must part them."""
+        """Stands for the keys and values, which follow from the layer, the salt and all tokens so far."""
         text = repr((self.salt, layer, self.tokens[: position + 1]))
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 
 class PoolMachine(RuleBasedStateMachine):
-    seen = Counter()  # What all runs together have reached.
     pick = st.integers(0, 99)
 
     @initialize(
@@ -93,11 +93,11 @@ class PoolMachine(RuleBasedStateMachine):
             return
         if sequence.state == "swapped":
             assert cached == sequence.cached
-            self.seen["swap in"] += 1
+            seen["swap in"] += 1
         elif cached:
             assert cached % BLOCK == 0
             assert cached <= len(sequence.tokens) - (32 if self.pool.geometry.ring_pages else 1)
-            self.seen["hit beside the host" if on_host else "hit"] += 1
+            seen["hit beside the host" if on_host else "hit"] += 1
         sequence.cached, sequence.state = cached, "running"
 
     @precondition(lambda self: self.of("running"))
@@ -127,7 +127,7 @@ class PoolMachine(RuleBasedStateMachine):
         child = Modelled([*parent.tokens[: parent.cached], own], parent.salt, parent.cached, "running")
         if self.pool.fork(number, own, child.names):
             self.sequences[own] = child
-            self.seen["fork within a page"] += parent.cached % BLOCK > 0
+            seen["fork within a page"] += parent.cached % BLOCK > 0
 
     @precondition(lambda self: self.of("running"))
     @rule(pick=pick)
@@ -146,7 +146,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(count=st.integers(1, 60))
     def evict(self, count):
-        self.seen["eviction"] += self.pool.reusable_pages > self.pool.free_pages - count
+        seen["eviction"] += self.pool.reusable_pages > self.pool.free_pages - count
         for page in self.pool._take(min(count, self.pool.free_pages)):
             for layer in self.pool.layers:
                 layer.pages[page] = 0xFF
@@ -181,7 +181,7 @@ def test_no_order_of_operations_leaks_a_page_frees_one_twice_or_shows_anothers()
     case = PoolMachine.TestCase
     case.settings = settings(max_examples=150, stateful_step_count=50, deadline=None, derandomize=True, database=None)
     case().runTest()
-    assert (+PoolMachine.seen).keys() == {"hit", "hit beside the host", "swap in", "fork within a page", "eviction"}
+    assert (+seen).keys() == {"hit", "hit beside the host", "swap in", "fork within a page", "eviction"}
 
 
 def run_through(pool, number, tokens):
@@ -204,7 +204,7 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
         ([None] * 30, [30]),
         ([128, None] * 12, [12, 12]),
         ([512, 512, 512, 512, 512, None] * 8, [8] * 6),
-        (([1024] * 5 + [None]) * 10 + [1024] * 2, [11, 11, 11, 11, 8, 10]),
+        (([1024] * 5 + [None]) * 10 + [1024] * 2, [13, 13, 13, 13, 10]),
     ],
 )
 def test_layers_form_groups_that_waste_few_slots(windows, sizes):

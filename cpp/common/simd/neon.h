@@ -23,7 +23,7 @@ TLLM_INLINE void prefetch(const void* p) { __builtin_prefetch(p); }
 
 TLLM_INLINE uint8x8_t load4(const void* p) {
   uint32_t word;
-  std::memcpy(&word, p, sizeof word);
+  memcpy(&word, p, sizeof word);
   return vreinterpret_u8_u32(vdup_n_u32(word));
 }
 TLLM_INLINE uint16x4_t load8(const void* p) { return vreinterpret_u16_u8(vld1_u8(static_cast<const uint8_t*>(p))); }

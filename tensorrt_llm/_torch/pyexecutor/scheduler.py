@@ -53,9 +53,9 @@ class Scheduler:
     def schedule(self) -> Batch:
         """Every decoding sequence advances. Prompts share what is left of the budget."""
         preempted = self._make_room()
-        generations = [Chunk(s, 1) for s in self.running if s.uncached == 1 and s.generated]
-        prefilling = deque(s for s in self.running if s.uncached > 1 or not s.generated)
-        contexts = []
+        generations = [Chunk(s, 1) for s in self.running if s.decoding]
+        prefilling = deque(s for s in self.running if not s.decoding)
+        contexts: list[Chunk] = []
         budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
         while budget > 0 and scoring_budget > 0:
             # After a preemption, any newcomer would only be the next to go.
@@ -66,7 +66,7 @@ class Scheduler:
             if sequence.scoring:
                 tokens = min(tokens, scoring_budget)
                 scoring_budget -= tokens
-            contexts.append(Chunk(sequence, tokens))
+            (generations if sequence.decoding else contexts).append(Chunk(sequence, tokens))
             budget -= tokens
         return Batch(contexts, generations, preempted)
 

@@ -45,6 +45,10 @@ class Sequence:
         return len(self.token_ids) - self.cached
 
     @property
+    def decoding(self) -> bool:
+        return self.uncached == 1 and self.generated > 0
+
+    @property
     def scoring(self) -> bool:
         return self.scored < len(self.request.prompt)
 

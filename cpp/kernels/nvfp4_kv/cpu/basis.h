@@ -19,8 +19,8 @@ inline void change_basis(float* rows, int count, const float* matrices, int head
   alignas(kCacheLine) float copy[kBatch * kMaxHeadDim];
   for (int row = 0; row < count; row += kBatch) {
     const int batch = lesser(kBatch, count - row);
-    std::memcpy(copy, rows + row * dim, sizeof(float) * batch * dim);
-    std::memset(rows + row * dim, 0, sizeof(float) * batch * dim);
+    memcpy(copy, rows + row * dim, sizeof(float) * batch * dim);
+    memset(rows + row * dim, 0, sizeof(float) * batch * dim);
     for (int d = 0; d < dim; d += 16) {
       add_product(copy + d, dim, batch, of_head(matrices, head, dim * dim) + d * dim, dim, dim, rows + row * dim);
     }

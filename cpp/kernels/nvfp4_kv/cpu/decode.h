@@ -99,7 +99,7 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
                         call.value_dim};
   Softmax softmax[kDecodeHeads];
   load_queries(call, task.queries, queries, softmax);
-  std::memset(rows.sums, 0, sizeof(float) * count * call.value_dim);
+  memset(rows.sums, 0, sizeof(float) * count * call.value_dim);
 
   RunningSoftmax running(rows, softmax, call.log2_cap());
   // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the rest.
@@ -109,9 +109,8 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
                 [&](auto format) { read_pages<decltype(format)>(call, task.queries, piece, rows, running); });
   }
   if (task.splits == 1) return store_outputs(call, task.queries, rows.sums, softmax);
-  std::memcpy(task.softmax + task.split * count, softmax, sizeof(Softmax) * count);
-  std::memcpy(task.sums + int64_t{task.split} * count * call.value_dim, rows.sums,
-              sizeof(float) * count * call.value_dim);
+  memcpy(task.softmax + task.split * count, softmax, sizeof(Softmax) * count);
+  memcpy(task.sums + int64_t{task.split} * count * call.value_dim, rows.sums, sizeof(float) * count * call.value_dim);
 }
 
 // Adds all pieces into the first, by log-sum-exp, and writes the output.

@@ -94,10 +94,10 @@ struct Format {
     quantize(rows, [&](Slot slot, int block, E4m3 scale, const uint8_t* codes) {
       tile_scales(slot.tile, rows.dim, block)[slot.token] = scale;
       uint32_t quads[4];
-      std::memcpy(quads, codes, sizeof quads);
+      memcpy(quads, codes, sizeof quads);
       for (int half = 0; half < 2; ++half) {
         const uint32_t word = quads[2 * half] | quads[2 * half + 1] << 4;
-        std::memcpy(slot.tile + block * kBlockBytes + half * kHalfBytes + slot.token * 4, &word, sizeof word);
+        memcpy(slot.tile + block * kBlockBytes + half * kHalfBytes + slot.token * 4, &word, sizeof word);
       }
     });
   }
@@ -108,9 +108,9 @@ struct Format {
       uint8_t* half = slot.tile + block * kBlockBytes + slot.token / 8 * kHalfBytes;
       const int shift = code_shift(slot.token % 8);
       uint32_t words[kBlockChannels];
-      std::memcpy(words, half, sizeof words);
+      memcpy(words, half, sizeof words);
       for (int c = 0; c < kBlockChannels; ++c) words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
-      std::memcpy(half, words, sizeof words);
+      memcpy(half, words, sizeof words);
     });
   }
 

@@ -39,7 +39,7 @@ struct Int8Queries {
       for (int i = 0; i < kBlockChannels; ++i) total += codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(rounded[i]));
       Block& block = blocks[b * heads + h];
       uint32_t quads[4];
-      std::memcpy(quads, codes, sizeof codes);
+      memcpy(quads, codes, sizeof codes);
       for (int i = 0; i < 4; ++i) block.quads[i] = splat_word(quads[i]);
       block.start = splat_word(accumulator_word(-kKeyBias * total));
       block.multiplier = splat_word(multiplier_word(multiplier));

@@ -51,7 +51,7 @@ class Prefill {
       for (int d = 0; d < dim; ++d) query[d * kPanelRows] = by_row_[source * dim + d];
       top_[r] = softmax_[source].top, total_[r] = 0, offset_[r] = softmax_[source].offset;
     }
-    std::memset(sums_, 0, sizeof(float) * panels_ * kPanelRows * call_.value_dim);
+    memset(sums_, 0, sizeof(float) * panels_ * kPanelRows * call_.value_dim);
   }
 
   void finish() {

@@ -22,6 +22,14 @@ struct ModuleShape {
   int params_bytes;
   KernelShape append, decode, decode_capped, combine, prefill;
 };
+
+constexpr int kSharedLimit = 99 * 1024;  // The least that a block may have from sm_80 on.
+static_assert(greater(greater(AppendMemory::kBytes, DecodeMemory::kBytes), PrefillMemory::kBytes) <= kSharedLimit);
+
+}  // namespace tllm::gpu
+
+// nvcc finds a C name only outside of namespaces.
+using namespace tllm::gpu;
 extern "C" {
 TLLM_GLOBAL ModuleShape tllm_shape = {sizeof(Params),
                                       {kAppendThreads, AppendMemory::kBytes, kRows},
@@ -30,8 +38,3 @@ TLLM_GLOBAL ModuleShape tllm_shape = {sizeof(Params),
                                       {kCombineWarps * kWarp, CombineMemory::kBytes, kRows},
                                       {kPrefillThreads, PrefillMemory::kBytes, kPrefillRows}};
 }
-
-constexpr int kSharedLimit = 99 * 1024;  // The least that a block may have from sm_80 on.
-static_assert(greater(greater(AppendMemory::kBytes, DecodeMemory::kBytes), PrefillMemory::kBytes) <= kSharedLimit);
-
-}  // namespace tllm::gpu

@@ -1,0 +1,117 @@
+"""Servers for tests, on free ports of this machine: real processes, and threads whose insides a test can reach."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import openai
+import tokenizers
+import transformers
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from tensorrt_llm.serve.app import make_app
+from tensorrt_llm.serve.server import _bind
+from tensorrt_llm.serve.settings import ServerSettings
+from tests.support.models import save_tiny
+
+SPECIAL = ["<|start|>", "<|end|>", "<|python_tag|>"]
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} Answer in <tool_call>.{% endif %}{{ greeting }}"
+    "{% for m in messages %}{% if m.role == 'tool' and not m.tool_call_id %}{{ raise_exception('whose result?') }}"
+    "{% endif %}<|start|>{{ m.role }}:{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function.arguments | tojson }}{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant:{% if thinking %}<think>\n{% endif %}{% endif %}"
+)
+
+
+def save_tiny_chat(folder):
+    """Each byte is a token, so its answers are full of broken characters."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({text: i for i, text in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder)
+    return save_tiny(folder, "llama", head_dim=32, vocab_size=264, eos_token_id=257, max_position_embeddings=2048)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+@dataclass
+class Server:
+    url: str
+    key: str = "unused"
+    process: Any = None
+    llm: Any = None
+
+    def __post_init__(self):
+        headers = {"Authorization": f"Bearer {self.key}"}
+        self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
+        self.options = {"base_url": f"{self.url}/v1", "api_key": self.key, "max_retries": 0}
+        self.client = openai.OpenAI(**self.options)
+        self.model = self.client.models.list().data[0].id
+
+    def complete(self, prompt, **fields):
+        return self.client.completions.create(model=self.model, prompt=prompt, **fields)
+
+    def chat(self, messages, **fields):
+        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.client.chat.completions.create(model=self.model, messages=messages, **fields)
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.http.get("/prometheus/metrics").text)
+        return {
+            ":".join([sample.name.removeprefix("trtllm_"), *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+
+def command(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+@contextmanager
+def process_server(log, *arguments, key=None):
+    flags = [*map(str, arguments), "--port", "0", *(["--api_key", key] if key else [])]
+    with (
+        log.open("w") as file,
+        subprocess.Popen([command("trtllm-serve"), *flags], stdout=file, stderr=file) as process,
+    ):
+        try:
+            wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 600)
+            assert process.poll() is None, log.read_text()
+            yield Server(re.search(r"Serving on (\S+)", log.read_text())[1], key or "unused", process)
+        finally:
+            process.kill()
+
+
+@contextmanager
+def thread_server(llm, **settings):
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(llm, ServerSettings(**settings)), log_level="warning", lifespan="off")
+    )
+    with llm, _bind("localhost", 0) as listener:
+        listener.listen()
+        thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
+        thread.start()
+        try:
+            yield Server("http://{}:{}".format(*listener.getsockname()), settings.get("api_key", "unused"), llm=llm)
+        finally:
+            server.should_exit = server.force_exit = True
+            thread.join()
