@@ -49,22 +49,20 @@ def test_the_async_client_streams_several_at_once(server):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "stop", "expected"),
+    ("stop", "expected"),
     [
-        ("😀🎉 😀🎉 😀🎉 😀🎉", None, " 😀🎉"),
-        ("你好，世界。你好，世界。你好，世界。", None, "你好，世界。"),
-        ("你好，世界。你好，世界。你好，世界。", ["，世", "never"], "你好"),
-        ("one two three, one two three, one two three,", "o thr", " one tw"),
+        (None, '"👩‍👩‍👧 🎉 你好，世界 one two three"'),
+        (["，世", "never"], '"👩‍👩‍👧 🎉 你好'),
+        ("👧 🎉", '"👩‍👩‍'),
+        (["o thr", "one twice"], '"👩‍👩‍👧 🎉 你好，世界 one tw'),
     ],
 )
-def test_streamed_text_equals_unstreamed_text(server, prompt, stop, expected):
-    fields = {"temperature": 0, "max_tokens": 16, "stop": stop}
-    whole = server.complete(prompt, **fields).choices[0]
-    pieces = [chunk.choices[0] for chunk in server.complete(prompt, stream=True, **fields)]
-    assert "".join(piece.text for piece in pieces) == whole.text
-    assert whole.text == expected if stop else whole.text.startswith(expected)
-    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["stop" if stop else "length"]
-    assert not any("\ufffd" in piece.text for piece in pieces[:-1])
+def test_streamed_text_equals_unstreamed_text(server, stop, expected):
+    dictated = {"type": "json_schema", "json_schema": {"schema": {"const": "👩‍👩‍👧 🎉 你好，世界 one two three"}}}
+    fields = {"temperature": 0, "stop": stop, "extra_body": {"response_format": dictated}}
+    pieces = [chunk.choices[0] for chunk in server.complete("Say:", stream=True, **fields)]
+    assert "".join(piece.text for piece in pieces) == server.complete("Say:", **fields).choices[0].text == expected
+    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["stop"]
 
 
 def test_a_later_turn_reports_its_cached_tokens(server, prose):

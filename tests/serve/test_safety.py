@@ -116,7 +116,7 @@ def test_schemathesis_finds_no_server_error(tiny_chat, tmp_path):
             "--seed",
             "0",
             "--max-examples",
-            "150",
+            "300",
             "--suppress-health-check",
             "all",
         )
