@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from benchmarks.prefix_reuse import cold_and_warm_losses
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tests.support import models
 from tests.support.models import kl, our_logits, transformers_model
@@ -114,3 +115,9 @@ def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, dtyp
     assert losses["decoding"] > 2e-4  # An unquantized cache would give under 1e-9.
     # Rounding tips a few codes in each layer, so the noise differs between runs while its size does not.
     assert all(each == pytest.approx(losses["decoding"], rel=0.25) for each in losses.values())
+
+
+def test_a_prefix_hit_loses_little_more_than_the_cold_run(prose, record_property):
+    ((cold, warm),) = cold_and_warm_losses(models.SMOL, prose, ["nvfp4"], 4).values()
+    record_property("ratio", ratio := float(warm.mean() / cold.mean()))
+    assert ratio <= 1.5
