@@ -56,6 +56,7 @@ def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, so
     done = run(python, shutil.copy(ROOT / "examples" / "quickstart.py", tmp_path), cwd=tmp_path)
     assert done.stdout.startswith("The capital of France is Paris")
     assert "6,480 bytes a token (BF16: 23,040)" in done.stderr
+    assert "--kv_cache_dtype" in run(python.with_name("trtllm-serve"), "--help").stdout
     run(python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", "cuda-python", "nvidia-cuda-nvrtc")
     program = "from tensorrt_llm._torch.kernels.cuda.compiler import *; compile_variant(Variant(5, 64, 'sm_90'))"
     run(python, "-c", program, cwd=tmp_path)
