@@ -55,15 +55,19 @@ FAULTS = {
 }
 
 
+def planted(folder, file, right, wrong):
+    path = shutil.copytree(ROOT / "cpp", folder / "cpp") / "kernels/nvfp4_kv/cuda" / file
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    return folder / "cpp"
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path, monkeypatch):
     file, right, wrong, test = FAULTS[fault]
-    path = shutil.copytree(ROOT / "cpp", tmp_path / "cpp") / "kernels/nvfp4_kv/cuda" / file
-    assert path.read_text().count(right) == 1
-    path.write_text(path.read_text().replace(right, wrong))
     with targets.use(targets.Target("sm90@emulator", emulated_gpu="sm90"), monkeypatch):
         test()
-        emulator.emulate(monkeypatch, sources=tmp_path / "cpp")
+        emulator.emulate(monkeypatch, sources=planted(tmp_path, file, right, wrong))
         with pytest.raises((AssertionError, GpuError)):
             test()
 
@@ -81,8 +85,7 @@ def run_sanitized(sanitizer, *arguments):
         "TSAN_OPTIONS": "halt_on_error=1:ignore_interceptors_accesses=1",
         "OMP_NUM_THREADS": "1",
     }
-    command = sys.executable, "-m", "pytest", "--capture=sys", "-p", "no:cacheprovider", "--timeout=0", *arguments
-    return run(*command, env=settings, cwd=ROOT).stdout
+    return run(sys.executable, *arguments, env=settings, cwd=ROOT).stdout
 
 
 @pytest.mark.parametrize("sanitizer", emulator.SANITIZERS)
@@ -95,4 +98,25 @@ def run_sanitized(sanitizer, *arguments):
     ],
 )
 def test_the_kernel_tests_pass_under_a_sanitizer(sanitizer, chosen):
-    assert " passed" in run_sanitized(sanitizer, "tests/kernels", "-k", chosen)
+    options = "--capture=sys", "-p", "no:cacheprovider", "--timeout=0"
+    assert " passed" in run_sanitized(sanitizer, "-m", "pytest", *options, "tests/kernels", "-k", chosen)
+
+
+@pytest.mark.post_merge
+@pytest.mark.parametrize(
+    ("sanitizer", "file", "right", "wrong", "report"),
+    [
+        ("tsan", "format_nvfp4.h", "replace_bits(word, mask, bits)", "*word = (*word & ~mask) | bits", "data race"),
+        ("asan", "plan.h", "i < scratch.max_pieces", "i < scratch.max_pieces + 8", "heap-buffer-overflow"),
+    ],
+)
+def test_a_sanitizer_sees_what_gives_no_wrong_result(tmp_path, sanitizer, file, right, wrong, report):
+    program = f"""
+import pathlib, pytest
+from tests.support import cache, emulator
+emulator.emulate(pytest.MonkeyPatch(), sources=pathlib.Path({str(planted(tmp_path, file, right, wrong))!r}))
+filled = cache.Cache(cache.make_spec("nvfp4", 1), [50]).fill([3])
+filled.step(*filled.random([40]))
+"""
+    with pytest.raises(AssertionError, match=report):
+        run_sanitized(sanitizer, "-c", program)
