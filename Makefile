@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # These are about the CPU, and `LLM` would choose a GPU if it saw one.
 run test test-post-merge bench: export CUDA_VISIBLE_DEVICES :=
 # Most tests are too small for threads, so each core gets a process.
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
@@ -41,10 +41,11 @@ format: $(VENV)/.dev ## Format Python and C++
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CPP)
 
-bench: $(VENV)/.built ## Measure the kernels, decoding and memory, on an otherwise idle machine
+bench: $(VENV)/.built ## Measure the kernels, decoding, memory and scheduling, on an otherwise idle machine
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scheduling
 
 clean: ## Remove the environment and the builds
 	rm -rf $(VENV) build
