@@ -66,7 +66,7 @@ def run_stage(stage: Stage, threads: int) -> Outcome:
     if stage.lacking:
         return Outcome(stage, f"not run: {stage.lacking}")
     started, pipe = time.monotonic(), subprocess.PIPE
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     with subprocess.Popen(
         stage.command, stdout=pipe, stderr=pipe, errors="replace", cwd=_ROOT, env=environment, process_group=0
     ) as process:

@@ -3,7 +3,7 @@
 The text is a page of prose in tests/support, so these need no data set. benchmarks/accuracy.py takes any text.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from benchmarks.prefix_reuse import cold_and_warm_losses
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tests.support import models
-from tests.support.models import kl, our_logits, transformers_model
+from tests.support.models import kl, our_logits, their_logits, transformers_model
 
 
 def load(model, dtype, recipe=None, **options):
@@ -85,32 +85,33 @@ def test_dynamic_fp8_stays_level_with_fp8_at_any_size_of_keys_and_values(prose, 
     "dtype", ["nvfp4", *(pytest.param(each, marks=pytest.mark.post_merge) for each in ("fp8", "fp8_dynamic"))]
 )
 def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, dtype, record_property):
-    token_ids = AutoTokenizer.from_pretrained(models.SMOL).encode(prose)[:201]
-    exact = logits(models.SMOL, prose, "float32")[:200]
+    """Three windows of 200 tokens, since in one a few unlucky positions move the mean by a quarter."""
+    token_ids = torch.tensor(AutoTokenizer.from_pretrained(models.SMOL).encode(prose))
+    windows = token_ids.unfold(0, 201, (len(token_ids) - 201) // 2).tolist()
+    model = transformers_model(models.SMOL)
+    exact = torch.cat([their_logits(model, window[:200]) for window in windows])
 
-    def force(request_id, logits, history, stream, client_id):
+    def force(window, request_id, logits, history, stream, client_id):
         decoded.append(logits.flatten().clone())
-        logits[..., token_ids[len(history[0])]] += 1e3
+        logits[..., window[len(history[0])]] += 1e3
 
     decoded, losses = [], {}
     with load(models.SMOL, dtype) as llm:
-        llm.generate(token_ids[:1], SamplingParams(max_tokens=200, logits_processor=force))
+        for window in windows:
+            llm.generate(window[:1], SamplingParams(max_tokens=200, logits_processor=partial(force, window)))
     losses["decoding"] = kl(exact, torch.stack(decoded))
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0, return_context_logits=True)
     for chunk in (1, 7, 200):
         with load(models.SMOL, dtype, max_num_tokens=chunk) as llm:
-            result = llm.generate(
-                token_ids[:200], SamplingParams(max_tokens=1, prompt_logprobs=0, return_context_logits=True)
-            )
-        scores = [
-            each[token].logprob
-            for each, token in zip(result.outputs[0].prompt_logprobs, token_ids[1:200], strict=False)
-        ]
-        torch.testing.assert_close(
-            torch.tensor(scores), result.context_logits.log_softmax(-1)[range(199), token_ids[1:200]]
-        )
-        losses[chunk] = kl(exact, result.context_logits)
+            results = [llm.generate(window[:200], params) for window in windows]
+        for window, result in zip(windows, results, strict=True):
+            scores = [result.outputs[0].prompt_logprobs[at][window[at + 1]].logprob for at in range(199)]
+            expected = result.context_logits.log_softmax(-1)[range(199), window[1:200]]
+            torch.testing.assert_close(torch.tensor(scores), expected)
+        read = torch.cat([result.context_logits for result in results])
+        losses[chunk] = kl(exact, read)
         if chunk == 1:
-            assert torch.equal(result.context_logits, torch.stack(decoded))
+            assert torch.equal(read, torch.stack(decoded))
     record_property("kl", losses)
     assert losses["decoding"] > 2e-4  # An unquantized cache would give under 1e-9.
     # Rounding tips a few codes in each layer, so the noise differs between runs while its size does not.

@@ -27,7 +27,7 @@ gpu_kernels.Bench(cases.Case(2, 1, dim=64, tokens=128), 1e9, 0, 2, timing.wall_s
 targets.GPU_TARGETS = [targets.Target("sm90@emulator", emulated_gpu="sm90")]
 sys.exit(pytest.main(["--gpu", "tests/kernels", "-k", "padding_row and calibrated or self_check and nvfp4"]))
 """
-    output = run(sys.executable, "-c", BARE + program, cwd=ROOT).stdout
+    output = run(sys.executable, "-c", BARE + program, cwd=ROOT, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}).stdout
     assert len(re.findall(RATIO, output)) == 2 * 4 + 2 * 3 + 3 * 2
     assert "2 passed" in output
 

@@ -15,12 +15,12 @@ CPU, MIB = torch.device("cpu"), 2**20
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     """A model that is nearly all cache."""
-    settings = {"num_hidden_layers": 1, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 64}
+    settings = {"num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 64}
     return save_tiny(tmp_path_factory.mktemp("wide"), "llama", max_position_embeddings=8192, **settings)
 
 
 def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide):
-    budget = 9 * 16 * MIB
+    budget = 9 * 32 * MIB
     (dense, dense_bytes), (packed, packed_bytes) = (
         fill(str(wide), dtype, 4096, budget, skip_tokenizer_init=True) for dtype in ("bfloat16", "nvfp4")
     )

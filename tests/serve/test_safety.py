@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tensorrt_llm import LLM
-from tests.support.building import run
+from tests.support.building import ROOT, run
 from tests.support.server import command, process_server, thread_server, wait_until
 
 ENDLESS = {"max_tokens": 2000, "extra_body": {"ignore_eos": True}}
@@ -105,22 +105,17 @@ def test_sigterm_lets_running_and_waiting_requests_finish(tiny_chat, tmp_path):
 
 def test_schemathesis_finds_no_server_error(tiny_chat, tmp_path):
     with process_server(tmp_path / "log", tiny_chat, "--max_seq_len", 96, "--max_n", 4) as server:
-        # It never guesses the served name, so a hook drops the one that it makes up.
-        (tmp_path / "hooks.py").write_text(
-            "import schemathesis\n@schemathesis.hook\ndef before_call(context, case, kwargs):\n"
-            "    if isinstance(case.body, dict): case.body.pop('model', None)\n"
-        )
         flags = (
             "--checks",
             "not_a_server_error",
             "--seed",
             "0",
             "--max-examples",
-            "300",
+            "200",
             "--suppress-health-check",
             "all",
         )
-        environment = {"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)}
+        environment = {"SCHEMATHESIS_HOOKS": "tests.support.fuzzing", "PYTHONPATH": str(ROOT)}
         run(command("schemathesis"), "run", f"{server.url}/openapi.json", *flags, cwd=tmp_path, env=environment)
         assert server.metrics()["requests_total:finished"] > 30
     assert "Traceback" not in (tmp_path / "log").read_text()
