@@ -1,4 +1,4 @@
-"""A hook for schemathesis. Nearly every body that it makes up is refused for one field, and never reaches the engine."""
+"""A hook for schemathesis. Nearly every body that it makes up is refused for some field, short of the engine."""
 
 import itertools
 
