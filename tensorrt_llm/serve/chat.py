@@ -42,7 +42,7 @@ class ChatReply(Reply):
             "bare" if forced else self._tool_convention() if functions else None,
             {function.name: function for function in functions},
         )
-        special = frozenset(self._template.special_tokens)
+        special = self._template.special_tokens
         if request.skip_special_tokens and special & self._conventions.markers:  # Then the parser must do the skipping.
             self._conventions = replace(self._conventions, hidden=special)
             own |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import uuid
 from copy import deepcopy
 from functools import cached_property
@@ -12,14 +11,15 @@ from jinja2 import TemplateError
 
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.protocol import ChatRequest, Message
+from tensorrt_llm.serve.reply_parser import any_of
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, override: str | None) -> None:
         self._tokenizer, self._override = tokenizer, override
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
-        self.special_tokens = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, self.special_tokens)) or '(?!)'})")
+        self.special_tokens = frozenset(token.content for token in added if token.special)
+        self._special = any_of(self.special_tokens)
         own = getattr(tokenizer, "chat_template", None) or ""
         self.text: str = override or ("\n".join(own.values()) if isinstance(own, dict) else own)
 

@@ -1,7 +1,7 @@
 """Splits a chat answer into reasoning, content and tool calls as it comes. The result does not depend on the pieces."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,12 +33,16 @@ class Parsed:
     calls: list[Call] = field(default_factory=list)
 
 
+def any_of(markers: Collection[str]) -> re.Pattern[str]:
+    """Finds the longest marker at a place, and keeps it when splitting. With no markers it finds nothing."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
+
+
 class _Splitter:
     """Cuts text at markers, and holds back an end that may yet become one."""
 
-    def __init__(self, markers: Iterable[str]) -> None:
-        markers = sorted(markers, key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
+    def __init__(self, markers: Collection[str]) -> None:
+        self._pattern = any_of(markers)
         self._beginnings = {marker[:size] for marker in markers for size in range(1, len(marker))}
         self._longest = max(map(len, markers), default=0)
         self._held = ""
