@@ -16,12 +16,13 @@ def pytest_generate_tests(metafunc):
     wanted = {
         "backend": lambda target: True,
         "kernels": lambda target: target.backend == "TRTLLM",
-        "in_process": lambda target: target.build is None and target.path in (None, targets.cpu_targets()[0].path),
+        "cpu_kernels": lambda target: target.path is not None,
+        "in_process": lambda target: target.path is None or target == targets.cpu_targets()[0],
         "gpu": lambda target: target.is_cuda,
     }
     for name in wanted.keys() & metafunc.fixturenames:
         if metafunc.config.getoption("--gpu"):
-            chosen = [t for t in targets.GPU_TARGETS if t.is_cuda or name in ("backend", "in_process")]
+            chosen = filter(wanted[name], targets.GPU_TARGETS)
         else:
             chosen = filter(wanted[name], targets.cpu_targets())
         params = [
@@ -55,6 +56,7 @@ def _target_fixture(name, doc):
 
 
 kernels = _target_fixture("kernels", "Runs the test on every kernel path: natively, under sanitizers, and emulated.")
+cpu_kernels = _target_fixture("cpu_kernels", "Runs the test on every path of the CPU kernels.")
 backend = _target_fixture("backend", "Runs the test on every kernel path, and on the VANILLA backend.")
 in_process = _target_fixture("in_process", "Runs the test on the best CPU path, the CUDA kernels and VANILLA.")
 gpu = _target_fixture("gpu", "Runs the test on the CUDA kernels, emulated or with --gpu real.")

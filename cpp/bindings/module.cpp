@@ -32,4 +32,5 @@ NB_MODULE(_C, m) {
   m.def("compiled_paths", &tllm::compiled_paths);
   m.def("attention", &launch<tllm::AttentionParams>);
   m.def("linear", &launch<tllm::LinearParams>);
+  m.def("packed_linear", &launch<tllm::PackedParams>);
 }

@@ -49,6 +49,8 @@ TLLM_INLINE uint32_t encode_magnitude(float x, float limit) {
 
 TLLM_INLINE float to_float(float x) { return x; }
 
+TLLM_INLINE float to_float(int8_t x) { return x; }
+
 TLLM_INLINE float to_float(Bf16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
 TLLM_INLINE float to_float(Fp16 x) {

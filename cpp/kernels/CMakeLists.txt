@@ -7,7 +7,8 @@ if(NOT MSVC)
   target_compile_options(tllm_options INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 endif()
 
-add_library(tllm_kernels STATIC kernels.cpp gemm/linear.cpp nvfp4_kv/cpu/attention.cpp ../common/parallel.cpp)
+add_library(tllm_kernels STATIC kernels.cpp gemm/linear.cpp gemm/packed.cpp nvfp4_kv/cpu/attention.cpp
+                                ../common/parallel.cpp)
 target_link_libraries(tllm_kernels PUBLIC tllm_options)
 
 # Compiles path.cpp for one instruction set, if the compiler and target allow it.

@@ -19,6 +19,8 @@ struct Kernels {
   void (*prefill)(const AttentionCall&, const QueryRows&);
   void (*widen_inputs)(const LinearParams&, int64_t token, float* x);
   void (*linear)(const LinearParams&, const float* x, int64_t token, int64_t feature);
+  void (*widen_block)(const PackedParams&, const TokenBlock&, float* x);
+  void (*packed_linear)(const PackedParams&, const TokenBlock&, const float* x, int64_t tile);
 };
 
 // The paths in this build. It is the caller's job to choose one that the CPU can run.
@@ -27,5 +29,6 @@ const Kernels& kernels_for(const std::string& path);
 
 void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params);
 void run(const Kernels& kernels, const Threads& threads, const LinearParams& params);
+void run(const Kernels& kernels, const Threads& threads, const PackedParams& params);
 
 }  // namespace tllm

@@ -3,6 +3,7 @@
 // The linker keeps one copy of an inline function, which might be the one compiled here with instructions that the CPU
 // lacks. So whatever this file uses outside its own namespace must be TLLM_INLINE or compiled elsewhere.
 #include "kernels/gemm/linear_task.h"
+#include "kernels/gemm/packed_task.h"
 #include "kernels/kernels.h"
 #include "kernels/nvfp4_kv/cpu/append.h"
 #include "kernels/nvfp4_kv/cpu/decode.h"
@@ -10,6 +11,7 @@
 
 namespace tllm::TLLM_PATH {
 
-extern const Kernels kKernels{TLLM_PATH_NAME, append, decode, merge, prefill, widen_inputs, linear};
+extern const Kernels kKernels{TLLM_PATH_NAME, append, decode,      merge,        prefill,
+                              widen_inputs,   linear, widen_block, packed_linear};
 
 }  // namespace tllm::TLLM_PATH

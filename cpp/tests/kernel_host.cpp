@@ -40,6 +40,11 @@ void launch(const std::string& path, int64_t threads, std::map<std::string, Fiel
   tllm::run(tllm::kernels_for(path), {parallel_for, threads}, params);
 }
 
+const std::map<std::string, decltype(&launch<tllm::LinearParams>)> kKernels = {
+    {"attention", launch<tllm::AttentionParams>},
+    {"linear", launch<tllm::LinearParams>},
+    {"packed_linear", launch<tllm::PackedParams>}};
+
 }  // namespace
 
 int main() {
@@ -57,7 +62,7 @@ int main() {
       if (kind == "out") outputs.push_back(&field);
     }
     try {
-      (kernel == "linear" ? launch<tllm::LinearParams> : launch<tllm::AttentionParams>)(path, threads, fields);
+      kKernels.at(kernel)(path, threads, fields);
       std::cout << "ok\n";
       for (const Field* field : outputs) std::cout.write(field->bytes.data(), field->bytes.size());
     } catch (const std::invalid_argument& error) {

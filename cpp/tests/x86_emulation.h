@@ -44,6 +44,7 @@ inline __m512 shuffle_quarters(const __m512& a, const __m512& b, int order) {
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_reduce_add_ps
@@ -53,6 +54,8 @@ inline __m512 shuffle_quarters(const __m512& a, const __m512& b, int order) {
 #undef _mm256_dpbusd_avx_epi32
 #define _mm512_cvtph_ps(x) TLLM_BY_HALVES(__m512, __m128i, _mm256_cvtph_ps, x)
 #define _mm512_cvtepu16_epi32(x) TLLM_BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
+#define _mm512_cvtepi8_epi32(x) \
+  emulated::by_halves<__m512i, long long>(x, [](long long h) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(h)); })
 #define _mm512_cvtps_epi32(x) TLLM_BY_HALVES(__m512i, __m256, _mm256_cvtps_epi32, x)
 #define _mm512_cvtepi32_ps(x) TLLM_BY_HALVES(__m512, __m256i, _mm256_cvtepi32_ps, x)
 #define _mm512_reduce_add_ps(x) emulated::reduce(x, [](float l, float r) { return l + r; })

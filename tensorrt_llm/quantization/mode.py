@@ -34,11 +34,13 @@ class QuantAlgo(StrEnum):
     W4A8_MXFP4_MXFP8 = auto()
     W4A16_MXFP4 = auto()
     NO_QUANT = auto()
+    MXFP8 = auto()
+    MXFP4 = auto()
     FP8_DYNAMIC = auto()  # Ours, for the KV cache only: FP8 with a scale for each token and head.
 
 
 class QuantMode(IntFlag):
-    """What is quantized, and how. The bits are upstream's."""
+    """What is quantized, and how. The bits are upstream's, up to W4A16_MXFP4."""
 
     INT4_WEIGHTS = auto()
     INT8_WEIGHTS = auto()
@@ -58,6 +60,8 @@ class QuantMode(IntFlag):
     W4A8_MXFP4_FP8 = auto()
     W4A8_MXFP4_MXFP8 = auto()
     W4A16_MXFP4 = auto()
+    MXFP8 = auto()
+    MXFP4 = auto()
 
     def has_int8_kv_cache(self) -> bool:
         return QuantMode.INT8_KV_CACHE in self
@@ -178,6 +182,8 @@ _WEIGHTS = {
     QuantAlgo.W4A8_MXFP4_MXFP8: QuantMode.W4A8_MXFP4_MXFP8,
     QuantAlgo.W4A16_MXFP4: QuantMode.W4A16_MXFP4,
     QuantAlgo.NO_QUANT: QuantMode(0),
+    QuantAlgo.MXFP8: QuantMode.MXFP8,
+    QuantAlgo.MXFP4: QuantMode.MXFP4,
 }
 
 _SWITCHES = {

@@ -6,7 +6,6 @@ from torch import Tensor
 BLOCK = 16
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E4M3_SMALLEST = 2.0**-9
 _E4M3_MAX_CODE = 0x7E
 _SEARCHED_CODES = (-2, 6)
@@ -34,8 +33,8 @@ def to_e2m1(x: Tensor) -> Tensor:
 
 
 def from_e2m1(codes: Tensor) -> Tensor:
-    magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=codes.device)
-    return torch.cat([magnitudes, -magnitudes])[codes.long()]
+    # With its bits in E4M3's places, a code has a 64th of its value.
+    return from_e4m3(((codes & 7) << 2) | ((codes & 8) << 4)) * 64
 
 
 def join_nibbles(low: Tensor, high: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ TLLM_INLINE __m128i load16(const void* p) { return _mm_loadu_si128(static_cast<c
 
 TLLM_INLINE Floats splat(float x) { return {_mm256_set1_ps(x)}; }
 TLLM_INLINE Floats load(const float* p) { return {_mm256_loadu_ps(p)}; }
+TLLM_INLINE Floats load(const int8_t* p) { return {_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load8(p)))}; }
 TLLM_INLINE Floats load(const Fp16* p) { return {_mm256_cvtph_ps(load16(p))}; }
 TLLM_INLINE Floats load(const Bf16* p) {
   // The broadcast is part of the load, so this costs one shuffle where widening and shifting cost two.
@@ -87,6 +88,20 @@ template <int kShift>
 TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
   const __m256i nibbles = _mm256_and_si256(kShift ? _mm256_srli_epi16(a.v, 4) : a.v, _mm256_set1_epi8(15));
   return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(table)), nibbles)};
+}
+
+using NibbleTable = const int8_t*;
+TLLM_INLINE NibbleTable nibble_table(const int8_t* values) { return values; }
+// One shuffle moves a byte to the top of its word, where it has the right sign.
+constexpr float kNibbleFactor = 0x1p24f;
+TLLM_INLINE void expand_nibbles(NibbleTable table, Words a, Floats* out) {
+  const Words bytes[2] = {lookup_nibbles<0>(table, a), lookup_nibbles<4>(table, a)};
+  const __m256i first = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x00808080, 0x04808080, 0x08808080, 0x0C808080));
+  TLLM_UNROLL
+  for (int j = 0; j < 8; ++j) {
+    const __m256i order = _mm256_add_epi32(first, _mm256_set1_epi32(j / 2 << 24));
+    out[j] = {_mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes[j % 2].v, order))};
+  }
 }
 
 #if TLLM_VNNI

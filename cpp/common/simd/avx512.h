@@ -27,6 +27,7 @@ TLLM_INLINE __m256i load32(const void* p) { return _mm256_loadu_si256(static_cas
 
 TLLM_INLINE Floats splat(float x) { return {_mm512_set1_ps(x)}; }
 TLLM_INLINE Floats load(const float* p) { return {_mm512_loadu_ps(p)}; }
+TLLM_INLINE Floats load(const int8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load16(p)))}; }
 TLLM_INLINE Floats load(const Fp16* p) { return {_mm512_cvtph_ps(load32(p))}; }
 TLLM_INLINE Floats load(const Bf16* p) {
   return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load32(p)), 16))};
@@ -77,6 +78,14 @@ template <int kShift>
 TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
   const __m512i nibbles = _mm512_and_si512(kShift ? _mm512_srli_epi16(a.v, 4) : a.v, _mm512_set1_epi8(15));
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load16(table)), nibbles)};
+}
+
+using NibbleTable = Floats;
+TLLM_INLINE NibbleTable nibble_table(const int8_t* values) { return load(values); }
+constexpr float kNibbleFactor = 1;
+TLLM_INLINE void expand_nibbles(const NibbleTable& table, Words a, Floats* out) {
+  TLLM_UNROLL
+  for (unsigned j = 0; j < 8; ++j) out[j] = {_mm512_permutexvar_ps(j ? _mm512_srli_epi32(a.v, 4 * j) : a.v, table.v)};
 }
 
 #if TLLM_VNNI

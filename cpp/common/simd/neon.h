@@ -31,6 +31,9 @@ TLLM_INLINE Floats from_halves(uint16x4_t bits) { return {vcvt_f32_f16(vreinterp
 
 TLLM_INLINE Floats splat(float x) { return {vdupq_n_f32(x)}; }
 TLLM_INLINE Floats load(const float* p) { return {vld1q_f32(p)}; }
+TLLM_INLINE Floats load(const int8_t* p) {
+  return {vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load4(p))))))};
+}
 TLLM_INLINE Floats load(const Fp16* p) { return from_halves(load8(p)); }
 TLLM_INLINE Floats load(const Bf16* p) { return {vreinterpretq_f32_u32(vshll_n_u16(load8(p), 16))}; }
 TLLM_INLINE Floats load(const E4m3* p) {
@@ -76,6 +79,20 @@ template <int kShift>
 TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
   const uint8x16_t nibbles = kShift ? vshrq_n_u8(as_unsigned(a), 4) : vandq_u8(as_unsigned(a), vdupq_n_u8(15));
   return {vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), nibbles))};
+}
+
+using NibbleTable = const int8_t*;
+TLLM_INLINE NibbleTable nibble_table(const int8_t* values) { return values; }
+// One lookup moves a byte to the top of its word, where it has the right sign.
+constexpr float kNibbleFactor = 0x1p24f;
+TLLM_INLINE void expand_nibbles(NibbleTable table, Words a, Floats* out) {
+  const Words bytes[2] = {lookup_nibbles<0>(table, a), lookup_nibbles<4>(table, a)};
+  static constexpr uint32_t kFirst[4] = {0x00808080, 0x04808080, 0x08808080, 0x0C808080};
+  TLLM_UNROLL
+  for (int j = 0; j < 8; ++j) {
+    const uint8x16_t order = as_unsigned({vaddq_u32(vld1q_u32(kFirst), vdupq_n_u32(j / 2 << 24))});
+    out[j] = {vcvtq_f32_s32(vreinterpretq_s32_s8(vqtbl1q_s8(as_signed(bytes[j % 2]), order)))};
+  }
 }
 
 TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }

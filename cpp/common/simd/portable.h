@@ -116,6 +116,21 @@ inline Words lookup_nibbles(const int8_t* table, Words a) {
   return load_words(bytes);
 }
 
+// 16 integers, to look nibbles up in.
+struct NibbleTable {
+  float v[16];
+};
+inline NibbleTable nibble_table(const int8_t* values) {
+  return each_lane<NibbleTable>([&](size_t i) { return values[i]; });
+}
+// out[j] is kNibbleFactor times the table's value for nibble j of each word.
+constexpr float kNibbleFactor = 1;
+inline void expand_nibbles(const NibbleTable& table, Words a, Floats* out) {
+  uint32_t words[kLanes];
+  memcpy(words, &a, sizeof a);
+  for (int j = 0; j < 8; ++j) out[j] = TLLM_FLOATS(table.v[words[i] >> 4 * j & 15]);
+}
+
 // Dot products of four bytes a lane. An accumulator may be two 16-bit halves, so callers keep the magnitudes that meet
 // in it under 2^15, start it with accumulator_word and read it with dot_total.
 inline uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }

@@ -5,8 +5,7 @@
 namespace tllm {
 
 void run(const Kernels& kernels, const Threads& threads, const LinearParams& p) {
-  // A long prompt goes in batches, so that its copy in floats stays small.
-  constexpr int64_t kBatchTokens = 16 * kLinearTokens;
+  constexpr int64_t kBatchTokens = kBatchBlocks * kLinearTokens;
   const int64_t feature_blocks = (p.out_features + kLinearFeatures - 1) / kLinearFeatures;
   thread_local Scratch inputs;
   float* x = inputs.take<float>(std::min(p.tokens, kBatchTokens) * p.in_features);

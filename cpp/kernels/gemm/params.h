@@ -1,4 +1,5 @@
-// The arguments of out = x × weightᵀ + bias. tensorrt_llm/_torch/kernels/linear.py checks and fills them.
+// The arguments of out = x × weightᵀ + bias. linear.py and packed_linear.py in tensorrt_llm/_torch/kernels check and
+// fill them.
 #pragma once
 
 #include "common/number_formats.h"
@@ -25,5 +26,51 @@ struct LinearParams {
 
 constexpr int kLinearTokens = 48;    // Tokens in one task; their floats should stay in the L2 cache.
 constexpr int kLinearFeatures = 64;  // Output features in one task.
+// A long prompt goes in batches of this many blocks of tokens, so that its copy in floats stays small.
+constexpr int64_t kBatchBlocks = 16;
+
+enum class WeightElement : int64_t { kInt4, kE2m1, kInt8, kE4m3 };
+enum class ScaleType : int64_t { kFloat32, kBfloat16, kFloat16, kE4m3, kE8m0 };
+
+constexpr int kTileRows = 32;    // Output features in a tile of packed weights.
+constexpr int kStepColumns = 8;  // Input features in one step along it.
+
+// A weight is (code - zero point) * scale * factor. Each expert's rows are padded to whole tiles, and follow the
+// last's.
+struct PackedParams {
+  const void* x;  // [tokens, in_features], sorted by expert.
+  // 4 bits: [tiles, steps, kTileRows] words of a step's codes, the first in the lowest bits.
+  // 8 bits: [tiles, in_features, kTileRows].
+  const uint8_t* codes;
+  const void* scales;         // [tiles, groups, kTileRows]
+  const int8_t* zero_points;  // The same, or null.
+  const float* factors;       // [tiles, kTileRows]
+  const float* bias;          // The same, or null.
+  const int64_t* ends;        // [experts]: where each one's tokens end. Null if there is one.
+  void* out;                  // [tokens, out_features]
+  DType dtype;                // Of x and out.
+  WeightElement element;
+  ScaleType scale_type;
+  int64_t tokens;
+  int64_t experts;
+  int64_t in_features;  // A multiple of kStepColumns.
+  int64_t group_size;   // Likewise. The last group may be short.
+  int64_t out_features;
+
+  template <class Function>
+  void visit(Function&& f) {
+    f("x", x), f("codes", codes), f("scales", scales), f("zero_points", zero_points), f("factors", factors);
+    f("bias", bias), f("ends", ends), f("out", out), f("dtype", dtype), f("element", element);
+    f("scale_type", scale_type), f("tokens", tokens), f("experts", experts), f("in_features", in_features);
+    f("group_size", group_size), f("out_features", out_features);
+  }
+};
+
+// Up to kLinearTokens tokens of one expert.
+struct TokenBlock {
+  int64_t expert;
+  int64_t first;
+  int count;
+};
 
 }  // namespace tllm

@@ -1,0 +1,70 @@
+"""The CPU's product on packed weights, against float64 on the same bytes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tensorrt_llm._torch.kernels.packed_linear import TiledWeights
+from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
+from tests.support.reference import relative_rms
+from tests.support.weights import random_packed, reference_matrix
+
+FORMATS = {str(algo): each for algo, each in WEIGHT_FORMATS.items()} | {
+    "W4A16-zero-points": replace(WEIGHT_FORMATS["W4A16"], group_size=24, has_zero_point=True),
+    "W8A16-zero-points": replace(WEIGHT_FORMATS["W8A16"], group_size=64, has_zero_point=True),
+}
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_against_float64(cpu_kernels, name):
+    shapes = [(1, 8, 1), (1, 417, 70), (2, 256, 32), (7, 130, 33), (49, 300, 5), (800, 16, 65), (1, 96, 700)]
+    for index, (tokens, columns, rows) in enumerate(shapes):
+        dtype = DTYPES[index % 3]
+        weight = random_packed(FORMATS[name], rows, columns, DTYPES[index // 2 % 3])
+        x, bias = torch.randn(1, tokens, columns).to(dtype), torch.randn(1, rows) if index % 2 else None
+        expected = x.double() @ reference_matrix(weight).T + (0 if bias is None else bias.double())
+        out = TiledWeights([weight], bias)(x)
+        assert out.dtype == dtype
+        assert relative_rms(out, expected) < max(torch.finfo(dtype).eps / 2, 2e-6), (tokens, columns, rows)
+
+
+@pytest.mark.parametrize("name", ["W4A16-zero-points", "NVFP4", "FP8"])
+def test_each_expert_multiplies_its_own_tokens(cpu_kernels, name):
+    counts = torch.tensor([0, 1, 50, 0, 3, *[1] * 20, 0])
+    weights = [random_packed(FORMATS[name], 40, 48) for _ in counts]
+    x, bias = torch.randn(int(counts.sum()), 48), torch.randn(len(counts), 40)
+    parts = zip(x.double().split(counts.tolist()), weights, bias, strict=True)
+    expected = torch.cat([rows @ reference_matrix(weight).T + offset for rows, weight, offset in parts])
+    assert relative_rms(TiledWeights(weights, bias)(x, counts.cumsum(0)), expected) < 2e-6
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_unpacking_gives_the_same_matrix_before_and_after_tiling(name):
+    weight = random_packed(FORMATS[name], 37, 203)
+    torch.testing.assert_close(weight.unpack(), reference_matrix(weight).float())
+    assert torch.equal(TiledWeights([weight], None).matrix(), weight.unpack())
+
+
+def test_strided_and_empty_inputs():
+    weight = random_packed(FORMATS["NVFP4"], 8, 32)
+    product, x = TiledWeights([weight], None), torch.randn(5, 64)[:, ::2]
+    assert torch.equal(product(x), product(x.contiguous()))
+    assert product(x[:0]).shape == (0, 8)
+
+
+def test_what_the_kernel_would_misread_is_refused():
+    weight = random_packed(FORMATS["NVFP4"], 8, 32)
+    product = TiledWeights([weight, weight], None)
+    for ends in ([3, 2], [1, 4], [1, 2], [-1, 3]):
+        with pytest.raises(ValueError, match="ends must rise"):
+            product(torch.randn(3, 32), torch.tensor(ends))
+    with pytest.raises(ValueError, match=r"int64 \[2\]"):
+        product(torch.randn(3, 32))
+    with pytest.raises(ValueError, match=r"must be floats \[..., 32\]"):
+        product(torch.randn(3, 16), torch.tensor([1, 3]))
+    with pytest.raises(ValueError, match="same shape and format"):
+        TiledWeights([weight, random_packed(FORMATS["MXFP4"], 8, 32)], None)
+    with pytest.raises(ValueError, match="group size is 12"):
+        TiledWeights([random_packed(replace(FORMATS["W4A16"], group_size=12), 8, 24)], None)
