@@ -33,6 +33,10 @@ class CalibrationFileError(ValueError):
     """A calibration file is missing, damaged or made for a model of another shape."""
 
 
+class CheckpointError(ValueError):
+    """A quantized checkpoint is damaged, or contradicts itself."""
+
+
 class GpuError(RuntimeError):
     """The CUDA kernels cannot be compiled or launched, or they fail their self-check."""
 

@@ -1,5 +1,6 @@
-"""The folder for what is kept between runs, and writing a file there safely."""
+"""The folder for what is kept between runs, reading users' text files, and writing safely."""
 
+import json
 import os
 import uuid
 from pathlib import Path
@@ -8,6 +9,15 @@ from pathlib import Path
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "trtllm-nvfp4-kv"
     return Path(os.path.expanduser(os.environ.get("TLLM_CACHE_DIR") or default))
+
+
+def read_text(path: Path, what: str) -> str:
+    """In any Unicode encoding, with plain line ends."""
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError as error:
+        raise ValueError(f"the {what} {path} is not UTF-8 ({error}); save it as that") from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:

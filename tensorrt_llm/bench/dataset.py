@@ -1,6 +1,5 @@
 """The requests of a benchmark: their file, and making random ones."""
 
-import json
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tensorrt_llm.errors import unknown_name
-from tensorrt_llm.files import write_atomically
+from tensorrt_llm.files import read_text, write_atomically
 
 
 class Task(BaseModel):
@@ -33,11 +32,7 @@ class Task(BaseModel):
 
 def read_dataset(path: Path, count: int = 0) -> list[Task]:
     """The first `count` tasks, or for 0 all."""
-    content = path.read_bytes()
-    try:
-        lines = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    except UnicodeError as error:
-        raise ValueError(f"the dataset {path} is not UTF-8 ({error}); save it as that") from error
+    lines = read_text(path, "dataset").split("\n")
     tasks = [_read_line(line, f"{path}, line {number}") for number, line in enumerate(lines, 1) if line.strip()]
     if len(tasks) < max(count, 1):
         raise ValueError(f"the dataset {path} has {len(tasks)} requests but {max(count, 1)} are needed")

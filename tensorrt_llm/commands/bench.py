@@ -141,10 +141,10 @@ def compare(model: str, /, formats: str, rounds: int, plot: Path, report_json: P
 @click.pass_obj
 def prepare_dataset(model: str, /, output: Path, seed: int, trust_remote_code: bool, **shape: int) -> None:
     """Writes requests of random tokens, with normally distributed lengths."""
-    from tensorrt_llm._torch.models.loader import load_config
+    from tensorrt_llm._torch.models.checkpoint import open_checkpoint
     from tensorrt_llm.config.llm_args import LlmArgs
 
-    vocab_size = load_config(LlmArgs(model=model, trust_remote_code=trust_remote_code)).vocab_size
+    vocab_size = open_checkpoint(LlmArgs(model=model, trust_remote_code=trust_remote_code)).config.vocab_size
     write_dataset(output, make_dataset(Shape(**shape), vocab_size, seed))
 
 

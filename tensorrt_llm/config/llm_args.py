@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator
+from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, field_validator
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm.config.base import StrictModel
@@ -64,10 +66,12 @@ class LlmArgs(StrictModel):
         "cache_transceiver_config": "disaggregated serving",
     }
 
+    _weights: QuantConfig = PrivateAttr(default_factory=QuantConfig)  # What the checkpoint says, once it is loaded.
+
     @property
     def quant_config(self) -> QuantConfig:
         cache_format = FORMATS.get(self.kv_cache_config.dtype)
-        return QuantConfig(kv_cache_quant_algo=cache_format.quant_algo if cache_format else None)
+        return replace(deepcopy(self._weights), kv_cache_quant_algo=cache_format.quant_algo if cache_format else None)
 
     @field_validator("model", mode="before")
     @classmethod

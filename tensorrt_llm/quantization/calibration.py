@@ -21,22 +21,48 @@ def second_moment(x: Tensor) -> Tensor:
     return x.mT @ x / x.shape[1]
 
 
-def fit_transform(samples: Tensor, reader: Tensor) -> Transform:
+class Moments:
+    """Running sums over each head's vectors, in float64. The results are on the CPU."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._sum = self._products = torch.zeros((), dtype=torch.float64)
+
+    def add(self, x: Tensor) -> "Moments":
+        """x: [heads, samples, dim]."""
+        x = x.double()
+        self._count, self._sum, self._products = (
+            self._count + x.shape[1],
+            self._sum + x.sum(1),
+            self._products + x.mT @ x,
+        )
+        return self
+
+    def mean(self) -> Tensor:
+        return self._sum.cpu() / self._count
+
+    def second(self) -> Tensor:
+        return self._products.cpu() / self._count
+
+
+def fit_transform(stored: Moments, reader: Tensor) -> Transform:
     """The transform under which quantization error costs the reader least.
 
-    samples: [heads, tokens, dim], keys or values. reader: [heads, dim, dim], the second moment of what
+    stored: of the keys, or the values. reader: [heads, dim, dim], the second moment of what
     multiplies them: the queries for keys, and the output projection's rows for values.
     """
-    extra = padded(samples.shape[-1]) - samples.shape[-1]
-    samples = pad(samples.double(), (0, extra))
-    mean = samples.mean(1)
-    covariance = _with_ridge(second_moment(samples - mean[:, None]))
+    mean, second = stored.mean(), stored.second()
+    extra = padded(mean.shape[-1]) - mean.shape[-1]
+    covariance = second - mean[:, :, None] * mean[:, None]
+    # For a constant head the difference is rounding error alone, and may be negative.
+    covariance *= _mean_eigenvalue(covariance) > 1e-12 * _mean_eigenvalue(second)
+    mean, covariance = pad(mean, (0, extra)), _with_ridge(pad(covariance, (0, extra, 0, extra)))
     reader = _with_ridge(pad(reader.double(), (0, extra, 0, extra)))
 
     eigenvalues, eigenvectors = torch.linalg.eigh(reader)
     root = eigenvectors * eigenvalues.sqrt()[:, None] @ eigenvectors.mT
     spread, directions = torch.linalg.eigh(root @ covariance @ root)
-    basis = root @ (directions * spread[:, None] ** -_WHITENING) @ flat_orthogonal(samples.shape[-1])
+    basis = root @ (directions * spread[:, None] ** -_WHITENING) @ flat_orthogonal(mean.shape[-1])
     basis = basis / _mean_eigenvalue(basis.mT @ covariance @ basis).sqrt()
     return Transform(*(x.float().contiguous() for x in (basis, mean, _feedback(basis, reader))))
 

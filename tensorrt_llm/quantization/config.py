@@ -1,14 +1,14 @@
 """Which scheme the weights use, and which the KV cache uses. The two are independent."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
 from typing import Any
 
 from tensorrt_llm.quantization.mode import QuantAlgo, QuantMode
 
-_FUSED_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED_PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass
@@ -50,10 +50,15 @@ class QuantConfig:
 
         A pattern is a case-sensitive glob, or a regular expression after `re:`. This concerns weights only.
         """
-        path = name.split(".")
-        names = [".".join(path[:depth]) for depth in range(1, len(path) + 1)]
-        names += [".".join([*path[:-1], part]) for part in _FUSED_PARTS.get(path[-1], ())]
-        return any(_matches(pattern, each) for pattern in self.exclude_modules or () for each in names)
+        return names_module(self.exclude_modules or (), name)
+
+
+def names_module(patterns: Iterable[str], name: str) -> bool:
+    """Whether a pattern matches the module, an ancestor, or a part of a fused projection."""
+    path = name.split(".")
+    names = [".".join(path[:depth]) for depth in range(1, len(path) + 1)]
+    names += [".".join([*path[:-1], part]) for part in FUSED_PARTS.get(path[-1], ())]
+    return any(_matches(pattern, each) for pattern in patterns for each in names)
 
 
 def _matches(pattern: str, name: str) -> bool:

@@ -97,7 +97,8 @@ def test_weights_stay_in_the_dtype_asked_for(tiny_llama, dtype):
     llm = load_tiny(tiny_llama, dtype)
     name = str(dtype).removeprefix("torch.")
     assert llm.args.dtype == llm.args.kv_cache_config.dtype == name
-    assert {weight.dtype for weight in llm._engine.decoder.model.parameters()} == {getattr(torch, name)}
+    modules = llm._engine.decoder.model.modules()
+    assert {each.weight.dtype for each in modules if hasattr(each, "weight")} == {getattr(torch, name)}
     assert worst_kl(transformers_model(tiny_llama), our_logits(llm, random_prompts(40), 4)) < 2e-3
 
 
@@ -164,12 +165,11 @@ def test_models_whose_attention_we_cannot_take_over_are_refused(tmp_path, model_
         load_tiny(save_tiny(tmp_path, model_type, **settings))
 
 
-@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
-def test_a_quantized_checkpoint_is_refused(tmp_path, file):
+@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes"])
+def test_a_checkpoint_of_another_quantizer_is_refused(tmp_path, method):
     config = models.tiny_config("llama").to_dict()
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / file).write_text(json.dumps(config | {"quantization_config": {"quant_method": "modelopt"}}))
-    with pytest.raises(ValueError, match="quantized checkpoint"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": method}}))
+    with pytest.raises(ValueError, match=f"quant_method is '{method}' but must be one of"):
         load_tiny(tmp_path)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from tensorrt_llm._torch.kv_cache.layout import pack, unpack
 from tensorrt_llm.quantization import nvfp4
-from tensorrt_llm.quantization.calibration import fit_transform, second_moment
+from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
 from tensorrt_llm.quantization.recipes import flat_orthogonal
 from tests.support import reference, targets
 from tests.support.cache import ALL_KINDS, Cache, make_spec
@@ -124,7 +124,7 @@ def test_each_step_of_the_recipe_lowers_the_error_that_the_reader_sees():
     mix = torch.randn(64, 64) * torch.logspace(0, -1.5, 64)[:, None]
     x = torch.randn(1, 4096, 64) @ mix + 2 * torch.randn(64)
     queries = torch.randn(1, 4096, 64) @ (torch.randn(64, 64) * torch.logspace(0, -1.5, 64)[:, None])
-    transform = fit_transform(x, second_moment(queries))
+    transform = fit_transform(Moments().add(x), second_moment(queries))
     stored = (x - transform.mean) @ transform.basis
     assert stored.square().mean() == pytest.approx(1, rel=0.05)
 
@@ -138,6 +138,7 @@ def test_each_step_of_the_recipe_lowers_the_error_that_the_reader_sees():
     assert seen(True, transform.feedback) < 0.92 * seen(True, None)
 
 
-def test_a_head_of_zeros_calibrates():
-    transform = fit_transform(torch.zeros(1, 100, 32), torch.zeros(1, 32, 32))
+@pytest.mark.parametrize("value", [0.0, 0.1])
+def test_a_constant_head_calibrates(value):
+    transform = fit_transform(Moments().add(torch.full((1, 100, 32), value)), torch.zeros(1, 32, 32))
     assert all(x.isfinite().all() for x in (transform.basis, transform.inverse, transform.feedback))

@@ -6,7 +6,7 @@ import torch
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache, append, paged_attention
-from tensorrt_llm.quantization.calibration import fit_transform, second_moment
+from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.recipes import RECIPES
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
@@ -39,7 +39,7 @@ def make_spec(kind, kv_heads=2, key_dim=64, value_dim=None, tokens_per_block=32,
             torch.randn(kv_heads, 4 * s.dim, s.dim) + torch.randn(kv_heads, 1, s.dim) / 4 for s in sides
         ]
         readers = [second_moment(torch.randn(kv_heads, 4 * s.dim, s.dim)) for s in sides]
-        return spec.with_transforms(*map(fit_transform, samples, readers))
+        return spec.with_transforms(*map(fit_transform, (Moments().add(each) for each in samples), readers))
     return spec
 
 

@@ -15,6 +15,7 @@ from filelock import FileLock
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tests.support.building import ROOT, cmake_build, run
 from tests.support.graphs import GraphRecorder
+from tests.support.scaled_mm import scaled_mm
 
 GPUS = {"sm90": 0, "sm120": 1}
 FREE_BYTES, WORKING_BYTES = 64 << 20, 24 << 20
@@ -73,6 +74,8 @@ def emulate(monkeypatch, gpu="sm90", sources=ROOT / "cpp"):
     from tensorrt_llm._torch.kernels.cuda import compiler, driver
 
     monkeypatch.setattr(runtime, "gpu_index", lambda device: GPUS[gpu])
+    monkeypatch.setattr(runtime, "capability", lambda index: divmod(int(gpu.removeprefix("sm")), 10))
+    monkeypatch.setattr(runtime, "scaled_mm", scaled_mm)
     monkeypatch.setattr(runtime, "current_stream", lambda index: 0)
     monkeypatch.setattr(runtime, "free_memory", lambda index: FREE_BYTES)
     monkeypatch.setattr(runtime, "working_memory", lambda index, run: run() or WORKING_BYTES)

@@ -3,20 +3,43 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
+
+import torch
+from torch.nn.functional import pad
 
 from tensorrt_llm._torch.models.calibrate import calibrate
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.config.kv_cache import KvCacheConfig, resolve_format
-from tensorrt_llm.errors import CalibrationFileError
+from tensorrt_llm.errors import CalibrationFileError, CheckpointError, UnsupportedError
 from tensorrt_llm.files import cache_folder
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration import RECIPE_VERSION
-from tensorrt_llm.quantization.calibration_file import Calibration, digest, load_calibration, save_calibration
+from tensorrt_llm.quantization.calibration_file import Calibration, load_calibration, save_calibration
+from tensorrt_llm.quantization.checkpoint.kv_scales import KvScale
+from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
+from tensorrt_llm.quantization.formats import FORMATS
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.nvfp4 import E2M1_MAX
+from tensorrt_llm.quantization.recipes import Transform
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
-_FINGERPRINT_SAMPLES = 4096
+
+def follow_checkpoint(config: KvCacheConfig, plan: QuantPlan | None) -> KvCacheConfig:
+    """The config with `auto` replaced by the checkpoint's KV format, if it names one."""
+    if plan is None or plan.kv_cache in (None, config.dtype):
+        return config
+    if config.dtype != "auto":
+        logger.warning("The KV cache is %s, as asked, though the checkpoint names %s", config.dtype, plan.kv_cache)
+        return config
+    if plan.kv_cache not in FORMATS:
+        raise UnsupportedError(
+            f"{plan.source} asks for a KV cache in {plan.kv_cache}, which is not supported; "
+            f"set KvCacheConfig(dtype=...) to one of: {', '.join(FORMATS)}"
+        )
+    return config.frozen_copy(dtype=plan.kv_cache)
 
 
 def layer_specs(decoder: Decoder, config: KvCacheConfig) -> list[LayerSpec]:
@@ -30,21 +53,52 @@ def layer_specs(decoder: Decoder, config: KvCacheConfig) -> list[LayerSpec]:
     return specs
 
 
+def add_checkpoint_scales(specs: list[LayerSpec], decoder: Decoder, made_for: str | None) -> list[LayerSpec]:
+    """`made_for` is the format that the checkpoint names. Only the plain recipe has a use for a static scale."""
+    cache_format, recipe = specs[0].format, specs[0].recipe
+    if not decoder.kv_scales:
+        return specs
+    if recipe.changes_basis or cache_format.quant_algo not in (QuantAlgo.FP8, QuantAlgo.NVFP4):
+        logger.info(
+            "The checkpoint's KV scales are not used: a %s cache with the %s recipe needs none",
+            cache_format.name,
+            recipe.name,
+        )
+        return specs
+    # NVFP4's scales are amax/448 or amax/2688, and nothing says which. FP8 must not saturate under either.
+    room = E2M1_MAX if made_for == "nvfp4" and cache_format.quant_algo is QuantAlgo.FP8 else 1.0
+
+    def scaled(layer: int, name: str, side: SideSpec) -> SideSpec:
+        stored, heads = decoder.kv_scales.get((layer, name), KvScale(1 / room)), specs[layer].kv_heads
+        if stored.offset is None:
+            return replace(side, scale=stored.scale * room)
+        if stored.offset.numel() != heads * side.dim:
+            raise CheckpointError(
+                f"layer {layer}'s {name}_bias has {stored.offset.numel()} values but needs {heads * side.dim}"
+            )
+        mean = pad(stored.offset.view(heads, -1), (0, side.padded_dim - side.dim))
+        centring = Transform(torch.eye(side.padded_dim).repeat(heads, 1, 1), mean).to(decoder.device)
+        return replace(side, scale=stored.scale * room, transform=centring)
+
+    return [
+        replace(spec, key=scaled(i, "k", spec.key), value=scaled(i, "v", spec.value)) for i, spec in enumerate(specs)
+    ]
+
+
 def add_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path | None) -> list[LayerSpec]:
     recipe = specs[0].recipe
     if not recipe.calibrated:
         return [spec.with_fixed_rotation(decoder.device) for spec in specs] if recipe.changes_basis else specs
-    weights = _fingerprint(decoder)
     if file is not None:
-        return _apply_file(specs, decoder, file.expanduser(), weights)
+        return _apply_file(specs, decoder, file.expanduser())
 
-    path = _cache_path(decoder, weights)
+    path = _cache_path(decoder)
     if os.path.exists(path):  # Unlike Path.exists, it takes an unreadable folder as a no.
         try:
-            return _apply_file(specs, decoder, path, weights)
+            return _apply_file(specs, decoder, path)
         except CalibrationFileError as error:
             logger.warning("Calibrating again: %s", error)
-    calibration = Calibration(calibrate(decoder), weights)
+    calibration = Calibration(calibrate(decoder), decoder.fingerprint)
     try:
         save_calibration(calibration, path)
         logger.info("Saved the calibration as %s", path)
@@ -64,7 +118,7 @@ def _apply(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -
     ]
 
 
-def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path, weights: str) -> list[LayerSpec]:
+def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path) -> list[LayerSpec]:
     calibration = load_calibration(path)
     try:
         specs = _apply(specs, decoder, calibration)
@@ -72,26 +126,19 @@ def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path, weights: s
         raise CalibrationFileError(
             f"the calibration file {path} is for another model: {error}; leave out calibration_file to calibrate afresh"
         ) from error
-    if calibration.weights != weights:
+    if calibration.weights != decoder.fingerprint:
         logger.warning("%s was made from other weights; accuracy will suffer unless they are close to these", path)
     return specs
 
 
-def _fingerprint(decoder: Decoder) -> str:
-    """Of an even sample of every weight, since reading a large model whole would slow every start."""
-    samples = {}
-    for name, weight in decoder.model.named_parameters():
-        # An odd stride visits all columns. Rounding makes the three dtypes of one BF16 checkpoint agree.
-        samples[name] = weight.detach().flatten()[:: weight.numel() // _FINGERPRINT_SAMPLES | 1].bfloat16().cpu()
-    return digest({name: x for name, x in samples.items() if x.numel()})
-
-
-def _cache_path(decoder: Decoder, weights: str) -> Path:
+def _cache_path(decoder: Decoder) -> Path:
     # The whole config, since RoPE, windows and scales all shape the statistics.
     settings = decoder.model.config.to_dict()
     for name in ("_name_or_path", "transformers_version"):
         settings.pop(name, None)
     key = json.dumps(
-        [RECIPE_VERSION, weights, str(decoder.dtype), decoder.max_seq_len, settings], sort_keys=True, default=str
+        [RECIPE_VERSION, decoder.fingerprint, str(decoder.dtype), decoder.max_seq_len, settings],
+        sort_keys=True,
+        default=str,
     )
     return cache_folder() / "calibration" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"

@@ -1,7 +1,7 @@
 """A transformers model run on packed tokens, with its attention handed to the caller."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 
 IMPLEMENTATION = "trtllm"
 
@@ -23,6 +24,8 @@ class Decoder:
     shapes: list[AttentionShape]
     vocab_size: int
     max_seq_len: int
+    fingerprint: str = ""  # Of its weights.
+    kv_scales: KvScales = field(default_factory=dict)  # The checkpoint's.
 
     @property
     def dtype(self) -> torch.dtype:

@@ -9,10 +9,12 @@ from tensorrt_llm._torch.kernels.native import release_idle_threads
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
-from tensorrt_llm._torch.models.cache_specs import add_transforms, layer_specs
+from tensorrt_llm._torch.models.cache_specs import add_checkpoint_scales, add_transforms, follow_checkpoint, layer_specs
+from tensorrt_llm._torch.models.checkpoint import open_checkpoint
 from tensorrt_llm._torch.models.decoder import Decoder
-from tensorrt_llm._torch.models.loader import load_config, load_decoder, load_tokenizer, model_dtype
-from tensorrt_llm._torch.modules.experts import are_experts
+from tensorrt_llm._torch.models.install import describe_weights
+from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_tokenizer, model_dtype
+from tensorrt_llm._torch.modules.fused_moe import FusedMoE
 from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
 from tensorrt_llm._torch.pyexecutor.executor import Executor
 from tensorrt_llm._torch.pyexecutor.guide import Guides
@@ -21,6 +23,7 @@ from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
 from tensorrt_llm.config.kv_cache import dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.logger import logger
+from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE
 
 # A sliding layer needs pages for its window and for a chunk, so a prompt's chunks stay this short.
 _SLIDING_CHUNK = 1024
@@ -37,28 +40,27 @@ class Engine:
 
 
 def load_engine(args: LlmArgs) -> Engine:
-    cache_config = args.kv_cache_config
     device = choose_device(args.device)
     gpu, kernels = runtime.gpu_index(device), describe_kernels(args, device)
-    config = load_config(args)
-    dtype = model_dtype(args, config, on_gpu=gpu is not None)
+    checkpoint = open_checkpoint(args)
+    plan, dtype = checkpoint.plan, model_dtype(args, checkpoint.config, on_gpu=gpu is not None)
+    cache_config = follow_checkpoint(args.kv_cache_config, plan)
     cache_format, recipe = resolve_format(cache_config, dtype)
     if gpu is not None and args.attn_backend == "TRTLLM":
         check_gpu_format(cache_format)
     tokenizer = load_tokenizer(args)
-    decoder = load_decoder(args, config, dtype, device)
-    settled = args.frozen_copy(
-        device=str(device),
-        dtype=dtype_name(decoder.dtype),
-        max_seq_len=decoder.max_seq_len,
-        kv_cache_config=cache_config.frozen_copy(dtype=cache_format.name, recipe=recipe.name),
-    )
+    settled = args.frozen_copy(kv_cache_config=cache_config.frozen_copy(dtype=cache_format.name, recipe=recipe.name))
+    decoder = build_decoder(settled, load_source(args, checkpoint, dtype, device), device)
+    settled = settled.frozen_copy(device=str(device), dtype=dtype_name(decoder.dtype), max_seq_len=decoder.max_seq_len)
+    if plan is not None:
+        settled._weights = plan.quant_config
 
-    specs = layer_specs(decoder, cache_config)
+    specs = add_checkpoint_scales(layer_specs(decoder, cache_config), decoder, plan.kv_cache if plan else None)
     lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
     geometry = PageGeometry.of(specs, lookahead)
     pages, spare_pages = _count_pages(args, decoder, geometry), host_pages(cache_config, geometry)
-    specs = add_transforms(specs, decoder, cache_config.calibration_file)
+    stored = checkpoint.find(CALIBRATION_FILE) if plan and args.load_format != "dummy" else None
+    specs = add_transforms(specs, decoder, cache_config.calibration_file or stored)
     if gpu is not None:
         rehearsal = ModelRunner(decoder, PagePool(specs, 1, device), settled)
         pages = _count_pages(args, decoder, geometry, runtime.working_memory(gpu, rehearsal.rehearse))
@@ -98,7 +100,8 @@ def _shortfall(capacity: int, decoder: Decoder) -> str | None:
 def _obstacle_to_graphs(args: LlmArgs, decoder: Decoder) -> str | None:
     if args.attn_backend != "TRTLLM":
         return f"the {args.attn_backend} backend reads the batch's lengths on the host"
-    return "the experts' routing is read on the host" if any(map(are_experts, decoder.model.modules())) else None
+    has_experts = any(isinstance(each, FusedMoE) for each in decoder.model.modules())
+    return "the experts' routing is read on the host" if has_experts else None
 
 
 def _log_summary(args: LlmArgs, kernels: str, decoder: Decoder, pool: PagePool) -> None:
@@ -106,6 +109,8 @@ def _log_summary(args: LlmArgs, kernels: str, decoder: Decoder, pool: PagePool) 
     capacity = geometry.tokens_in(pool.num_pages)
     if shortfall := _shortfall(capacity, decoder):
         logger.warning("Longer requests will be refused: %s", shortfall)
+    for line in describe_weights(decoder.model):
+        logger.info(line)
     bf16 = sum(2 * shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in decoder.shapes)
     logger.info(
         f"Running on {args.device} in {args.dtype} with {kernels}. KV cache: {cache.dtype}, recipe {cache.recipe}, "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ def require_cuda_extra() -> None:
             "running on a GPU needs the [cuda] extra (`pip install '.[cuda]'` in the checkout); "
             "to use the CPU kernels, pass device='cpu'"
         )
+
+
+def capability(index: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(index)
+
+
+def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
+    return torch.nn.functional.scaled_mm(*arguments, **options)
 
 
 def current_stream(index: int) -> int:

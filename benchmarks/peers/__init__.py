@@ -1,0 +1,41 @@
+"""Other tools that we test and measure against, where they need an environment of their own."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+_ROOT = Path(__file__).parents[2]
+_PACKAGES = ("llmcompressor", "torchao")
+
+
+def _run(*command: object, text: str = "") -> None:
+    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command[1:]} has failed:\n{done.stdout[-3000:]}{done.stderr[-6000:]}")
+
+
+def _python() -> Path:
+    """llmcompressor needs an older transformers. Its environment holds that, and borrows the rest from ours."""
+    pins = [line for line in (_ROOT / "constraints.txt").read_text().splitlines() if line.split("==")[0] in _PACKAGES]
+    folder = _ROOT / "build" / "peers" / "-".join(pins).replace("==", "-")
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
+    python = Path(paths["scripts"]) / Path(sys.executable).name
+    with FileLock(folder / "lock"):
+        if not (folder / "ready").exists():
+            venv.create(folder, symlinks=sys.platform != "win32")
+            (Path(paths["purelib"]) / "ours.pth").write_text(sysconfig.get_path("purelib"))
+            _run(python, "-m", "pip", "install", "--quiet", *pins)
+            (folder / "ready").touch()
+    return python
+
+
+def run_peer(script: str, jobs: list[dict[str, Any]]) -> None:
+    """Gives a script in this folder the keywords for each call of its `run`."""
+    _run(_python(), Path(__file__).with_name(f"{script}.py"), text=json.dumps(jobs, default=str))

@@ -1,0 +1,160 @@
+"""Products on quantized weights on a GPU: torch's scaled matmul where the hardware has one, else unpacking."""
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType, pad
+
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm.errors import GpuError
+from tensorrt_llm.quantization import nvfp4
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.formats import E4M3, E4M3_SCALES, E8M0_SCALES, scale_values
+from tensorrt_llm.quantization.weights.packed import PackedWeight, in_groups, pack_codes
+from tensorrt_llm.quantization.weights.rounding import nearest_scales
+
+WEIGHT_ONLY = "TLLM_WEIGHT_ONLY"
+_TINY = torch.finfo(torch.float32).tiny
+_TOKEN_MULTIPLE = 4  # What the product with scales for each 128 columns asks.
+
+
+class _Recipe(NamedTuple):
+    scaling: ScalingType
+    group_size: int | None
+    capabilities: tuple[tuple[int, int], tuple[int, int]]  # The first and last that have it.
+
+
+_ROWS = _Recipe(ScalingType.RowWise, None, ((8, 9), (12, 9)))
+_RECIPES = {
+    QuantAlgo.FP8: _ROWS,  # Fused parts keep their own scales, so these go by row too.
+    QuantAlgo.FP8_PER_CHANNEL_PER_TOKEN: _ROWS,
+    QuantAlgo.FP8_BLOCK_SCALES: _Recipe(ScalingType.BlockWise1x128, 128, ((9, 0), (9, 0))),
+    QuantAlgo.MXFP8: _Recipe(ScalingType.BlockWise1x32, 32, ((10, 0), (12, 9))),
+    QuantAlgo.MXFP4: _Recipe(ScalingType.BlockWise1x32, 32, ((10, 0), (10, 9))),
+    QuantAlgo.NVFP4: _Recipe(ScalingType.BlockWise1x16, 16, ((10, 0), (12, 9))),
+}
+
+
+class UnpackingProduct:
+    description = "unpacked a layer at a time, which saves memory but not time; activations are not quantized"
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def matrix(self) -> Tensor:
+        return self._weight.unpack()
+
+    def __call__(self, x: Tensor, ends: None = None) -> Tensor:
+        return torch.nn.functional.linear(x, self._weight.unpack(x.dtype), self._bias)
+
+
+def has_scaled_product(weight: PackedWeight, gpu: int) -> bool:
+    recipe, (rows, columns) = _RECIPES.get(weight.format.algo), weight.shape
+    if recipe is None or not weight.format.quantizes_inputs or os.environ.get(WEIGHT_ONLY, "0") not in ("", "0"):
+        return False
+    fits = rows % 16 == 0 and columns % max(recipe.group_size or 1, 128 // weight.format.element.bits) == 0
+    first, last = recipe.capabilities
+    return fits and weight.format.group_size == recipe.group_size and first <= runtime.capability(gpu) <= last
+
+
+class ScaledProduct:
+    description = (
+        f"multiplied by torch's scaled matmul, with activations quantized too ({WEIGHT_ONLY}=1 turns that off)"
+    )
+
+    def __init__(self, weight: PackedWeight, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight.by_row(Tensor.contiguous), bias
+        self._scaling = _RECIPES[weight.format.algo].scaling
+        self._element = torch.float8_e4m3fn if weight.format.element is E4M3 else torch.float4_e2m1fn_x2
+        self._swizzle = SwizzleType.SWIZZLE_32_4_4 if weight.format.scale_dtype else SwizzleType.NO_SWIZZLE
+        if weight.format.scale_dtype:
+            self._scales = _swizzled(weight.scales)
+            self._weight = replace(self._weight, scales=weight.scales.new_empty(0))
+        else:
+            scales = weight.scales.float() * weight.factors[:, None]
+            self._scales = _by_column(scales) if weight.format.group_size else scales.view(1, -1)
+
+    def matrix(self) -> Tensor:
+        weight = self._weight
+        if dtype := weight.format.scale_dtype:
+            rows, groups = weight.format.scale_shape(*weight.shape)
+            tiles = self._scales.view(torch.uint8).view(-(-rows // 128), -1, 32, 4, 4).permute(0, 3, 2, 1, 4)
+            weight = replace(weight, scales=tiles.flatten(0, 2).flatten(1)[:rows, :groups].view(dtype))
+        return weight.unpack()
+
+    def __call__(self, x: Tensor, ends: None = None) -> Tensor:
+        shape = (*x.shape[:-1], self._weight.shape[0])
+        if not x.numel():
+            return x.new_empty(shape)
+        out = self._multiply(x.reshape(-1, x.shape[-1]))
+        return (out if self._bias is None else out + self._bias).to(x.dtype).view(shape)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        weight = self._weight
+        codes, scales, factor = self._quantize(pad(x, (0, 0, 0, -len(x) % _TOKEN_MULTIPLE)).float())
+        options: dict[str, Any] = {
+            "swizzle_a": self._swizzle,
+            "swizzle_b": self._swizzle,
+            "output_dtype": torch.bfloat16,
+        }
+        out = runtime.scaled_mm(
+            codes.view(self._element),
+            weight.codes.view(self._element).T,
+            *(scales, self._scaling, self._scales, self._scaling),
+            **options,
+        )
+        return (out if factor is None else out * (factor * weight.factors))[: len(x)]
+
+    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | float | None]:
+        """The codes, their scales as torch takes them, and NVFP4's scale of the tensor.
+
+        Without a static scale each token has its own, so that no request changes another's answer.
+        """
+        weight_format, static = self._weight.format, self._weight.input_scale
+        element, groups = weight_format.element, in_groups(x, weight_format.group_size or x.shape[1])
+        amax = groups.abs().amax(-1)
+        factor: Tensor | float | None = None
+        if weight_format.scale_dtype == E4M3_SCALES:
+            factor = static or (amax.amax(1, keepdim=True) / (nvfp4.E2M1_MAX * nvfp4.E4M3_MAX)).clamp(min=_TINY * 64)
+        if weight_format.scale_dtype:
+            stored = nearest_scales(amax, weight_format, 1.0 if factor is None else factor)
+            steps, scales = scale_values(stored) * (1.0 if factor is None else factor), _swizzled(stored)
+        elif static and not weight_format.group_size:
+            steps = scales = torch.full_like(amax, static)
+        else:
+            steps = (amax / element.largest).clamp(min=_TINY)
+            scales = _by_column(steps) if weight_format.group_size else steps
+        return pack_codes(element.encode(groups / steps[..., None]).flatten(1), element), scales, factor
+
+    def check(self) -> None:
+        """Compares it with the unpacked weight, on inputs that every format holds exactly."""
+        weight, generator = self._weight, torch.Generator().manual_seed(0)
+        size = 384 * (weight.input_scale or 1)
+        signs = torch.randint(2, (3, weight.columns), generator=generator) * 2.0 - 1
+        x = (signs * size).to(weight.codes.device)
+        expected = x @ self.matrix().T
+        try:
+            out = self._multiply(x).float()
+        except (RuntimeError, ValueError, NotImplementedError) as error:
+            raise GpuError(
+                f"torch's scaled matmul fails on {weight.format.algo} weights; set {WEIGHT_ONLY}=1. The cause: {error}"
+            ) from error
+        if not (out - expected).norm() <= 0.03 * expected.norm():
+            raise GpuError(
+                f"torch's scaled matmul gives wrong results on {weight.format.algo} weights; set {WEIGHT_ONLY}=1"
+            )
+
+
+def _by_column(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[::-1]).T.copy_(x)
+
+
+def _swizzled(scales: Tensor) -> Tensor:
+    """[rows, groups] -> tiles of 128 rows by 4 groups, in which row r's are at byte r % 32 * 16 + r // 32 * 4."""
+    rows, groups = scales.shape
+    padded = pad(scales.view(torch.uint8), (0, -groups % 4, 0, -rows % 128))
+    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
+    return tiles.flatten().view(torch.float8_e8m0fnu if scales.dtype == E8M0_SCALES else scales.dtype)

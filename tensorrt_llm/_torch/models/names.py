@@ -1,0 +1,42 @@
+"""A checkpoint names some tensors otherwise than transformers' model does. This translates both ways."""
+
+import re
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
+
+# What one expert's gate, up and down projections are called.
+_PLAIN_EXPERT = ("gate_proj", "up_proj", "down_proj")
+_NUMBERED_EXPERT = ("w1", "w3", "w2")
+EXPERT_ROLES = {name: role for names in (_PLAIN_EXPERT, _NUMBERED_EXPERT) for role, name in enumerate(names)}
+EXPERT_TENSOR = re.compile(rf"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<projection>{'|'.join(EXPERT_ROLES)})\.\w+")
+
+
+class Names:
+    """Make it before the model's modules are replaced."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._parameters = dict.fromkeys(model.state_dict(), True)
+        conversions = get_model_conversion_mapping(model)
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        merged = [name for each in conversions if isinstance(each, WeightConverter) for name in each.source_patterns]
+        self.expert_projections = _NUMBERED_EXPERT if any(".w1." in name for name in merged) else _PLAIN_EXPERT
+
+    def parameter(self, tensor: str) -> str | None:
+        """The model's name for a tensor of the checkpoint, if it has one."""
+        for renamings in (self._renamings, []):
+            name, _ = rename_source_key(tensor, renamings, [], self._model.base_model_prefix, self._parameters)
+            if name in self._parameters:
+                return name
+        return None
+
+    def stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's tensors as a checkpoint holds them."""
+        return dict(revert_weight_conversion(self._model, tensors))
+
+    def stored_module(self, module: str) -> str:
+        (name,) = self.stored({f"{module}.weight": Tensor()})
+        return name.removesuffix(".weight")

@@ -1,0 +1,105 @@
+"""Runs a model over calibration text, the user's or its own, with attention on a dense cache."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from tqdm import tqdm
+
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.modules.attention import AttentionShape
+
+_SEED = 0
+_CACHED_TOKENS = 16384  # Of sequences that are sampled together.
+_CHUNK = 256
+
+# (layer, the tokens before these in each sequence, q, k, v), each of the three [sequences, tokens, its heads * dim]
+Observer = Callable[[int, int, Tensor, Tensor, Tensor], None]
+
+
+class Samples(NamedTuple):
+    sequences: int
+    length: int
+    text: Sequence[Sequence[int]] | None = None  # Without it the model samples its own, from a fixed seed.
+    start_token: int | None = None  # Begins every other sampled sequence. The rest begin with a random token.
+
+
+class _DenseCache:
+    def __init__(self, shape: AttentionShape, sequences: int, length: int, like: Tensor) -> None:
+        self._shape, self.count = shape, 0
+        self._keys = like.new_empty(sequences, shape.kv_heads, length, shape.key_dim)
+        self._values = like.new_empty(sequences, shape.kv_heads, length, shape.value_dim)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Takes the next tokens of every sequence, as an observer does."""
+        shape, (sequences, tokens, _) = self._shape, q.shape
+        past, self.count = self.count, self.count + tokens
+        for cache, new in ((self._keys, k), (self._values, v)):
+            cache[:, :, past : self.count] = new.unflatten(2, (shape.kv_heads, -1)).transpose(1, 2)
+        queries = q.float().unflatten(2, (shape.kv_heads, -1, shape.key_dim)).permute(0, 2, 3, 1, 4)
+        logits = queries.flatten(2, 3) @ self._keys[:, :, : self.count].float().mT * shape.softmax_scale
+        if shape.soft_cap:
+            logits = shape.soft_cap * torch.tanh(logits / shape.soft_cap)
+        positions = torch.arange(self.count, device=q.device)
+        distance = positions[past:, None] - positions
+        hidden = (distance < 0) | (distance >= (shape.window or self.count))
+        logits = pad(logits.unflatten(2, (-1, tokens)).masked_fill(hidden, -torch.inf), (0, 1), value=-torch.inf)
+        if shape.sinks is not None:
+            logits[..., -1] = shape.sinks.view(shape.kv_heads, -1, 1)
+        out: Tensor = logits.softmax(-1)[..., :-1].flatten(2, 3) @ self._values[:, :, : self.count].float()
+        return out.view(*queries.shape[:-1], -1).permute(0, 3, 1, 2, 4).reshape(sequences * tokens, -1).to(q.dtype)
+
+
+class _Batch:
+    """Sequences that advance together. All but their first tokens are moved on by their `offsets`."""
+
+    def __init__(self, decoder: Decoder, offsets: Tensor, length: int, observe: Observer) -> None:
+        like = torch.empty(0, dtype=decoder.dtype, device=decoder.device)
+        self._decoder, self._offsets, self._observe = decoder, offsets, observe
+        self._caches = [_DenseCache(shape, len(offsets), length, like) for shape in decoder.shapes]
+
+    def _attend(self, layer: int, *qkv: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(0, (len(self._offsets), -1)) for x in qkv)
+        self._observe(layer, self._caches[layer].count, q, k, v)
+        return self._caches[layer].attend(q, k, v)
+
+    def read(self, token_ids: Tensor) -> Tensor:
+        """[sequences, tokens] -> the logits after each sequence's last."""
+        decoder, (sequences, tokens) = self._decoder, token_ids.shape
+        steps = torch.arange(tokens) + self._caches[0].count
+        inputs = token_ids, steps + self._offsets[:, None] * (steps > 0), torch.arange(1, sequences + 1) * tokens - 1
+        token_ids, positions, rows = (x.flatten().to(decoder.device) for x in inputs)
+        logits = decoder.logits(token_ids, positions, rows, self._attend)
+        if not logits.isfinite().all():
+            raise ValueError(
+                f"the model's logits are not finite in {decoder.dtype}; check its weights, or try dtype='float32'"
+            )
+        return logits[:, : decoder.vocab_size]
+
+
+@torch.no_grad()
+def run_samples(decoder: Decoder, samples: Samples, observe: Observer, title: str) -> None:
+    length = min(samples.length, decoder.max_seq_len)
+    # RoPE turns the statistics with position, so the sequences are spread over the whole context.
+    offsets = torch.linspace(0, decoder.max_seq_len - length, samples.sequences).long()
+    with tqdm(desc=title, total=samples.sequences * length, unit="token", leave=False) as progress:
+        if samples.text is not None:
+            for offset, token_ids in zip(offsets.split(1), samples.text, strict=True):
+                batch = _Batch(decoder, offset, length, observe)
+                for chunk in torch.tensor([token_ids[:length]]).split(_CHUNK, 1):
+                    batch.read(chunk)
+                    progress.update(chunk.numel())
+            return
+        generator = torch.Generator().manual_seed(_SEED)
+        first_ids = torch.randint(decoder.vocab_size, (samples.sequences, 1), generator=generator)
+        if samples.start_token is not None:
+            first_ids[::2] = samples.start_token
+        together = max(1, _CACHED_TOKENS // length)
+        for some_offsets, next_ids in zip(offsets.split(together), first_ids.split(together), strict=True):
+            batch = _Batch(decoder, some_offsets, length, observe)
+            for _ in range(length):
+                totals = batch.read(next_ids).softmax(-1).cumsum(-1).cpu()
+                next_ids = torch.searchsorted(totals, torch.rand(len(totals), 1, generator=generator) * totals[:, -1:])
+                progress.update(len(next_ids))

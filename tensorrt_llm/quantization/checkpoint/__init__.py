@@ -1,0 +1,1 @@
+"""Quantized checkpoints as ModelOpt and compressed-tensors store them."""

@@ -1,0 +1,217 @@
+"""The compressed-tensors checkpoints that llmcompressor writes and vLLM and transformers read."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tensorrt_llm.quantization.checkpoint.plan import (
+    QuantPlan,
+    Rule,
+    checked_patterns,
+    checked_size,
+    take_float_codes,
+    take_group_scales,
+)
+from tensorrt_llm.quantization.checkpoint.shards import Shards
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.formats import (
+    E2M1,
+    E4M3,
+    E4M3_SCALES,
+    INT4,
+    INT8,
+    WEIGHT_FORMATS,
+    Element,
+    WeightFormat,
+)
+from tensorrt_llm.quantization.weights.packed import PackedWeight, unpack_codes
+
+METHOD = "compressed-tensors"
+_ALGOS = {
+    **{("int", 4, strategy): QuantAlgo.W4A16 for strategy in ("group", "channel", "tensor")},
+    **{("int", 8, strategy): QuantAlgo.W8A16 for strategy in ("group", "channel", "tensor")},
+    ("float", 8, "tensor"): QuantAlgo.FP8,
+    ("float", 8, "channel"): QuantAlgo.FP8_PER_CHANNEL_PER_TOKEN,
+    ("float", 8, "block"): QuantAlgo.FP8_BLOCK_SCALES,
+    ("float", 8, "group"): QuantAlgo.MXFP8,
+    ("float", 4, "group"): QuantAlgo.MXFP4,
+    ("float", 4, "tensor_group"): QuantAlgo.NVFP4,
+}
+_STORAGE = {
+    QuantAlgo.FP8: "float-quantized",
+    QuantAlgo.MXFP8: "mxfp8-quantized",
+    QuantAlgo.MXFP4: "mxfp4-pack-quantized",
+    QuantAlgo.NVFP4: "nvfp4-pack-quantized",
+}
+# Integers are stored with half their range added, which flips each one's top bit.
+_TOP_BITS = {INT4: 0x88, INT8: 0x80}
+
+
+def _names(patterns: list[str], name: str) -> bool:
+    """Here a name is exact, and a regular expression need only match a name's start."""
+    return any(re.match(each[3:], name) if each.startswith("re:") else each == name for each in patterns)
+
+
+def read_plan(config: Mapping[str, Any], source: str) -> QuantPlan:
+    if config.get("transform_config"):
+        raise ValueError("it has a transform_config, and rotations at run time are not supported")
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        raise ValueError("it has a sparsity_config, and sparse storage is not supported")
+    ignored = checked_patterns(config.get("ignore"))
+    named: list[Rule] = []
+    by_class: list[Rule] = []
+    for group, scheme in (config.get("config_groups") or {}).items():
+        weight_format = _format(group, scheme) if scheme.get("weights") else None
+        targets = checked_patterns(scheme["targets"])
+        named.append(Rule(partial(_names, targets), weight_format))
+        if weight_format and any(each.isidentifier() and each[0].isupper() for each in targets):
+            by_class.insert(0 if "Linear" in targets else len(by_class), Rule(lambda _: True, weight_format))
+    rules = [Rule(partial(_names, ignored), None), *named, *by_class]
+    excluded = [f"re:(?:{each[3:]}).*" if each.startswith("re:") else each for each in ignored]
+    return QuantPlan(source, read_weight, rules, excluded, _kv_cache(config.get("kv_cache_scheme")))
+
+
+def _format(group: str, scheme: Mapping[str, Any]) -> WeightFormat:
+    weights, inputs = scheme["weights"], scheme.get("input_activations") or {}
+    size = weights.get("group_size")
+    strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    kind = weights.get("type", "int"), weights.get("num_bits", 8)
+    if (*kind, strategy) not in _ALGOS:
+        raise ValueError(
+            f"{group} has {kind[1]}-bit {kind[0]} weights scaled by {strategy}, for {scheme['targets'][0]}; "
+            f"they must be one of: {', '.join(WEIGHT_FORMATS)}"
+        )
+    if strategy == "block":
+        group_rows, group_size = map(checked_size, weights["block_structure"])
+    return replace(
+        WEIGHT_FORMATS[_ALGOS[*kind, strategy]],
+        group_size=group_size if strategy == "block" else checked_size(size) if "group" in strategy else None,
+        group_rows=group_rows if strategy == "block" else None if strategy == "tensor" else 1,
+        has_zero_point=kind[0] == "int" and not weights.get("symmetric", True),
+        quantizes_inputs=kind[0] == "float" and (inputs.get("type"), inputs.get("num_bits")) == kind,
+    )
+
+
+def _kv_cache(scheme: Mapping[str, Any] | None) -> str | None:
+    if not scheme:
+        return None
+    kind = scheme.get("type", "int"), scheme.get("num_bits", 8)
+    formats = {("float", 8): "fp8_dynamic" if scheme.get("dynamic") else "fp8", ("float", 4): "nvfp4"}
+    return formats.get(kind, f"{kind[1]}-bit {kind[0]}")
+
+
+def read_weight(shards: Shards, name: str, weight_format: WeightFormat, rows: int, columns: int) -> PackedWeight:
+    def has(part: str) -> bool:
+        return f"{name}.{part}" in shards.tensors
+
+    element = weight_format.element
+    if has("weight_g_idx"):
+        raise shards.error(f"{name}.weight_g_idx", "reorders the groups", "quantize with actorder='weight' instead")
+    if has("weight_shape") and shards.take(f"{name}.weight_shape", [torch.int64, torch.int32], 2).tolist() != [
+        rows,
+        columns,
+    ]:
+        raise shards.error(f"{name}.weight_shape", f"is not [{rows}, {columns}], as config.json makes it")
+    if element in (E2M1, E4M3):
+        part = "weight_packed" if element is E2M1 else "weight"
+        codes = take_float_codes(shards, f"{name}.{part}", weight_format, rows, columns)
+    elif element is INT8 and has("weight"):
+        codes = shards.take(f"{name}.weight", [torch.int8], rows, columns).view(torch.uint8)
+    else:
+        words = shards.take(f"{name}.weight_packed", [torch.int32], rows, -(-columns * element.bits // 32))
+        codes = _codes_in(words, element)[:, : -(-columns * element.bits // 8)]
+    scales = take_group_scales(shards, f"{name}.weight_scale", weight_format, rows, columns)
+    zero_points = (
+        _take_zero_points(shards, name, weight_format, rows, columns) if weight_format.has_zero_point else None
+    )
+
+    factor, input_scale = 1.0, None
+    if weight_format.scale_dtype == E4M3_SCALES:
+        factor = shards.take_scalar(f"{name}.weight_global_scale", inverted=True)
+    if has("input_global_scale"):
+        input_scale = shards.take_scalar(f"{name}.input_global_scale", inverted=True)
+    elif has("input_scale"):
+        input_scale = shards.take_scalar(f"{name}.input_scale") or None
+    shards.tensors.pop(f"{name}.input_zero_point", None)  # Of integer activations, which we never quantize.
+    return PackedWeight(weight_format, columns, codes, scales, torch.full((rows,), factor), zero_points, input_scale)
+
+
+def _codes_in(words: Tensor, element: Element) -> Tensor:
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1) ^ _TOP_BITS[element]
+
+
+def _take_zero_points(shards: Shards, name: str, weight_format: WeightFormat, rows: int, columns: int) -> Tensor:
+    name, element = f"{name}.weight_zero_point", weight_format.element
+    shape = weight_format.scale_shape(rows, columns)
+    if name in shards.tensors and shards.tensors[name].dtype == torch.int8:
+        return shards.take(name, [torch.int8], *shape).expand(rows, -1)
+    words = shards.take(name, [torch.int32], -(-rows * element.bits // 32), shape[1])  # Rows share each word.
+    return element.decode(unpack_codes(_codes_in(words.T, element), element))[:, :rows].T.to(torch.int8)
+
+
+def weight_tensors(weight: PackedWeight) -> dict[str, Tensor]:
+    """What `read_weight` reads."""
+    element = weight.format.element
+    tensors = {"weight_scale": weight.scales if weight.format.group_rows else weight.scales[0]}
+    if element in _TOP_BITS:
+        codes = pad(weight.codes ^ _TOP_BITS[element], (0, -weight.codes.shape[1] % 4))
+        tensors |= {"weight_packed": codes.view(torch.int32), "weight_shape": torch.tensor(weight.shape)}
+    else:
+        tensors |= (
+            {"weight_packed": weight.codes} if element is E2M1 else {"weight": weight.codes.view(torch.float8_e4m3fn)}
+        )
+    if weight.format.scale_dtype == E4M3_SCALES:
+        tensors["weight_global_scale"] = 1 / weight.factors[:1]
+    if weight.input_scale is not None:
+        is_global = weight.format.scale_dtype == E4M3_SCALES
+        scale = torch.tensor([weight.input_scale])
+        tensors |= {"input_global_scale": 1 / scale} if is_global else {"input_scale": scale}
+    return tensors
+
+
+def kv_scale_name(attention: str, side: str) -> str:
+    return f"{attention}.{side}_scale"
+
+
+def configs(weight_format: WeightFormat, ignored: list[str], kv_cache: str | None) -> tuple[Any, dict[str, Any]]:
+    """config.json's quantization_config, and the further files by name."""
+    element, has_tensor_scale = weight_format.element, weight_format.scale_dtype == E4M3_SCALES
+    weights: dict[str, Any] = {
+        "num_bits": element.bits,
+        "type": "int" if element in _TOP_BITS else "float",
+        "symmetric": True,
+        "dynamic": False,
+        "strategy": "channel" if weight_format.group_rows else "tensor",
+    }
+    if weight_format.group_size:
+        weights |= {"strategy": "tensor_group" if has_tensor_scale else "group", "group_size": weight_format.group_size}
+    if weight_format.scale_dtype:
+        weights["scale_dtype"] = str(weight_format.scale_dtype)
+    storage = _STORAGE.get(weight_format.algo, "pack-quantized")
+    scheme = {"targets": ["Linear"], "weights": weights, "format": storage}
+    if weight_format.quantizes_inputs:
+        scheme["input_activations"] = weights | {
+            "dynamic": "local" if has_tensor_scale else bool(weight_format.group_size)
+        }
+    config = {
+        "quant_method": METHOD,
+        "quantization_status": "compressed",
+        "format": storage,
+        "config_groups": {"group_0": scheme},
+        "ignore": ignored,
+    }
+    if kv_cache == "fp8":  # The only KV format that other readers of these checkpoints take.
+        config["kv_cache_scheme"] = {
+            "num_bits": 8,
+            "type": "float",
+            "strategy": "tensor",
+            "dynamic": False,
+            "symmetric": True,
+        }
+    return config, {}

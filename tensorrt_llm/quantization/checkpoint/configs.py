@@ -1,0 +1,96 @@
+"""Finds out from its config files whether and how a checkpoint is quantized."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tensorrt_llm.errors import CheckpointError, choose
+from tensorrt_llm.quantization.checkpoint import compressed_tensors, modelopt
+from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
+from tensorrt_llm.quantization.formats import FORMATS
+
+# The key in config.json under which our exports state their version, and a KV format that the tools have no name for.
+STAMP = "trtllm_nvfp4_kv"
+STAMP_VERSION = 1
+CALIBRATION_FILE = "kv_cache/calibration.safetensors"  # Beside the weights, other loaders would take it for some.
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = str(error) if isinstance(error, ValueError) else f"it is malformed ({error!r})"
+        raise CheckpointError(f"{path} describes no quantized checkpoint that we can load: {cause}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it holds no JSON object")
+        return content
+
+
+def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None:
+    config = read_json(config_file)
+    inline = config.get("quantization_config") or config.get("compression_config")
+    if modelopt_file is not None:
+        plan = _modelopt_plan(modelopt_file, inline, config_file)
+    elif inline:
+        with _reading(config_file):
+            plan = _inline_plan(inline, str(config_file))
+    else:
+        return None
+    with _reading(config_file):
+        stamp = config.get(STAMP, {"version": STAMP_VERSION})
+        if stamp["version"] != STAMP_VERSION:
+            raise ValueError(f"it has version {stamp['version']}, not {STAMP_VERSION}; upgrade this package")
+        if (ours := stamp.get("kv_cache_dtype")) is None:
+            return plan
+        if plan.kv_cache not in (None, choose("kv_cache_dtype", ours, FORMATS).name):
+            raise ValueError(f"its {STAMP} makes the KV cache {ours}, but {plan.source} makes it {plan.kv_cache}")
+    return replace(plan, kv_cache=ours)
+
+
+def _modelopt_plan(file: Path, inline: Any, config_file: Path) -> QuantPlan:
+    content = read_json(file)
+    with _reading(file):
+        settings = modelopt.settings_in(content)
+        plan = modelopt.read_plan(settings, str(file))
+    with _reading(config_file):
+        twin = {"quant_method": _method(inline), **modelopt.settings_in(inline)} if inline else {}
+    for name, value in {"quant_method": "modelopt", **settings}.items():
+        if twin.get(name, value) != value:
+            raise CheckpointError(
+                f"{file} and {config_file} disagree on {name}: {value!r} against {twin[name]!r}; "
+                "make them agree with the weights, or remove the one that is wrong"
+            )
+    return plan
+
+
+def _method(config: Mapping[str, Any]) -> str:
+    method = str(config.get("quant_method", "modelopt"))
+    return "modelopt" if method.startswith("modelopt") else method
+
+
+def _inline_plan(config: Mapping[str, Any], source: str) -> QuantPlan:
+    method = _method(config)
+    if method == compressed_tensors.METHOD:
+        return compressed_tensors.read_plan(config, source)
+    if method == "fp8":  # transformers' own, whose tensors are laid out as ModelOpt's are.
+        block = config.get("weight_block_size")
+        config = {
+            "quant_algo": "FP8_BLOCK_SCALES" if block else "FP8",
+            "group_size": block[1] if block else None,
+            "ignore": config.get("modules_to_not_convert") or config.get("ignored_layers"),
+        }
+    elif method != "modelopt":
+        raise ValueError(
+            f"quant_method is {method!r} but must be one of: modelopt, compressed-tensors, fp8; "
+            "use the unquantized model, which trtllm-quantize can convert"
+        )
+    return modelopt.read_plan(modelopt.settings_in(config), source)

@@ -1,0 +1,110 @@
+"""`quantize`: from a model to a quantized checkpoint, or to a calibration file."""
+
+import gc
+import json
+import shutil
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tensorrt_llm._torch.models.calibrate import calibrate
+from tensorrt_llm._torch.models.checkpoint import Checkpoint, open_checkpoint, source_of
+from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_tokenizer, model_dtype
+from tensorrt_llm._torch.models.samples import Samples
+from tensorrt_llm._torch.pyexecutor.device import choose_device
+from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.logger import logger
+from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
+from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
+from tensorrt_llm.quantize.export import LAYOUTS, STATIC_INPUT_SCALES, Export
+from tensorrt_llm.quantize.folder import check_output, staged
+from tensorrt_llm.quantize.layers import Selection
+from tensorrt_llm.quantize.options import QuantizeOptions
+from tensorrt_llm.quantize.statistics import Statistics
+from tensorrt_llm.quantize.text import cut_samples, read_documents
+
+_LONE_CALIBRATION = "calibration.safetensors"
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+_COPIED_FILES = ("generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+
+
+def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **options: Any) -> Path:
+    """Takes the flags of trtllm-quantize as keywords. Returns the folder, or for scheme "none" the calibration file."""
+    chosen = QuantizeOptions.model_validate({"output_dir": output_dir, **options})
+    args = LlmArgs.model_validate({"model": model, **chosen.model_dump(include={"revision", "trust_remote_code"})})
+    folder, only_calibrates = chosen.output_dir.expanduser().resolve(), chosen.scheme == "none"
+    dataset = chosen.dataset and chosen.dataset.expanduser()
+    inputs = [Path(source_of(args.model)), *filter(None, [dataset])]
+    check_output(folder, chosen.overwrite, inputs, _LONE_CALIBRATION if only_calibrates else "config.json")
+    device, checkpoint = choose_device(chosen.device), open_checkpoint(args)
+    if checkpoint.plan and checkpoint.plan.quant_config.quant_algo and not only_calibrates:
+        raise ValueError(f"{args.model} is quantized already; start from the unquantized model")
+
+    tokenizer = load_tokenizer(args) if dataset or any(map(checkpoint.find, _TOKENIZER_FILES)) else None
+    samples = Samples(chosen.nsamples, chosen.seqlen, start_token=_start_token(checkpoint.config))
+    if dataset:
+        samples = cut_samples(read_documents(dataset, tokenizer), tokenizer, chosen.nsamples, chosen.seqlen, dataset)
+    with staged(folder, chosen.overwrite) as partial:
+        if only_calibrates:
+            _write_calibration(args, checkpoint, samples, device, partial / _LONE_CALIBRATION)
+        else:
+            _write_checkpoint(args, checkpoint, chosen, samples, device, partial)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(partial)
+            if chosen.kv_cache_dtype:
+                gc.collect()  # The unquantized model goes before the quantized one comes.
+                exported = LlmArgs(model=str(partial), trust_remote_code=args.trust_remote_code)
+                _write_calibration(exported, open_checkpoint(exported), samples, device, partial / CALIBRATION_FILE)
+    result = folder / _LONE_CALIBRATION if only_calibrates else folder
+    logger.info("Wrote %s", result)
+    return result
+
+
+def _start_token(config: Any) -> int | None:
+    token = getattr(config, "bos_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < config.vocab_size else None
+
+
+def _write_calibration(
+    args: LlmArgs, checkpoint: Checkpoint, samples: Samples, device: torch.device, path: Path
+) -> None:
+    source = load_source(args, checkpoint, model_dtype(args, checkpoint.config, on_gpu=False), device)
+    decoder = build_decoder(args, source, device)
+    save_calibration(Calibration(calibrate(decoder, samples), decoder.fingerprint), path)
+
+
+def _write_checkpoint(
+    args: LlmArgs,
+    checkpoint: Checkpoint,
+    options: QuantizeOptions,
+    samples: Samples,
+    device: torch.device,
+    folder: Path,
+) -> None:
+    source = load_source(args, checkpoint, model_dtype(args, checkpoint.config, on_gpu=False), device)
+    algo = QuantAlgo(options.scheme)
+    packs_row_pairs = (algo, options.format) == (QuantAlgo.W4A16, "modelopt")
+    selection = Selection(source.model, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs)
+    if selection.convolutions and options.format == "llm_compressor":
+        logger.warning("LLM will load this export, but transformers reads no quantized Conv1D layers")
+    statistics = None
+    if not options.disable_opt_rtn or algo in STATIC_INPUT_SCALES or options.kv_cache_dtype:
+        statistics = Statistics(build_decoder(args, source, device, fuses=False), samples)
+        if unreached := sum(each.unreached for name, each in statistics.inputs.items() if name.endswith("down_proj")):
+            logger.info("No calibration token reached %d experts; they take their layers' statistics", unreached)
+    elif options.dataset:
+        logger.info("The dataset has no effect: rounding %s weights to nearest needs no text", algo)
+    Export(selection, statistics, options, device).write(folder)
+
+    inline, files = LAYOUTS[options.format].configs(selection.format, selection.ignored, options.kv_cache_dtype)
+    stamp = {"version": STAMP_VERSION, "kv_cache_dtype": options.kv_cache_dtype}
+    files["config.json"] = read_json(checkpoint.config_file) | {"quantization_config": inline, STAMP: stamp}
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    code = checkpoint.config_file.parent.glob("*.py") if args.trust_remote_code else ()
+    for file in (*filter(None, map(checkpoint.find, _COPIED_FILES)), *code):
+        shutil.copyfile(file, folder / file.name)

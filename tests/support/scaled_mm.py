@@ -1,0 +1,28 @@
+"""torch's scaled matmul for the emulator, in float64, after torch's own checks of a GPU's arguments."""
+
+import torch
+from torch._meta_registrations import _check_scaled_mm_sizes_v2
+from torch.nn.functional import SwizzleType
+
+from tests.support.weights import code_values, scale_values
+
+
+def _matrix(codes, scales, scaling, swizzle):
+    values = code_values("E4M3" if codes.dtype == torch.float8_e4m3fn else "E2M1", codes)
+    rows, columns = values.shape
+    size = columns if scaling.name == "RowWise" else int(scaling.name.rpartition("x")[2])
+    row, group = torch.arange(rows)[:, None], torch.arange(columns) // size
+    if swizzle == SwizzleType.NO_SWIZZLE:
+        return values * scales.reshape(rows, -1)[row, group]
+    # The layout that cuBLAS documents for block scales.
+    tile = row // 128 * -(-columns // size // 4) + group // 4
+    return values * scale_values(scales[None])[0][tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4]
+
+
+def scaled_mm(a, b, scale_a, scaling_a, scale_b, scaling_b, *, swizzle_a, swizzle_b, output_dtype):
+    assert a.is_contiguous()
+    assert b.T.is_contiguous()
+    _check_scaled_mm_sizes_v2(
+        a, b, [scale_a], [scaling_a.value], [scale_b], [scaling_b.value], None, output_dtype, [swizzle_a], [swizzle_b]
+    )
+    return (_matrix(a, scale_a, scaling_a, swizzle_a) @ _matrix(b.T, scale_b, scaling_b, swizzle_b).T).to(output_dtype)
