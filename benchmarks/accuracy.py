@@ -25,9 +25,21 @@ def logprobs(model: str, cache: str, windows: list[list[int]], stepwise: bool = 
     """[positions, vocab] after each token of each window. `stepwise` reads them one by one, as decoding does."""
     dtype, _, recipe = cache.partition("/")
     config = KvCacheConfig(dtype=dtype, recipe=recipe or None)
-    with LLM(model, dtype="float32", kv_cache_config=config, max_num_tokens=1 if stepwise else None) as llm:
+    with LLM(
+        model, skip_tokenizer_init=True, dtype="float32", kv_cache_config=config, max_num_tokens=1 if stepwise else None
+    ) as llm:
         results = llm.generate(windows, SamplingParams(max_tokens=1, return_context_logits=True), use_tqdm=False)
     return torch.cat([each.context_logits for each in results]).log_softmax(-1)
+
+
+def windows_of(file: Path, model: str, count: int, tokens: int) -> list[list[int]]:
+    needed = count * tokens
+    text = file.read_text(encoding="utf-8-sig")[: 20 * needed]
+    token_ids = AutoTokenizer.from_pretrained(model).encode(text, add_special_tokens=False, verbose=False)
+    if len(token_ids) < needed:
+        raise SystemExit(f"{file} has {len(token_ids):,} tokens but the windows need {needed:,}")
+    # A window's last token is only predicted, so reading it would add nothing.
+    return torch.tensor(token_ids[:needed]).view(count, -1)[:, :-1].tolist()
 
 
 def main() -> None:
@@ -39,16 +51,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--stepwise", action="store_true", help="use the decode kernels; slow")
     args = parser.parse_args()
-    needed = args.windows * args.tokens
-    text = args.text.read_text(encoding="utf-8-sig")[: 20 * needed]
 
     print_header("Model", *args.caches)
     for model in args.models:
-        token_ids = AutoTokenizer.from_pretrained(model).encode(text, add_special_tokens=False, verbose=False)
-        if len(token_ids) < needed:
-            parser.error(f"{args.text} has {len(token_ids):,} tokens but the windows need {needed:,}")
-        # A window's last token is only predicted, so reading it would add nothing.
-        windows = torch.tensor(token_ids[:needed]).view(args.windows, -1)[:, :-1].tolist()
+        windows = windows_of(args.text, model, args.windows, args.tokens)
         exact = logprobs(model, "float32", windows)
         losses = (
             (exact.exp() * (exact - logprobs(model, cache, windows, args.stepwise))).sum(-1).mean()

@@ -50,6 +50,7 @@ def plan() -> list[list[Stage]]:
     files = sorted(path.name for path in (_ROOT / "tests" / "kernels").glob("test_*.py"))
     tests = [Stage(f"Kernels: {name}", [*_PYTEST, f"tests/kernels/{name}"], 240) for name in files]
     tests.append(Stage("Engine", [*_PYTEST, "tests/integration/test_gpu_engine.py"], 240, no_package))
+    tests.append(Stage("Weights", [*_PYTEST, "tests/weights/test_gpu_weights.py"], 240, no_package))
     for tool in ("memcheck", "racecheck", "synccheck"):
         sanitizer = "compute-sanitizer", "--tool", tool, "--kernel-name", "kns=tllm_", "--error-exitcode", "1"
         # cuda-python asks the driver for entry points that it may lack, which is no error.

@@ -38,8 +38,8 @@ def pytest_collection_modifyitems(config, items):
         target = next((x for x in params.values() if isinstance(x, targets.Target)), None)
         if target is None:
             return not config.getoption("--gpu")
-        kind = params.get("kind", "nvfp4" if item.path.parent.name == "kernels" else "")
-        if target.emulated_gpu == "sm120":  # Its kernels differ only in how they unpack NVFP4.
+        kind = params.get("kind", "nvfp4" if item.path.parent.name == "kernels" or "NVFP4" in item.name else "")
+        if target.emulated_gpu == "sm120":  # It differs only in how it reads NVFP4.
             return kind.startswith("nvfp4")
         return not (target.is_cuda and kind == "float32")  # It is refused, which has a test.
 

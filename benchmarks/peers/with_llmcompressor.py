@@ -52,7 +52,9 @@ def run(
     """`schemes` gives each preset's targets. `floats` is a folder for the same weights, dequantized."""
     groups = {f"group_{i}": preset_name_to_scheme(*each) for i, each in enumerate(schemes.items())}
     for scheme in groups.values() if group_size else ():
-        scheme.weights.group_size = group_size
+        scheme.weights.group_size, scheme.weights.strategy = (
+            (None, "channel") if group_size < 0 else (group_size, "group")
+        )
     model = AutoModelForCausalLM.from_pretrained(source)
     oneshot(
         model=model,

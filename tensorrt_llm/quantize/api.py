@@ -20,7 +20,7 @@ from tensorrt_llm.quantization.calibration_file import Calibration, save_calibra
 from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
-from tensorrt_llm.quantize.export import LAYOUTS, STATIC_INPUT_SCALES, Export
+from tensorrt_llm.quantize.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.quantize.folder import check_output, staged
 from tensorrt_llm.quantize.layers import Selection
 from tensorrt_llm.quantize.options import QuantizeOptions
@@ -98,9 +98,10 @@ def _write_checkpoint(
             logger.info("No calibration token reached %d experts; they take their layers' statistics", unreached)
     elif options.dataset:
         logger.info("The dataset has no effect: rounding %s weights to nearest needs no text", algo)
-    Export(selection, statistics, options, device).write(folder)
+    export = Export(selection, statistics, options, device)
+    export.write(folder)
 
-    inline, files = LAYOUTS[options.format].configs(selection.format, selection.ignored, options.kv_cache_dtype)
+    inline, files = export.configs()
     stamp = {"version": STAMP_VERSION, "kv_cache_dtype": options.kv_cache_dtype}
     files["config.json"] = read_json(checkpoint.config_file) | {"quantization_config": inline, STAMP: stamp}
     for name, content in files.items():

@@ -10,22 +10,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.checkpoint import compressed_tensors, modelopt
 from tensorrt_llm.quantization.checkpoint.shard_writer import ShardWriter
 from tensorrt_llm.quantization.mode import QuantAlgo
-from tensorrt_llm.quantization.nvfp4 import E2M1_MAX, E4M3_MAX
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 from tensorrt_llm.quantization.weights.rounding import quantize_weight, tensor_scale
+from tensorrt_llm.quantize.expert_storage import ExpertStorage, storage_for_transformers
 from tensorrt_llm.quantize.layers import Layer, Selection, Unit, block_of
 from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics
 
-LAYOUTS: dict[str, Any] = {"llm_compressor": compressed_tensors, "modelopt": modelopt}
+_LAYOUTS: dict[str, Any] = {"llm_compressor": compressed_tensors, "modelopt": modelopt}
 STATIC_INPUT_SCALES = (QuantAlgo.FP8, QuantAlgo.NVFP4)
-_UNIT_SCALE_AMAX = E2M1_MAX * E4M3_MAX  # Gives NVFP4 a tensor scale of 1.
-_UNIT_SCALE_COST = 1.25  # The most that this may multiply the experts' squared error by.
 
 
 class Export:
@@ -33,33 +30,17 @@ class Export:
         self, selection: Selection, statistics: Statistics | None, options: QuantizeOptions, device: torch.device
     ) -> None:
         self._selection, self._statistics, self._options, self._device = selection, statistics, options, device
-        self._format, self._layout = selection.format, LAYOUTS[options.format]
-        self._experts_at_unit_scale = self._layout is compressed_tensors and self._choose_unit_scale()
+        self._format, self._layout = selection.format, _LAYOUTS[options.format]
+        experts = [unit for unit in selection.units if unit.layers[0].expert is not None]
+        self._experts = ExpertStorage()
+        if experts and self._layout is compressed_tensors:
+            self._experts = storage_for_transformers(self._format, experts)
 
-    def _choose_unit_scale(self) -> bool:
-        """transformers ignores the tensor scale of NVFP4 experts, so it reads them rightly only where that is 1."""
-        units = [unit for unit in self._selection.units if unit.layers[0].expert is not None]
-        if self._format.algo is not QuantAlgo.NVFP4 or not units:
-            return False
-        samples = [layer.weight[:32].float() for unit in units for layer in (unit.layers[0], unit.layers[-1])]
-        own, unit_scale = (
-            sum(float((quantize_weight(x, self._format, amax=amax).unpack() - x).square().sum()) for x in samples)
-            for amax in (None, _UNIT_SCALE_AMAX)
-        )
-        cost = unit_scale / own if own else 1.0
-        if cost <= _UNIT_SCALE_COST:
-            logger.info(
-                "The experts get a tensor scale of 1, so that transformers reads them rightly. That makes their "
-                "squared error %.2fx; format 'modelopt' avoids it",
-                cost,
-            )
-        else:
-            logger.warning(
-                "transformers 5.27 will misread this export, since it ignores the tensor scale of NVFP4 experts, and "
-                "doing without one would make their squared error %.2fx. LLM reads it rightly",
-                cost,
-            )
-        return cost <= _UNIT_SCALE_COST
+    def configs(self) -> tuple[Any, dict[str, Any]]:
+        """config.json's quantization_config, and the further files by name."""
+        more = filter(None, [self._experts.format])
+        inline, files = self._layout.configs(self._format, self._selection.ignored, self._options.kv_cache_dtype, *more)
+        return inline, files
 
     def write(self, folder: Path) -> None:
         selection = self._selection
@@ -99,7 +80,7 @@ class Export:
             for layer, size in zip(layers, sizes, strict=True):
                 if not size < torch.inf:
                     raise ValueError(f"the tensor {layer.name}.weight holds NaN or infinity; check the model's weights")
-                amax = _UNIT_SCALE_AMAX if self._experts_at_unit_scale and layer.expert is not None else max(sizes)
+                amax = max(sizes) if layer.expert is None else self._experts.amax or max(sizes)
                 tensors = self._layout.weight_tensors(self._quantized(layer, amax))
                 for part, tensor in (tensors | ({} if layer.bias is None else {"bias": layer.bias})).items():
                     yield f"{layer.name}.{part}", tensor
@@ -115,5 +96,6 @@ class Export:
                 input_scale = tensor_scale(self._format, inputs.amax(layer.expert or 0))
         # compressed-tensors' readers keep scales in the model's type, so they are rounded to it before the codes are.
         float_scales = layer.weight.dtype if self._layout is compressed_tensors else torch.float32
-        packed = quantize_weight(layer.weight.to(self._device), self._format, importance, amax, float_scales)
+        weight_format = self._format if layer.expert is None else self._experts.format or self._format
+        packed = quantize_weight(layer.weight.to(self._device), weight_format, importance, amax, float_scales)
         return replace(packed.by_row(Tensor.cpu), input_scale=input_scale)

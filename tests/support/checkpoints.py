@@ -23,7 +23,7 @@ FAMILIES = {
     "gpt2": {},
     "gpt_neox": {},
     "mixtral": _EXPERTS,
-    "granitemoe": _EXPERTS,
+    "granitemoe": _EXPERTS | {"attention_multiplier": 0.2},
     "phimoe": _EXPERTS,
     "gpt_oss": _EXPERTS,
     "qwen2_moe": {

@@ -22,7 +22,20 @@ def _matrix(codes, scales, scaling, swizzle):
 def scaled_mm(a, b, scale_a, scaling_a, scale_b, scaling_b, *, swizzle_a, swizzle_b, output_dtype):
     assert a.is_contiguous()
     assert b.T.is_contiguous()
+    operands = a, b
+    if scale_a.dtype == torch.float8_e8m0fnu and a.dtype == torch.float4_e2m1fn_x2:
+        # This check counts MXFP4's bytes, where the CUDA kernel's own counts its values.
+        operands = [torch.empty(len(x), 2 * x.shape[1], dtype=torch.float8_e4m3fn) for x in (a, b.T)]
+        operands[1] = operands[1].T
     _check_scaled_mm_sizes_v2(
-        a, b, [scale_a], [scaling_a.value], [scale_b], [scaling_b.value], None, output_dtype, [swizzle_a], [swizzle_b]
+        *operands,
+        [scale_a],
+        [scaling_a.value],
+        [scale_b],
+        [scaling_b.value],
+        None,
+        output_dtype,
+        [swizzle_a],
+        [swizzle_b],
     )
     return (_matrix(a, scale_a, scaling_a, swizzle_a) @ _matrix(b.T, scale_b, scaling_b, swizzle_b).T).to(output_dtype)

@@ -19,7 +19,16 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_against_float64(cpu_kernels, name):
-    shapes = [(1, 8, 1), (1, 417, 70), (2, 256, 32), (7, 130, 33), (49, 300, 5), (800, 16, 65), (1, 96, 700)]
+    shapes = [
+        (1, 8, 1),
+        (1, 417, 70),
+        (2, 256, 32),
+        (7, 130, 33),
+        (49, 300, 5),
+        (800, 16, 65),
+        (1, 96, 700),
+        (3, 40, 40),
+    ]
     for index, (tokens, columns, rows) in enumerate(shapes):
         dtype = DTYPES[index % 3]
         weight = random_packed(FORMATS[name], rows, columns, DTYPES[index // 2 % 3])

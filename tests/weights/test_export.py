@@ -44,8 +44,12 @@ def in_transformers(folder, token_ids):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_transformers_gives_our_logits(sources, tmp_path, family, scheme, record_property):
-    folder = quantize(sources / family, tmp_path / "out", scheme=scheme, **QUICK)
-    ours, original = exact_logits(folder, PROMPT), their_logits(transformers_model(sources / family), PROMPT)
+    source = copy_of(sources / family, tmp_path)
+    with editing(source / "config.json") as config:
+        # transformers unpacks to BF16. If experts were chosen, that rounding would send some tokens to others.
+        config |= {"num_experts_per_tok": 4} if family == "mixtral" else {}
+    folder = quantize(source, tmp_path / "out", scheme=scheme, **QUICK)
+    ours, original = exact_logits(folder, PROMPT), their_logits(transformers_model(source), PROMPT)
     weights_only, unasked = in_transformers(folder, PROMPT)
     record_property("kl", loss := kl(weights_only, ours))
     assert loss < 0.002
@@ -123,13 +127,14 @@ def test_both_layouts_hold_the_same_model(tiny_llama, tmp_path, scheme):
     ],
 )
 def test_the_modelopt_layout_has_the_tensors_that_modelopt_writes(sources, tmp_path, scheme, preset):
-    export_with_modelopt(sources / "llama", preset, ["FP8_KV_CFG"], tmp_path / "theirs")
+    cache = None if scheme.startswith("MX") else "fp8"  # ModelOpt calibrates nothing for those.
+    export_with_modelopt(sources / "llama", preset, ["FP8_KV_CFG"] if cache else [], tmp_path / "theirs")
     quantize(
         sources / "llama",
         tmp_path / "ours",
         scheme=scheme,
         format="modelopt",
-        kv_cache_dtype="fp8",
+        kv_cache_dtype=cache,
         disable_opt_rtn=True,
         **QUICK,
     )
@@ -201,6 +206,13 @@ def test_fused_layers_share_nvfp4s_tensor_scale(sources, tmp_path):
         "mlp.experts.1": ("gate", "up"),
     }.items():
         assert len({float(tensors[f"model.layers.0.{owner}.{part}_proj.weight_scale_2"]) for part in parts}) == 1
+
+
+def test_mxfp8_experts_are_stored_as_transformers_can_load_them_and_that_is_said(sources, tmp_path, caplog):
+    for layout, others in {"modelopt": set(), "llm_compressor": {"FP8_PER_CHANNEL_PER_TOKEN"}}.items():
+        folder = quantize(sources / "mixtral", tmp_path / layout, scheme="MXFP8", format=layout, disable_opt_rtn=True)
+        assert algos_of(load_tiny(folder)) == {"MXFP8", *others}
+        assert ("transformers cannot load MXFP8 experts" in caplog.text) == bool(others)
 
 
 def test_small_nvfp4_experts_keep_their_tensor_scale_with_a_warning(sources, tmp_path, caplog):

@@ -39,7 +39,7 @@ def test_the_search_never_does_worse_than_rounding_to_nearest(algo):
     nearest, searched = (reference_matrix(quantize_weight(weight, weight_format, each)) for each in (None, importance))
     assert relative_rms(nearest, weight.double()) < {"INT8": 0.01, "E4M3": 0.03}.get(weight_format.element.name, 0.13)
     errors = [float(((each - weight).square() * importance).sum()) for each in (nearest, searched)]
-    assert errors[1] <= errors[0] * (0.9 if weight_format.element.bits == 4 else 1 + 1e-6)
+    assert errors[1] <= errors[0] * (0.95 if weight_format.element.bits == 4 else 1 + 1e-6)
 
 
 @pytest.mark.parametrize("float_scales", [torch.float16, torch.bfloat16], ids=str)

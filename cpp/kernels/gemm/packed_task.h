@@ -48,7 +48,7 @@ struct WeightTile {
         codes(p.codes + tile * (p.in_features / kStepColumns) * Reader::kStepBytes) {}
 
   TLLM_INLINE const uint8_t* step(int64_t column) const {
-    const uint8_t* bytes = codes + column / kStepColumns * Reader::kStepBytes;
+    const uint8_t* bytes = codes + column * (Reader::kStepBytes / kStepColumns);
     prefetch_bytes<Reader::kStepBytes>(bytes + kBytesAhead);
     return bytes;
   }
@@ -124,9 +124,9 @@ void multiply_one(const WeightTile<Reader>& tile, const float* x, float* sums) {
   for (int v = 0; v < kTileVectors; ++v) store(sums + v * kLanes, total[v]);
 }
 
-// Unpacks columns [begin, end) of a tile, as [columns, kTileRows].
-template <class Reader>
-void unpack_panel(const WeightTile<Reader>& tile, int64_t begin, int64_t end, float* panel) {
+// Calls use(column, vector, weights) for columns [begin, end) of a tile.
+template <class Reader, class Use>
+TLLM_INLINE void for_weights(const WeightTile<Reader>& tile, int64_t begin, int64_t end, Use use) {
   for (int64_t k = begin, group = begin / tile.p.group_size; k < end; ++group) {
     Floats scale[kTileVectors], offset[kTileVectors];
     tile.scales(group, scale);
@@ -136,21 +136,38 @@ void unpack_panel(const WeightTile<Reader>& tile, int64_t begin, int64_t end, fl
     }
     for (const int64_t stop = lesser((group + 1) * tile.p.group_size, end); k < stop; k += kStepColumns) {
       const uint8_t* step = tile.step(k);
-      float* out = panel + (k - begin) * kTileRows;
       TLLM_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         Floats w[kStepColumns];
         tile.reader.expand(step, v, w);
         TLLM_UNROLL
-        for (int j = 0; j < kStepColumns; ++j) store(out + j * kTileRows + v * kLanes, fma(w[j], scale[v], offset[v]));
+        for (int j = 0; j < kStepColumns; ++j) use(k + j, v, fma(w[j], scale[v], offset[v]));
       }
     }
   }
 }
 
+// For up to kTokens tokens, whose sums all stay in registers. A token that is lacking repeats the last.
+template <int kTokens, class Reader>
+void multiply_few(const WeightTile<Reader>& tile, const float* x, int tokens, float* sums) {
+  const float* rows[kTokens];
+  Floats total[kTokens][kTileVectors];
+  TLLM_UNROLL
+  for (int i = 0; i < kTokens * kTileVectors; ++i) {
+    rows[i / kTileVectors] = x + lesser(i / kTileVectors, tokens - 1) * tile.p.in_features;
+    total[i / kTileVectors][i % kTileVectors] = splat(0);
+  }
+  for_weights(tile, 0, tile.p.in_features, [&](int64_t k, int v, Floats w) {
+    TLLM_UNROLL
+    for (int t = 0; t < kTokens; ++t) total[t][v] = fma(w, splat(rows[t][k]), total[t][v]);
+  });
+  TLLM_UNROLL
+  for (int i = 0; i < kTokens * kTileVectors; ++i) store(sums + i * kLanes, total[i / kTileVectors][i % kTileVectors]);
+}
+
 // sums [tokens, kTileRows] += x [tokens, depth], `stride` apart, times the panel.
 inline void add_panel(const float* x, int64_t stride, int tokens, const float* panel, int depth, float* sums) {
-  for_chunks<6>(tokens, [=](auto height, int token) {
+  for_chunks<kLanes == 16 ? 8 : 6>(tokens, [=](auto height, int token) {
     constexpr int kWidth = lesser(kTileVectors, height <= 3 || kLanes == 4 ? 4 : 2);
     for (int at = 0; at < kTileRows; at += kWidth * kLanes) {
       float* out = sums + token * kTileRows + at;
@@ -163,7 +180,7 @@ inline void add_panel(const float* x, int64_t stride, int tokens, const float* p
   });
 }
 
-// For several tokens, a panel that fits the L1 cache is unpacked once for all of them.
+// For more tokens, a panel that fits the L1 cache is unpacked once for all of them.
 template <class Reader>
 void multiply_many(const WeightTile<Reader>& tile, const float* x, int tokens, float* sums) {
   constexpr int kPanelColumns = 128;
@@ -172,7 +189,8 @@ void multiply_many(const WeightTile<Reader>& tile, const float* x, int tokens, f
   memset(sums, 0, sizeof(float) * tokens * kTileRows);
   for (int64_t k = 0; k < columns; k += kPanelColumns) {
     const int depth = static_cast<int>(lesser<int64_t>(kPanelColumns, columns - k));
-    unpack_panel(tile, k, k + depth, panel);
+    for_weights(tile, k, k + depth,
+                [&](int64_t column, int v, Floats w) { store(panel + (column - k) * kTileRows + v * kLanes, w); });
     add_panel(x + k, columns, tokens, panel, depth, sums);
   }
 }
@@ -203,8 +221,13 @@ inline void packed_linear(const PackedParams& p, const TokenBlock& block, const 
   const int64_t index = block.expert * ceil_div(p.out_features, kTileRows) + tile;
   with_reader(p.element, [&](auto reader) {
     const WeightTile<decltype(reader)> weights(p, reader, index);
-    if (block.count > 1) return multiply_many(weights, x, block.count, sums);
-    p.zero_points ? multiply_one<true>(weights, x, sums) : multiply_one<false>(weights, x, sums);
+    if (block.count == 1)
+      return (p.zero_points ? multiply_one<true>(weights, x, sums) : multiply_one<false>(weights, x, sums));
+    if (block.count == 2) return multiply_few<2>(weights, x, block.count, sums);
+    if constexpr (kLanes == 16) {  // Narrower vectors have too few registers for more.
+      if (block.count <= 4) return multiply_few<4>(weights, x, block.count, sums);
+    }
+    multiply_many(weights, x, block.count, sums);
   });
   const int64_t feature = tile * kTileRows, features = lesser<int64_t>(kTileRows, p.out_features - feature);
   for (int t = 0; t < block.count; ++t) {

@@ -66,6 +66,8 @@ class ScaledProduct:
     )
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None) -> None:
+        if weight.format.group_size and weight.format.scale_dtype != E4M3_SCALES:
+            weight = replace(weight, input_scale=None)  # Each group of inputs finds its own.
         self._weight, self._bias = weight.by_row(Tensor.contiguous), bias
         self._scaling = _RECIPES[weight.format.algo].scaling
         self._element = torch.float8_e4m3fn if weight.format.element is E4M3 else torch.float4_e2m1fn_x2
@@ -122,7 +124,7 @@ class ScaledProduct:
         if weight_format.scale_dtype:
             stored = nearest_scales(amax, weight_format, 1.0 if factor is None else factor)
             steps, scales = scale_values(stored) * (1.0 if factor is None else factor), _swizzled(stored)
-        elif static and not weight_format.group_size:
+        elif static:
             steps = scales = torch.full_like(amax, static)
         else:
             steps = (amax / element.largest).clamp(min=_TINY)

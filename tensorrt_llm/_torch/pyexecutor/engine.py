@@ -18,7 +18,7 @@ from tensorrt_llm._torch.modules.fused_moe import FusedMoE
 from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
 from tensorrt_llm._torch.pyexecutor.executor import Executor
 from tensorrt_llm._torch.pyexecutor.guide import Guides
-from tensorrt_llm._torch.pyexecutor.memory import host_pages, pool_pages
+from tensorrt_llm._torch.pyexecutor.memory import host_pages, pool_pages, release_freed_memory
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
 from tensorrt_llm.config.kv_cache import dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
@@ -79,6 +79,7 @@ def load_engine(args: LlmArgs) -> Engine:
         logger.info("These options have no effect here: %s", ", ".join(ignored))
     _log_summary(settled, kernels, decoder, pool)
     release_idle_threads()
+    release_freed_memory()
     executor = Executor(runner, pool, tokenizer, settled)
     return Engine(settled, tokenizer, decoder, pool, executor, Guides(tokenizer, decoder.vocab_size))
 

@@ -1,5 +1,7 @@
 """How many pages the pool gets."""
 
+import ctypes
+import sys
 from pathlib import Path
 
 import psutil
@@ -85,3 +87,9 @@ def host_pages(config: KvCacheConfig, geometry: PageGeometry) -> int:
             f"to the free main memory ({free:,}); change it, or leave it out"
         )
     return size // geometry.page_bytes
+
+
+def release_freed_memory() -> None:
+    """Loading leaves gaps between the weights, which glibc would keep from the system."""
+    if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

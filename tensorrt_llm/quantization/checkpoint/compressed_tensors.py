@@ -45,6 +45,7 @@ _ALGOS = {
 }
 _STORAGE = {
     QuantAlgo.FP8: "float-quantized",
+    QuantAlgo.FP8_PER_CHANNEL_PER_TOKEN: "float-quantized",
     QuantAlgo.MXFP8: "mxfp8-quantized",
     QuantAlgo.MXFP4: "mxfp4-pack-quantized",
     QuantAlgo.NVFP4: "nvfp4-pack-quantized",
@@ -179,8 +180,7 @@ def kv_scale_name(attention: str, side: str) -> str:
     return f"{attention}.{side}_scale"
 
 
-def configs(weight_format: WeightFormat, ignored: list[str], kv_cache: str | None) -> tuple[Any, dict[str, Any]]:
-    """config.json's quantization_config, and the further files by name."""
+def _scheme(weight_format: WeightFormat, target: str) -> dict[str, Any]:
     element, has_tensor_scale = weight_format.element, weight_format.scale_dtype == E4M3_SCALES
     weights: dict[str, Any] = {
         "num_bits": element.bits,
@@ -193,17 +193,26 @@ def configs(weight_format: WeightFormat, ignored: list[str], kv_cache: str | Non
         weights |= {"strategy": "tensor_group" if has_tensor_scale else "group", "group_size": weight_format.group_size}
     if weight_format.scale_dtype:
         weights["scale_dtype"] = str(weight_format.scale_dtype)
-    storage = _STORAGE.get(weight_format.algo, "pack-quantized")
-    scheme = {"targets": ["Linear"], "weights": weights, "format": storage}
+    scheme = {"targets": [target], "weights": weights, "format": _STORAGE.get(weight_format.algo, "pack-quantized")}
     if weight_format.quantizes_inputs:
-        scheme["input_activations"] = weights | {
-            "dynamic": "local" if has_tensor_scale else bool(weight_format.group_size)
-        }
+        dynamic = "local" if has_tensor_scale else weight_format.group_rows is not None
+        strategy = "token" if weights["strategy"] == "channel" else weights["strategy"]
+        scheme["input_activations"] = weights | {"dynamic": dynamic, "strategy": strategy}
+    return scheme
+
+
+def configs(
+    weight_format: WeightFormat, ignored: list[str], kv_cache: str | None, expert_format: WeightFormat | None = None
+) -> tuple[Any, dict[str, Any]]:
+    """config.json's quantization_config, and the further files by name."""
+    groups = {"group_0": _scheme(weight_format, "Linear")}
+    if expert_format:
+        groups["group_1"] = _scheme(expert_format, r"re:.*\.experts\.\d+\..*")
     config = {
         "quant_method": METHOD,
         "quantization_status": "compressed",
-        "format": storage,
-        "config_groups": {"group_0": scheme},
+        "format": "mixed-precision" if expert_format else groups["group_0"]["format"],
+        "config_groups": groups,
         "ignore": ignored,
     }
     if kv_cache == "fp8":  # The only KV format that other readers of these checkpoints take.

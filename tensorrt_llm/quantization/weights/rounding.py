@@ -18,7 +18,7 @@ from tensorrt_llm.quantization.weights.formats import (
 )
 from tensorrt_llm.quantization.weights.packed import PackedWeight, in_groups, pack_codes
 
-_TINY = torch.finfo(torch.float32).tiny
+_TINY = 2.0**-110  # The least tensor scale; a group's scale times it still has a finite reciprocal.
 _VALUES_AT_ONCE = 1 << 18  # So that a search works within the CPU's cache.
 
 

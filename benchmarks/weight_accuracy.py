@@ -1,0 +1,52 @@
+"""What each weight scheme costs: KL divergence from the float32 model, beside llmcompressor's round-to-nearest.
+
+python -m benchmarks.weight_accuracy TEXT_FILE [--model M] [--schemes ...]
+
+Our search calibrates on the model's own samples, so it has not seen the text. All three run in `LLM`, in float32.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.accuracy import MODELS, logprobs, windows_of
+from benchmarks.peers import run_peer
+from benchmarks.timing import print_header, print_row
+from tensorrt_llm.quantization.checkpoint.configs import read_plan
+from tensorrt_llm.quantize import quantize
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=MODELS[0])
+    parser.add_argument("--schemes", nargs="+", default=["W4A16", "MXFP4", "NVFP4", "W8A16", "MXFP8", "FP8"])
+    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=1024)
+    args = parser.parse_args()
+    windows = windows_of(args.text, args.model, args.windows, args.tokens)
+    exact = logprobs(args.model, "float32", windows)
+
+    print_header("Scheme", "llmcompressor", "Ours, to nearest", "Ours, searched", "Searched against our nearest")
+    for scheme in args.schemes:
+        with tempfile.TemporaryDirectory() as temporary:
+            folders = theirs, nearest, searched = [Path(temporary, name) for name in ("theirs", "nearest", "searched")]
+            quantize(args.model, nearest, scheme=scheme, disable_opt_rtn=True, nsamples=1, seqlen=16)
+            quantize(args.model, searched, scheme=scheme)
+            job = {
+                "source": args.model,
+                "output": theirs,
+                "schemes": {scheme: ["Linear"]},
+                "samples": [windows[0][:16]],
+            }
+            if scheme.endswith("A16"):  # The same groups as ours, where -1 is a whole row.
+                job["group_size"] = read_plan(nearest / "config.json", None).quant_config.group_size or -1
+            run_peer("with_llmcompressor", [job])
+            losses = [
+                (exact.exp() * (exact - logprobs(str(each), "float32", windows))).sum(-1).mean() for each in folders
+            ]
+        print_row(scheme, *(f"{loss:.4f}" for loss in losses), f"{losses[2] / losses[1] - 1:+.0%}")
+
+
+if __name__ == "__main__":
+    main()
