@@ -11,10 +11,16 @@ from tests.support.reference import relative_rms
 from tests.support.weights import random_packed, reference_matrix
 
 FORMATS = {str(algo): each for algo, each in WEIGHT_FORMATS.items()} | {
-    "W4A16-zero-points": replace(WEIGHT_FORMATS["W4A16"], group_size=24, has_zero_point=True),
+    "W4A16-zero-points": replace(WEIGHT_FORMATS["W4A16"], group_size=48, has_zero_point=True),
+    "W4A16-groups-of-24": replace(WEIGHT_FORMATS["W4A16"], group_size=24),
     "W8A16-zero-points": replace(WEIGHT_FORMATS["W8A16"], group_size=64, has_zero_point=True),
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def tolerance(weight, tokens):
+    """One token's inputs to 4-bit weights are rounded to 16 bits."""
+    return 3e-5 if tokens == 1 and weight.format.element.bits == 4 else 2e-6
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -29,6 +35,7 @@ def test_against_float64(cpu_kernels, name):
         (1, 96, 700),
         (3, 40, 40),
     ]
+    shapes += [(1, 64, 9), (1, 272, 33)]
     for index, (tokens, columns, rows) in enumerate(shapes):
         dtype = DTYPES[index % 3]
         weight = random_packed(FORMATS[name], rows, columns, DTYPES[index // 2 % 3])
@@ -36,7 +43,11 @@ def test_against_float64(cpu_kernels, name):
         expected = x.double() @ reference_matrix(weight).T + (0 if bias is None else bias.double())
         out = TiledWeights([weight], bias)(x)
         assert out.dtype == dtype
-        assert relative_rms(out, expected) < max(torch.finfo(dtype).eps / 2, 2e-6), (tokens, columns, rows)
+        assert relative_rms(out, expected) < max(torch.finfo(dtype).eps / 2, tolerance(weight, tokens)), (
+            tokens,
+            columns,
+            rows,
+        )
 
 
 @pytest.mark.parametrize("name", ["W4A16-zero-points", "NVFP4", "FP8"])
@@ -46,7 +57,7 @@ def test_each_expert_multiplies_its_own_tokens(cpu_kernels, name):
     x, bias = torch.randn(int(counts.sum()), 48), torch.randn(len(counts), 40)
     parts = zip(x.double().split(counts.tolist()), weights, bias, strict=True)
     expected = torch.cat([rows @ reference_matrix(weight).T + offset for rows, weight, offset in parts])
-    assert relative_rms(TiledWeights(weights, bias)(x, counts.cumsum(0)), expected) < 2e-6
+    assert relative_rms(TiledWeights(weights, bias)(x, counts.cumsum(0)), expected) < tolerance(weights[0], 1)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -54,6 +65,19 @@ def test_unpacking_gives_the_same_matrix_before_and_after_tiling(name):
     weight = random_packed(FORMATS[name], 37, 203)
     torch.testing.assert_close(weight.unpack(), reference_matrix(weight).float())
     assert torch.equal(TiledWeights([weight], None).matrix(), weight.unpack())
+
+
+@pytest.mark.parametrize("name", ["W4A16", "MXFP4"])
+def test_one_tokens_extreme_inputs(cpu_kernels, name):
+    weight = random_packed(FORMATS[name], 16, 64)
+    weight.codes[:] = (torch.arange(16) * 0x11)[:, None]  # Every row's products add up with one sign.
+    product = TiledWeights([weight], None)
+    for x in (torch.ones(64), -torch.ones(64) * 1e20, torch.logspace(-20, -10, 64), torch.arange(64) % 2 - 0.5):
+        expected, size = x.double() @ reference_matrix(weight).T, x.abs().double() @ reference_matrix(weight).abs().T
+        assert ((product(x) - expected).abs() <= 1e-4 * size.max()).all()
+    assert not product(torch.zeros(64)).any()
+    for bad in (torch.nan, torch.inf):
+        assert not product(torch.ones(64).index_fill(0, torch.tensor(37), bad)).isfinite().any()
 
 
 def test_strided_and_empty_inputs():

@@ -105,9 +105,14 @@ inline Words splat_word(uint32_t x) {
 // Replaces the low (kShift = 0) or high (4) nibble of each byte by table[nibble].
 template <int kShift>
 inline Words lookup_nibbles(const int8_t* table, Words a) {
-  // The table is twice the E2M1 values plus its first entry. Without a byte shuffle, computing them is faster.
+  // The table is its first entry plus twice the E2M1 values, or plus the 4-bit integers. Without a byte shuffle,
+  // computing them is faster.
   uint8_t bytes[sizeof a];
   memcpy(bytes, &a, sizeof a);
+  if (table[8] != table[0]) {
+    for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(table[8] + ((byte >> kShift & 15) ^ 8));
+    return load_words(bytes);
+  }
   for (uint8_t& byte : bytes) {
     const uint8_t code = byte >> kShift, m = code & 7;
     const uint8_t doubled = m + (m > 4 ? m - 4 : 0) + (m == 7 ? 2 : 0);

@@ -1,94 +1,13 @@
-// A product on quantized weights, which are read packed. A tile's output features lie across the lanes, so no sum
-// crosses lanes and one load fetches a scale for each of them.
+// A product on quantized weights, which are read packed.
 #pragma once
 
 #include "common/products.h"
-#include "kernels/gemm/params.h"
+#include "kernels/gemm/integer_product.h"
 
 namespace tllm::TLLM_PATH {
 
-constexpr int kTileVectors = kTileRows / kLanes;
-constexpr int kBytesAhead = 4096;
-
-// A reader's `expand` gives one vector of each of a step's columns: the codes' values over `unit`.
-struct NibbleReader {
-  static constexpr int kStepBytes = kTileRows * kStepColumns / 2;
-  NibbleTable table;
-  float unit;
-
-  TLLM_INLINE void expand(const uint8_t* step, int vector, Floats* out) const {
-    expand_nibbles(table, load_words(step + vector * sizeof(Words)), out);
-  }
-};
-
-template <class T>
-struct ByteReader {
-  static constexpr int kStepBytes = kTileRows * kStepColumns;
-  static constexpr float unit = std::is_same_v<T, E4m3> ? kE4m3ShiftFactor : 1;
-
-  TLLM_INLINE void expand(const uint8_t* step, int vector, Floats* out) const {
-    TLLM_UNROLL
-    for (int j = 0; j < kStepColumns; ++j)
-      out[j] = load(reinterpret_cast<const T*>(step) + j * kTileRows + vector * kLanes);
-  }
-};
-
-// One tile's weights are (what the reader gives - zero(group)) * scale(group), before their factors.
-template <class Reader>
-struct WeightTile {
-  const PackedParams& p;
-  Reader reader;
-  int64_t first_group;
-  const uint8_t* codes;
-
-  TLLM_INLINE WeightTile(const PackedParams& params, Reader codes_reader, int64_t tile)
-      : p(params),
-        reader(codes_reader),
-        first_group(tile * ceil_div(p.in_features, p.group_size)),
-        codes(p.codes + tile * (p.in_features / kStepColumns) * Reader::kStepBytes) {}
-
-  TLLM_INLINE const uint8_t* step(int64_t column) const {
-    const uint8_t* bytes = codes + column * (Reader::kStepBytes / kStepColumns);
-    prefetch_bytes<Reader::kStepBytes>(bytes + kBytesAhead);
-    return bytes;
-  }
-
-  TLLM_INLINE Floats zero(int64_t group, int vector) const {
-    return load(p.zero_points + (first_group + group) * kTileRows + vector * kLanes) * splat(1 / reader.unit);
-  }
-
-  TLLM_INLINE void scales(int64_t group, Floats* out) const {
-    switch (p.scale_type) {
-      case ScaleType::kFloat32:
-        return read_scales<float>(group, reader.unit, out);
-      case ScaleType::kBfloat16:
-        return read_scales<Bf16>(group, reader.unit, out);
-      case ScaleType::kFloat16:
-        return read_scales<Fp16>(group, reader.unit, out);
-      case ScaleType::kE4m3:
-        return read_scales<E4m3>(group, reader.unit * kE4m3ShiftFactor, out);
-      default:
-        return read_scales<int8_t>(group, reader.unit, out);
-    }
-  }
-
- private:
-  template <class T>
-  TLLM_INLINE void read_scales(int64_t group, float unit, Floats* out) const {
-    const T* stored = static_cast<const T*>(p.scales) + (first_group + group) * kTileRows;
-    prefetch_bytes<kTileRows * sizeof(T)>(stored + 16 * kTileRows);
-    TLLM_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      Floats scale = load(stored + v * kLanes);
-      // E8M0 is a float's exponent. Adding 2^23 + 256 leaves the byte, read as unsigned, in the lowest bits.
-      if constexpr (std::is_same_v<T, int8_t>) scale = abs(shift_to_exponent(scale + splat(0x1p23f + 256)));
-      out[v] = scale * splat(unit);
-    }
-  }
-};
-
 // For one token, the codes go straight into the sums, and each group's sum is scaled once.
-template <bool kZeroPoints, class Reader>
+template <class Reader>
 void multiply_one(const WeightTile<Reader>& tile, const float* x, float* sums) {
   constexpr int kChains = kTileVectors < 4 ? 2 : 1;  // Independent sums, to cover an addition's latency.
   const int64_t columns = tile.p.in_features, group_size = tile.p.group_size;
@@ -96,12 +15,9 @@ void multiply_one(const WeightTile<Reader>& tile, const float* x, float* sums) {
   TLLM_UNROLL
   for (int v = 0; v < kTileVectors; ++v) total[v] = splat(0);
   for (int64_t group = 0, k = 0; k < columns; ++group) {
-    Floats part[kTileVectors][kChains], zero[kTileVectors], scale[kTileVectors];
+    Floats part[kTileVectors][kChains], scale[kTileVectors];
     TLLM_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      part[v][0] = part[v][kChains - 1] = splat(0);
-      zero[v] = kZeroPoints ? tile.zero(group, v) : splat(0);
-    }
+    for (int v = 0; v < kTileVectors; ++v) part[v][0] = part[v][kChains - 1] = splat(0);
     for (const int64_t end = lesser(k + group_size, columns); k < end; k += kStepColumns) {
       const uint8_t* step = tile.step(k);
       TLLM_UNROLL
@@ -110,11 +26,11 @@ void multiply_one(const WeightTile<Reader>& tile, const float* x, float* sums) {
         tile.reader.expand(step, v, w);
         TLLM_UNROLL
         for (int j = 0; j < kStepColumns; ++j) {
-          part[v][j % kChains] = fma(kZeroPoints ? w[j] - zero[v] : w[j], splat(x[k + j]), part[v][j % kChains]);
+          part[v][j % kChains] = fma(w[j], splat(x[k + j]), part[v][j % kChains]);
         }
       }
     }
-    tile.scales(group, scale);
+    tile.scales(group, scale, tile.reader.unit);
     TLLM_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       total[v] = fma(kChains > 1 ? part[v][0] + part[v][kChains - 1] : part[v][0], scale[v], total[v]);
@@ -129,10 +45,10 @@ template <class Reader, class Use>
 TLLM_INLINE void for_weights(const WeightTile<Reader>& tile, int64_t begin, int64_t end, Use use) {
   for (int64_t k = begin, group = begin / tile.p.group_size; k < end; ++group) {
     Floats scale[kTileVectors], offset[kTileVectors];
-    tile.scales(group, scale);
+    tile.scales(group, scale, tile.reader.unit);
     TLLM_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      offset[v] = tile.p.zero_points ? splat(0) - tile.zero(group, v) * scale[v] : splat(0);
+      offset[v] = tile.p.zero_points ? splat(0) - tile.zero(group, v, tile.reader.unit) * scale[v] : splat(0);
     }
     for (const int64_t stop = lesser((group + 1) * tile.p.group_size, end); k < stop; k += kStepColumns) {
       const uint8_t* step = tile.step(k);
@@ -195,24 +111,10 @@ void multiply_many(const WeightTile<Reader>& tile, const float* x, int tokens, f
   }
 }
 
-template <class Function>
-TLLM_INLINE void with_reader(WeightElement element, Function f) {
-  static constexpr int8_t kInt4[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
-  switch (element) {
-    case WeightElement::kInt4:
-      return f(NibbleReader{nibble_table(kInt4), 1 / kNibbleFactor});
-    case WeightElement::kE2m1:
-      return f(NibbleReader{nibble_table(kE2m1Doubled), 0.5f / kNibbleFactor});
-    case WeightElement::kInt8:
-      return f(ByteReader<int8_t>{});
-    case WeightElement::kE4m3:
-      return f(ByteReader<E4m3>{});
-  }
-}
-
-// In both of these, x is the block's inputs as floats.
+// In both of these, x is the block's inputs as floats, or in fixed point.
 inline void widen_block(const PackedParams& p, const TokenBlock& block, float* x) {
   widen(p.dtype, p.x, block.first * p.in_features, block.count * p.in_features, x);
+  if (runs_in_integers(p, block)) to_fixed_point(x, p.in_features);
 }
 
 // `tile` counts within the block's expert.
@@ -221,9 +123,15 @@ inline void packed_linear(const PackedParams& p, const TokenBlock& block, const 
   const int64_t index = block.expert * ceil_div(p.out_features, kTileRows) + tile;
   with_reader(p.element, [&](auto reader) {
     const WeightTile<decltype(reader)> weights(p, reader, index);
-    if (block.count == 1)
-      return (p.zero_points ? multiply_one<true>(weights, x, sums) : multiply_one<false>(weights, x, sums));
-    if (block.count == 2) return multiply_few<2>(weights, x, block.count, sums);
+    if constexpr (std::is_same_v<decltype(reader), NibbleReader>) {
+      if (runs_in_integers(p, block)) {
+        const auto multiply = p.zero_points ? multiply_integers<true> : multiply_integers<false>;
+        return multiply(weights, reinterpret_cast<const FixedInputs*>(x), sums);
+      }
+    } else if (block.count == 1 && !p.zero_points) {
+      return multiply_one(weights, x, sums);
+    }
+    if (block.count <= 2) return multiply_few<2>(weights, x, block.count, sums);
     if constexpr (kLanes == 16) {  // Narrower vectors have too few registers for more.
       if (block.count <= 4) return multiply_few<4>(weights, x, block.count, sums);
     }
