@@ -7,7 +7,7 @@ import torch
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, append, paged_attention
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tensorrt_llm.quantization.calibration import fit_transform, second_moment
+from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.recipes import RECIPES
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
@@ -37,7 +37,7 @@ class FilledCache:
         spec = LayerSpec(cache_format, RECIPES[cache_format.default_recipe], case.kv_heads, side, side)
         if spec.recipe.calibrated:
             samples = torch.randn(4, case.kv_heads, 2048, case.dim)
-            transforms = (fit_transform(samples[i], second_moment(samples[i + 1])) for i in (0, 2))
+            transforms = (fit_transform(Moments().add(samples[i]), second_moment(samples[i + 1])) for i in (0, 2))
             spec = spec.with_transforms(*(each.to(torch.device(case.device)) for each in transforms))
         self.pool = PagePool([spec] * layers, case.batch * PageGeometry.of([spec]).pages_for(case.tokens), case.device)
         ids, past = list(range(case.batch)), case.tokens - case.chunk

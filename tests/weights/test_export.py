@@ -69,7 +69,14 @@ def test_the_search_loses_less_on_other_text(tmp_path, scheme, prose, record_pro
     token_ids = AutoTokenizer.from_pretrained(SMOL).encode(prose)
     exact, losses = their_logits(transformers_model(SMOL), token_ids), []
     for nearest in (True, False):
-        folder = quantize(SMOL, tmp_path / str(nearest), scheme=scheme, disable_opt_rtn=nearest, nsamples=16, seqlen=32)
+        folder = quantize(
+            SMOL,
+            tmp_path / str(nearest),
+            scheme=scheme,
+            disable_opt_rtn=nearest,
+            nsamples=16,
+            seqlen=32 if scheme == "NVFP4" else 256,
+        )
         losses.append(kl(exact, exact_logits(folder, token_ids)))
     record_property("kl", losses)
     assert losses[1] <= 0.85 * losses[0]
