@@ -9,7 +9,7 @@ from tensorrt_llm.quantization.recipes import Transform, flat_orthogonal
 from tensorrt_llm.quantization.spec import padded
 
 # Raise it when the same weights would calibrate differently, so that cached results are made again.
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 
 _RIDGE = 1e-3
 _WHITENING = 3 / 8
@@ -78,12 +78,14 @@ def _with_ridge(matrix: Tensor) -> Tensor:
 
 
 def _feedback(basis: Tensor, reader: Tensor) -> Tensor:
-    """Row block b holds the change of the later channels that best hides an error in block b."""
+    """The changes of later channels that best hide an error from the reader, laid out as `nvfp4.quantize` says."""
     factor = torch.linalg.cholesky(basis.mT @ torch.linalg.solve(reader, basis), upper=True)
     feedback = torch.zeros_like(factor)
-    for start in range(0, basis.shape[-1] - BLOCK, BLOCK):
+    for start in range(0, basis.shape[-1], BLOCK):
         block, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
-        feedback[:, block, later] = torch.linalg.solve_triangular(
-            factor[:, block, block], factor[:, block, later], upper=True
-        )
+        within = factor[:, block, block]
+        feedback[:, block, later] = torch.linalg.solve_triangular(within, factor[:, block, later], upper=True)
+        pivots = within.diagonal(dim1=1, dim2=2)
+        weights = pivots**-2 / (pivots**-2).mean(1, keepdim=True)
+        feedback[:, block, block] = (within / pivots[..., None]).triu(1) + (weights - 1).diag_embed()
     return feedback

@@ -8,7 +8,7 @@ E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 _E4M3_SMALLEST = 2.0**-9
 _E4M3_MAX_CODE = 0x7E
-_SEARCHED_CODES = (-2, 6)
+_SEARCHED_CODES = (-4, 11)
 
 
 def to_e4m3(x: Tensor) -> Tensor:
@@ -46,20 +46,36 @@ def split_nibbles(packed: Tensor, dim: int = -1) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim)
 
 
-def _choose_scale(block: Tensor, global_scale: Tensor, search: bool) -> Tensor:
+def _nearest_scale(block: Tensor, global_scale: Tensor) -> Tensor:
     """block: [..., 16] -> E4M3 codes [..., 1]."""
-    amax = block.abs().amax(-1, keepdim=True)
-    wanted = amax / (E2M1_MAX * global_scale)
+    wanted = block.abs().amax(-1, keepdim=True) / (E2M1_MAX * global_scale)
     # As in ModelOpt, a scale is never 0, and a block of zeros has scale 1.
-    nearest = to_e4m3(torch.where(wanted == 0, 1.0, wanted).clamp(min=_E4M3_SMALLEST))
-    if not search:
-        return nearest
+    return to_e4m3(torch.where(wanted == 0, 1.0, wanted).clamp(min=_E4M3_SMALLEST))
+
+
+def _search_scale(block: Tensor, global_scale: Tensor, within: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Rounds the block under each candidate. Returns the best scale [..., 1], and the codes under it [..., 16]."""
     offsets = torch.arange(_SEARCHED_CODES[0], _SEARCHED_CODES[1] + 1, device=block.device)
-    candidates = (nearest + offsets).clamp(1, _E4M3_MAX_CODE).to(torch.uint8)
-    steps = (from_e4m3(candidates) * global_scale)[..., None]
-    errors = block[..., None, :] - from_e2m1(to_e2m1(block[..., None, :] / steps)) * steps
-    best = candidates.gather(-1, errors.square().sum(-1).argmin(-1, keepdim=True))
-    return torch.where(amax == 0, 1, best)
+    candidates = (_nearest_scale(block, global_scale) + offsets).clamp(1, _E4M3_MAX_CODE).to(torch.uint8)
+    steps = from_e4m3(candidates) * global_scale
+    scaled = block.movedim(-1, 0).contiguous()[..., None] / steps  # [16, ..., candidates]
+    weights = torch.ones((), device=block.device)
+    if within is not None:
+        within = within.movedim((-2, -1), (0, 1))[..., None, None]
+        weights = 1 + within.diagonal().movedim(-1, 0)
+        for i in range(BLOCK - 1):
+            scaled[i + 1 :].addcmul_(_round(scaled[i]) - scaled[i], within[i, i + 1 :])
+    errors = ((_round(scaled) - scaled).square() * weights).sum(0) * steps.square()
+    best = errors.argmin(-1, keepdim=True)
+    codes = to_e2m1(scaled.movedim(0, -1).take_along_dim(best[..., None], -2)[..., 0, :])
+    return torch.where(block.any(-1, keepdim=True), candidates.gather(-1, best), 1), codes
+
+
+def _round(x: Tensor) -> Tensor:
+    """`from_e2m1(to_e2m1(x))`, in fewer passes."""
+    x = x.clamp(-E2M1_MAX, E2M1_MAX)
+    step = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=1) / 2
+    return (x / step).round() * step
 
 
 def quantize(
@@ -67,19 +83,27 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """x: [..., tokens, dim] -> codes [..., tokens, dim / 2], even channels in the low nibbles, and scales.
 
-    `search` picks each scale by squared error. `feedback` [..., dim, dim] moves each block's error into the
-    later channels.
+    `search` picks each scale by squared error. `feedback` [..., dim, dim] moves each block's error into the later
+    blocks. Its diagonal blocks serve the search: above their diagonal they move each channel's error into the rest of
+    the block, and on it they hold that error's weight less 1.
     """
     x = x.to(torch.float32, copy=True)
     factor = torch.tensor(global_scale, dtype=torch.float32, device=x.device)
     codes, scales = [], []
     for start in range(0, x.shape[-1], BLOCK):
         block, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
-        scales.append(_choose_scale(x[..., block], factor, search))
-        step = from_e4m3(scales[-1]) * factor
-        codes.append(to_e2m1(x[..., block] / step))
+        if search:
+            scale, code = _search_scale(
+                x[..., block], factor, None if feedback is None else feedback[..., block, block]
+            )
+        else:
+            scale = _nearest_scale(x[..., block], factor)
+            code = to_e2m1(x[..., block] / (from_e4m3(scale) * factor))
+        scales.append(scale)
+        codes.append(code)
         if feedback is not None:
-            x[..., later] -= (x[..., block] - from_e2m1(codes[-1]) * step) @ feedback[..., block, later]
+            error = x[..., block] - from_e2m1(code) * (from_e4m3(scale) * factor)
+            x[..., later] -= error @ feedback[..., block, later]
     joined = torch.cat(codes, -1)
     return join_nibbles(joined[..., 0::2], joined[..., 1::2]), torch.cat(scales, -1)
 

@@ -135,7 +135,9 @@ def test_each_step_of_the_recipe_lowers_the_error_that_the_reader_sees():
     plain = ((nvfp4.dequantize(*nvfp4.quantize(x)) - x) * queries).sum(-1).std()
     assert seen(False, None) < 0.6 * plain
     assert seen(True, None) < 0.92 * seen(False, None)
-    assert seen(True, transform.feedback) < 0.92 * seen(True, None)
+    between_blocks = transform.feedback * (torch.arange(64)[:, None] // 16 != torch.arange(64) // 16)
+    assert seen(True, between_blocks) < 0.92 * seen(True, None)
+    assert seen(True, transform.feedback) < 0.97 * seen(True, between_blocks)
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1])

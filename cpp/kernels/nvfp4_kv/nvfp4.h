@@ -26,11 +26,11 @@ TLLM_INLINE E4m3 nearest_scale(float amax, float global) {
   return from_float<E4m3>(wanted == 0 ? 1 : wanted > 0x1p-9f ? wanted : 0x1p-9f);
 }
 
-// A search tries the codes from 2 below the nearest one to 6 above.
-constexpr int kScaleCandidates = 9;
+// A search tries the codes from 4 below the nearest one to 11 above: one for each lane, or thread, of a block.
+constexpr int kScaleCandidates = 16;
 
 TLLM_INLINE constexpr E4m3 candidate_scale(int nearest, int index) {
-  return {static_cast<uint8_t>(clamp(nearest + index - 2, 1, kE4m3MaxCode))};
+  return {static_cast<uint8_t>(clamp(nearest + index - 4, 1, kE4m3MaxCode))};
 }
 
 // Positive floats order as their bits do, so with the index in the last bits the least error names its candidate.

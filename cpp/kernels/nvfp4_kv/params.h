@@ -24,7 +24,7 @@ struct Side {
   const float* mean;      // [kv_heads, padded dim], or null.
   const float* basis;     // stored = (x - mean) × basis, or null.
   const float* reader;    // For keys, query × reader meets the stored keys. For values, output × reader undoes basis.
-  const float* feedback;  // A block's error × feedback leaves the later channels, or null.
+  const float* feedback;  // As `quantize` in tensorrt_llm/quantization/nvfp4.py takes it, or null.
 };
 
 struct AttentionParams {

@@ -5,11 +5,11 @@
 
 namespace tllm::TLLM_PATH::nvfp4 {
 
-// Rounds magnitudes to E2M1, by adding a float whose last place is the grid's step there.
-TLLM_INLINE Floats round_magnitude(Floats x) {
-  x = min(x, splat(kE2m1Max));
-  const Floats magic = and_bits(max(x, splat(1)), 0x7F800000u) * splat(0x1p22f);
-  return (x + magic) - magic;
+// Rounds to E2M1, by adding a float whose last place is the grid's step there.
+TLLM_INLINE Floats round_to_grid(Floats x) {
+  x = max(min(x, splat(kE2m1Max)), splat(-kE2m1Max));
+  const Floats power = max(and_bits(x, 0x7F800000u), splat(1));
+  return fma(power, splat(-0x1.8p22f), fma(power, splat(0x1.8p22f), x));
 }
 
 // Every positive code, with the ends repeated so that a search may run past them.
@@ -20,43 +20,64 @@ struct ScaleCodes {
   }
 };
 
-// The scale of least squared error among the candidates.
-TLLM_INLINE E4m3 search_scale(const float* x, float amax, float global) {
-  static constexpr ScaleCodes kCodes;
-  if (amax == 0) return {1};  // The reader's weights follow the scales, so zeros must not claim a large one.
-  const E4m3* candidates = kCodes.at + nearest_scale(amax, global).bits;
-  float steps[16], inverses[16], errors[12];
-  widen(candidates, 16, steps, global);
-  for (int i = 0; i < 16; i += kLanes) store(inverses + i, splat(1) / load(steps + i));
-
-  Floats squares[12] = {};
+// Rounds a block with a step in each lane, and returns the squared errors. Row i of `tried` gets what channel i was
+// before rounding, in steps. `within` is the feedback's diagonal block.
+template <bool kFeedback>
+TLLM_INLINE Floats try_steps(const float* x, Floats step, const float* within, int stride, float* tried) {
+  const Floats inverse = splat(1) / step;
+  Floats gains[kBlockChannels], squares = splat(0);
   TLLM_UNROLL
-  for (int c = 0; c < kScaleCandidates; ++c) {
+  for (int i = 0; i < kBlockChannels; ++i) {
+    Floats scaled = splat(x[i]) * inverse;
     TLLM_UNROLL
-    for (int i = 0; i < kBlockChannels; i += kLanes) {
-      const Floats scaled = abs(load(x + i)) * splat(inverses[c]), error = scaled - round_magnitude(scaled);
-      squares[c] = fma(error, error, squares[c]);
-    }
+    for (int j = 0; j < (kFeedback ? i : 0); ++j) scaled = fma(gains[j], splat(within[j * stride + i]), scaled);
+    store(tried + i * kScaleCandidates, scaled);
+    const Floats gain = gains[i] = round_to_grid(scaled) - scaled;
+    squares = fma(kFeedback ? fma(gain, splat(within[i * stride + i]), gain) : gain, gain, squares);
   }
-  for (int c = 0; c < 12; c += 4) store_sums(errors + c, squares[c], squares[c + 1], squares[c + 2], squares[c + 3]);
-  uint32_t least = ~0u;
-  TLLM_UNROLL
-  for (int c = 0; c < kScaleCandidates; ++c) {
-    least = lesser(least, rank_candidate(errors[c] * steps[c] * steps[c], c));
-  }
-  return candidates[least & 15];
+  return squares * step * step;
 }
 
-// Rounds a block to codes, and leaves in `gain` what that added to each value.
-TLLM_INLINE void round_block(const float* x, float step, uint8_t* codes, float* gain) {
+// The scale of least error among the candidates. `scaled` gets the values to round under it.
+template <bool kFeedback>
+TLLM_INLINE E4m3 search_scale(const float* x, float global, const float* within, int stride, float* scaled) {
+  static constexpr ScaleCodes kCodes;
+  const float amax = max_magnitude(x, kBlockChannels);
+  const E4m3* candidates = kCodes.at + nearest_scale(amax, global).bits;
+  float steps[kScaleCandidates], errors[kScaleCandidates], tried[kBlockChannels][kScaleCandidates];
+  widen(candidates, kScaleCandidates, steps, global);
+  for (int c = 0; c < kScaleCandidates; c += kLanes) {
+    store(errors + c, try_steps<kFeedback>(x, load(steps + c), within, stride, tried[0] + c));
+  }
+  uint32_t least = ~0u;
+  for (int c = 0; c < kScaleCandidates; ++c) least = lesser(least, rank_candidate(errors[c], c));
+  for (int i = 0; i < kBlockChannels; ++i) scaled[i] = tried[i][least & 15];
+  // The reader's weights follow the scales, so zeros must not claim a large one.
+  return amax == 0 ? E4m3{1} : candidates[least & 15];
+}
+
+// The scale of the block at channel d of a row. `scaled` gets the values to round, in its steps.
+inline E4m3 choose_scale(const Rows& rows, int row, int d, float* scaled) {
+  const float* x = rows.x + row * rows.dim + d;
+  if (rows.search) {
+    return rows.feedback ? search_scale<true>(x, rows.scale, rows.feedback + d * rows.dim + d, rows.dim, scaled)
+                         : search_scale<false>(x, rows.scale, nullptr, 0, scaled);
+  }
+  const E4m3 scale = nearest_scale(max_magnitude(x, kBlockChannels), rows.scale);
+  for (int i = 0; i < kBlockChannels; i += kLanes) store(scaled + i, load(x + i) / splat(to_float(scale) * rows.scale));
+  return scale;
+}
+
+// Rounds `values` to codes, and replaces them by what that added to each of x.
+TLLM_INLINE void round_block(const float* x, float step, float* values, uint8_t* codes) {
   float biased[kBlockChannels];
   TLLM_UNROLL
   for (int i = 0; i < kBlockChannels; i += kLanes) {
-    const Floats zero = splat(0), scaled = load(x + i) / splat(step), m = round_magnitude(abs(scaled));
+    const Floats scaled = load(values + i), rounded = round_to_grid(scaled), m = abs(rounded);
     // The grid's step is 0.5 up to 2, then 1 up to 4, then 2. Adding 2^23 puts the code in the lowest bits.
     const Floats code = min(min(m + m, m + splat(2)), fma(m, splat(0.5f), splat(4)));
-    store(biased + i, code + select_less(scaled, zero, splat(0x1p23f + 8), splat(0x1p23f)));
-    store(gain + i, select_less(scaled, zero, zero - m, m) * splat(step) - load(x + i));
+    store(biased + i, code + select_less(scaled, splat(0), splat(0x1p23f + 8), splat(0x1p23f)));
+    store(values + i, rounded * splat(step) - load(x + i));
   }
   for (int i = 0; i < kBlockChannels; ++i) codes[i] = bit_cast<uint32_t>(biased[i]) & 15;
 }
@@ -68,15 +89,11 @@ TLLM_INLINE void quantize(const Rows& rows, Put put) {
   for (int d = 0; d < dim; d += kBlockChannels) {
     // The rows are independent, so going through all of them at each stage hides its latency.
     E4m3 scales[kTileTokens];
-    for (int r = 0; r < rows.count; ++r) {
-      const float* x = rows.x + r * dim + d;
-      const float amax = max_magnitude(x, kBlockChannels);
-      scales[r] = rows.search ? search_scale(x, amax, rows.scale) : nearest_scale(amax, rows.scale);
-    }
     float gain[kTileTokens][kBlockChannels];
+    for (int r = 0; r < rows.count; ++r) scales[r] = choose_scale(rows, r, d, gain[r]);
     uint8_t codes[kTileTokens][kBlockChannels];
     for (int r = 0; r < rows.count; ++r) {
-      round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, codes[r], gain[r]);
+      round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, gain[r], codes[r]);
     }
     for (int r = 0; r < rows.count; ++r) put(rows.slots[r], d / kBlockChannels, scales[r], codes[r]);
     if (rows.feedback) {

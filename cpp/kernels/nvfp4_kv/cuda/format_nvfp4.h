@@ -5,11 +5,11 @@
 
 namespace tllm::gpu {
 
-// Rounds a magnitude to E2M1, by adding a float whose last place is the grid's step there.
-TLLM_INLINE float round_magnitude(float x) {
-  x = fminf(x, kE2m1Max);
-  const float magic = bit_cast<float>(bit_cast<uint32_t>(fmaxf(x, 1)) & 0x7F800000u) * 0x1p22f;
-  return (x + magic) - magic;
+// Rounds to E2M1, by adding a float whose last place is the grid's step there.
+TLLM_INLINE float round_to_grid(float x) {
+  x = fmaxf(fminf(x, kE2m1Max), -kE2m1Max);
+  const float power = fmaxf(bit_cast<float>(bit_cast<uint32_t>(x) & 0x7F800000u), 1);
+  return fmaf(power, -0x1.8p22f, fmaf(power, 0x1.8p22f, x));
 }
 
 class Nvfp4Writer {
@@ -40,33 +40,61 @@ class Nvfp4Writer {
     return rows_.spare + Gain::kBytes + row * (kDim + 8) + channel;
   }
 
-  // The scale of least squared error. Each of a row's threads tries one candidate.
-  TLLM_INLINE E4m3 search_scale(int block, float amax) const {
-    const int nearest = nearest_scale(amax, rows_.scale).bits, index = lesser(own_channel(), kScaleCandidates - 1);
-    const float step = to_float(candidate_scale(nearest, index)) * rows_.scale, inverse = 1 / step;
+  // Rounds the row's block in steps of `step`, and returns the squared error. `scaled` gets what it rounded.
+  TLLM_INLINE float try_step(int block, float step, Floats<4> (&scaled)[4]) const {
+    const int start = block * kBlockChannels;
+    const float inverse = 1 / step;
+    TLLM_UNROLL
+    for (int quad = 0; quad < 4; ++quad) {
+      scaled[quad] = load_shared<Floats<4>>(rows_.x.at(own_row(), start + 4 * quad));
+      TLLM_UNROLL
+      for (int i = 0; i < 4; ++i) scaled[quad][i] *= inverse;
+    }
     float squares = 0;
     TLLM_UNROLL
-    for (int first = 0; first < kBlockChannels; first += 4) {
-      const auto x = load_shared<Floats<4>>(rows_.x.at(own_row(), block * kBlockChannels + first));
+    for (int i = 0; i < kBlockChannels; ++i) {
+      const float gain = round_to_grid(scaled[i / 4][i % 4]) - scaled[i / 4][i % 4];
+      squares = fmaf(gain, gain, squares);
+      if (rows_.feedback == nullptr) continue;
+      const auto* within = reinterpret_cast<const Floats<2>*>(rows_.feedback + (start + i) * rows_.dim + start);
       TLLM_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const float scaled = fabsf(x[i]) * inverse, error = scaled - round_magnitude(scaled);
-        squares = fmaf(error, error, squares);
+      for (int pair = i / 2; pair < kBlockChannels / 2; ++pair) {
+        const Floats<2> shares = load_constant(within + pair);
+        TLLM_UNROLL
+        for (int j = 2 * pair; j < 2 * pair + 2; ++j) {
+          if (j == i) squares = fmaf(gain * shares[j % 2], gain, squares);
+          if (j > i) scaled[j / 4][j % 4] = fmaf(gain, shares[j % 2], scaled[j / 4][j % 4]);
+        }
       }
     }
-    const uint32_t least = reduce_lanes<1, kBlockChannels>(rank_candidate(squares * step * step, index),
-                                                           [](uint32_t a, uint32_t b) { return lesser(a, b); });
-    return amax == 0 ? E4m3{1} : candidate_scale(nearest, least & 15);
+    return squares * step * step;
+  }
+
+  // The scale of least error. Each of a row's threads tries one, and the best leaves its values in `gain_`.
+  TLLM_INLINE E4m3 search_scale(int block, float amax) const {
+    const int nearest = nearest_scale(amax, rows_.scale).bits, index = own_channel();
+    Floats<4> scaled[4];
+    const float error = try_step(block, to_float(candidate_scale(nearest, index)) * rows_.scale, scaled);
+    const auto least = [](uint32_t a, uint32_t b) { return lesser(a, b); };
+    const int best = reduce_lanes<1, kScaleCandidates>(rank_candidate(error, index), least) & 15;
+    sync_warp();
+    TLLM_UNROLL
+    for (int quad = 0; quad < 4; ++quad) {
+      if (index == best) store_shared(gain_.at(own_row(), 4 * quad), scaled[quad]);
+    }
+    sync_warp();
+    return amax == 0 ? E4m3{1} : candidate_scale(nearest, best);
   }
 
   TLLM_INLINE void quantize(int block) const {
     const int row = own_row(), channel = block * kBlockChannels + own_channel();
     const float x = rows_.x.get(row, channel), amax = max_lanes<1, kBlockChannels>(fabsf(x));
     const E4m3 scale = rows_.search ? search_scale(block, amax) : nearest_scale(amax, rows_.scale);
-    const float step = to_float(scale) * rows_.scale, scaled = x / step, magnitude = round_magnitude(fabsf(scaled));
-    const uint32_t code = encode_magnitude<1, 1>(magnitude, kE2m1Max) | (scaled < 0 ? 8 : 0);
+    const float step = to_float(scale) * rows_.scale;
+    const float scaled = rows_.search ? gain_.get(row, own_channel()) : x / step, rounded = round_to_grid(scaled);
+    const uint32_t code = encode_magnitude<1, 1>(rounded, kE2m1Max) | (scaled < 0 ? 8 : 0);
     store_shared(code_at(row, channel), static_cast<uint8_t>(code));
-    gain_.set(row, own_channel(), (scaled < 0 ? -magnitude : magnitude) * step - x);
+    gain_.set(row, own_channel(), rounded * step - x);
     const Slot slot = rows_.slot(row);
     if (slot.tile && own_channel() == 0) tile_scales(slot.tile, rows_.dim, block)[slot.token] = scale;
   }
