@@ -5,14 +5,15 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 USER_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 # These are about the CPU, and `LLM` would choose a GPU if it saw one.
-run test test-post-merge bench: export CUDA_VISIBLE_DEVICES :=
-# Most tests are too small for threads, so each core gets a process.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+run bench: export CUDA_VISIBLE_DEVICES :=
+STAGES := $(BIN)/python -m jenkins.run --disable-fail-fast
+PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
-.PHONY: help run test test-post-merge gpu-check lint format bench clean
+.PHONY: help run build test test-post-merge gpu-check lint format bench clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -20,11 +21,13 @@ help: ## List these commands
 run: $(VENV)/.built ## Answer a prompt on the NVFP4 cache; PROMPT="..." gives your own
 	$(BIN)/python examples/quickstart.py $${PROMPT:+"$$PROMPT"}
 
-test: $(VENV)/.dev ## Run the tests; ARGS="..." goes to pytest
-	$(PYTEST) $(ARGS)
+build: $(VENV)/.dev ## Set up .venv with the kernels and the tools
 
-test-post-merge: $(VENV)/.dev ## Run the long tests: larger models, more sanitizer builds, installing
-	$(BIN)/python -m pytest -m post_merge $(ARGS)
+test: $(VENV)/.dev ## Run the pre-merge stages, with FLAGS="..." for their runner; or only pytest, with ARGS="..."
+	$(if $(ARGS),$(PARALLEL_PYTEST) $(ARGS),$(STAGES) $(FLAGS))
+
+test-post-merge: $(VENV)/.dev ## Run the long stages: larger models, the accuracy matrix, more sanitizers, installing
+	$(if $(ARGS),$(PYTEST) -m post_merge $(ARGS),$(STAGES) --stage-list '*-Post-Merge' $(FLAGS))
 
 gpu-check: ## On a GPU: test, sanitize and time the kernels with PYTHON's own torch, and write gpu-report.md
 	PATH="$(USER_PATH)" $(PYTHON) -m benchmarks.gpu_check
@@ -43,6 +46,7 @@ format: $(VENV)/.dev ## Format Python and C++
 
 bench: $(VENV)/.built ## Measure the kernels, decoding, memory and scheduling, on an otherwise idle machine
 	$(BIN)/python -m benchmarks.attention
+	$(BIN)/python -m benchmarks.weight_products
 	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scheduling

@@ -1,66 +1,61 @@
-"""What each cache format costs: KL divergence from the float32 model, on windows of a text file.
+"""`trtllm-eval kv` over several models and three kinds of text, as one table.
 
-python -m benchmarks.accuracy TEXT_FILE [--models ...] [--caches fp8 nvfp4 nvfp4/plain ...]
+python -m benchmarks.accuracy --prose TEXT_FILE --chat GSM8K_JSONL [--models ...] [--tokens 7168 --windows 1]
+
+The source code is this Python's argparse.py. The chat is GSM8K's problems as questions, with their solutions as replies.
 """
 
 import argparse
+import json
+import tempfile
 from pathlib import Path
-
-import torch
-from transformers import AutoTokenizer
+from typing import Any
 
 from benchmarks.timing import print_header, print_row
-from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm import LLM
+from tensorrt_llm.evaluate import KvLoss
 
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "openai-community/gpt2",
     "EleutherAI/pythia-160m",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
 ]
-CACHES = ["fp8", "fp8_dynamic", "nvfp4/plain", "nvfp4/rotated", "nvfp4/calibrated", "fp8/calibrated"]
+CACHES = ["nvfp4", "fp8", "fp8_dynamic", "fp8/calibrated"]
+_TURNS = 5
 
 
-def logprobs(model: str, cache: str, windows: list[list[int]], stepwise: bool = False) -> torch.Tensor:
-    """[positions, vocab] after each token of each window. `stepwise` reads them one by one, as decoding does."""
-    dtype, _, recipe = cache.partition("/")
-    config = KvCacheConfig(dtype=dtype, recipe=recipe or None)
-    with LLM(
-        model, skip_tokenizer_init=True, dtype="float32", kv_cache_config=config, max_num_tokens=1 if stepwise else None
-    ) as llm:
-        results = llm.generate(windows, SamplingParams(max_tokens=1, return_context_logits=True), use_tqdm=False)
-    return torch.cat([each.context_logits for each in results]).log_softmax(-1)
-
-
-def windows_of(file: Path, model: str, count: int, tokens: int) -> list[list[int]]:
-    needed = count * tokens
-    text = file.read_text(encoding="utf-8-sig")[: 20 * needed]
-    token_ids = AutoTokenizer.from_pretrained(model).encode(text, add_special_tokens=False, verbose=False)
-    if len(token_ids) < needed:
-        raise SystemExit(f"{file} has {len(token_ids):,} tokens but the windows need {needed:,}")
-    # A window's last token is only predicted, so reading it would add nothing.
-    return torch.tensor(token_ids[:needed]).view(count, -1)[:, :-1].tolist()
+def as_chat(problems: Path, tokenizer: Any) -> str:
+    records = map(json.loads, problems.read_text(encoding="utf-8-sig").splitlines())
+    roles = {"user": "question", "assistant": "answer"}
+    messages = [{"role": role, "content": record[key]} for record in records for role, key in roles.items()]
+    if tokenizer.chat_template is None:
+        return "\n\n".join(f"{each['role'].title()}: {each['content']}" for each in messages)
+    conversations = [messages[at : at + 2 * _TURNS] for at in range(0, len(messages), 2 * _TURNS)]
+    return "".join(tokenizer.apply_chat_template(conversations, tokenize=False))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
+    parser.add_argument("--prose", type=Path, required=True)
+    parser.add_argument("--chat", type=Path, required=True)
+    parser.add_argument("--texts", nargs="+", choices=["prose", "code", "chat"], default=["prose", "code", "chat"])
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--caches", nargs="+", default=CACHES, help="each a dtype, or dtype/recipe")
     parser.add_argument("--windows", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--stepwise", action="store_true", help="use the decode kernels; slow")
     args = parser.parse_args()
 
-    print_header("Model", *args.caches)
+    print_header("Model", "Tokens", "Text", *CACHES, "nvfp4 over fp8")
     for model in args.models:
-        windows = windows_of(args.text, model, args.windows, args.tokens)
-        exact = logprobs(model, "float32", windows)
-        losses = (
-            (exact.exp() * (exact - logprobs(model, cache, windows, args.stepwise))).sum(-1).mean()
-            for cache in args.caches
-        )
-        print_row(model, *(f"{loss:.4f}" for loss in losses))
+        with LLM(model, dtype="float32", device="cpu") as llm, tempfile.TemporaryDirectory() as folder:
+            texts = {"prose": args.prose, "code": Path(argparse.__file__), "chat": Path(folder, "chat.txt")}
+            texts["chat"].write_text(as_chat(args.chat, llm.tokenizer), encoding="utf-8")
+            for kind in args.texts:
+                rows = KvLoss(texts[kind], args.windows, args.tokens).compare(llm, CACHES).caches
+                losses = [rows[name]["kl"] for name in CACHES]
+                cells = (f"{each.value:#.3g} ±{(each.high - each.low) / 2 / each.value:.0%}" for each in losses)
+                print_row(model, f"{args.tokens:,}", kind, *cells, f"{losses[0].value / losses[1].value:.2f}")
 
 
 if __name__ == "__main__":

@@ -25,11 +25,13 @@ def pytest_generate_tests(metafunc):
             chosen = filter(wanted[name], targets.GPU_TARGETS)
         else:
             chosen = filter(wanted[name], targets.cpu_targets())
-        params = [
-            pytest.param(t, id=t.name, marks=[pytest.mark.post_merge] if t.build and t.build.post_merge else [])
-            for t in chosen
-        ]
-        metafunc.parametrize(name, params, indirect=True)
+        metafunc.parametrize(name, [pytest.param(t, id=t.name, marks=_marks(t)) for t in chosen], indirect=True)
+
+
+def _marks(target):
+    if target.emulated_gpu:
+        return [pytest.mark.emulated]
+    return [pytest.mark.post_merge] if target.build and target.build.post_merge else []
 
 
 def pytest_collection_modifyitems(config, items):
@@ -95,3 +97,21 @@ def smol():
 @pytest.fixture(scope="session")
 def prose():
     return (Path(__file__).parent / "support" / "prose.txt").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="session")
+def pupil(tmp_path_factory):
+    """A tiny model that knows the answers to `questions`."""
+    from tests.support.pupil import save_pupil
+    from tests.support.sharing import made_once
+
+    return made_once(tmp_path_factory, "pupil", save_pupil)
+
+
+@pytest.fixture(scope="session")
+def questions(tmp_path_factory):
+    """A folder with mmlu and openai/gsm8k."""
+    from tests.support.pupil import save_questions
+    from tests.support.sharing import made_once
+
+    return made_once(tmp_path_factory, "questions", save_questions)

@@ -10,10 +10,11 @@ import torch
 from matplotlib.figure import Figure
 
 from tensorrt_llm.bench.load import Load
-from tensorrt_llm.bench.report import VERSION, markdown, measure
+from tensorrt_llm.bench.report import VERSION, measure
 from tensorrt_llm.config.kv_cache import resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.options_file import overlaid
+from tensorrt_llm.tables import markdown
 
 Report = dict[str, Any]
 _FIGURES: dict[str, Callable[[Report], float]] = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorrt_llm.bench.load import Load, run_load
 from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.tables import markdown
 
 VERSION = 1
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
@@ -55,14 +56,6 @@ def _spread(seconds: Sequence[float]) -> dict[str, float] | None:
         return None
     ms = np.array(seconds) * 1e3
     return {"mean": float(ms.mean())} | {name: float(np.percentile(ms, at)) for name, at in _PERCENTILES.items()}
-
-
-def markdown(rows: Sequence[Sequence[object]]) -> str:
-    """The first row is the heading. The columns line up, for a terminal."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
 def describe(report: dict[str, Any]) -> str:

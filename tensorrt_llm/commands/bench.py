@@ -1,6 +1,5 @@
 """trtllm-bench"""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,25 +17,13 @@ from tensorrt_llm.commands.common import (
     log_level_flag,
     plain_errors,
 )
-from tensorrt_llm.files import write_atomically
-
-
-def _in_a_folder(_: object, __: object, path: Path | None) -> Path | None:
-    """A missing folder must not show only after the run."""
-    if path is not None and not path.parent.is_dir():
-        raise click.BadParameter(f"there is no folder {path.parent}")
-    return path
-
-
-def _output(flag: str, meaning: str, **settings: Any) -> Callable[[F], F]:
-    kind = click.Path(dir_okay=False, writable=True, path_type=Path)
-    return click.option(flag, type=kind, callback=_in_a_folder, help=meaning, **settings)
+from tensorrt_llm.commands.outputs import output_flag, plot_flag, save_json
 
 
 def _load_flags(command: F) -> F:
     flags: list[Callable[[Any], Any]] = [
         llm_flags,
-        _output("--report_json", "Where to write the figures."),
+        output_flag("--report_json", "Where to write the figures."),
         click.option("--streaming", is_flag=True, help="Accepted: answers always stream, to time their first token."),
         click.option("--warmup", default=2, type=click.IntRange(0), help="Short requests that are not timed."),
         click.option("--concurrency", type=int, help="Clients at once. -1 is all, the default but for latency."),
@@ -62,11 +49,6 @@ def _load(flags: dict[str, Any], default_concurrency: int) -> Any:
     return Load(tasks, len(tasks) if concurrency == -1 else concurrency, flags.pop("warmup"))
 
 
-def _save(report: dict[str, Any], path: Path | None) -> None:
-    if path:
-        write_atomically(path, (json.dumps(report, indent=2) + "\n").encode())
-
-
 @click.group(context_settings=HELP)
 @click.option("--model", "-m", required=True, help="A Hugging Face model id or a folder.")
 @click.option("--model_path", type=click.Path(exists=True, file_okay=False), help="A folder to load it from.")
@@ -84,7 +66,7 @@ def _measure(model: str, default_concurrency: int, report_json: Path | None, **f
     load = _load(flags, default_concurrency)
     report = measure(llm_options(model, flags), load)
     click.echo(describe(report))
-    _save(report, report_json)
+    save_json(report, report_json)
 
 
 @main.command()
@@ -108,27 +90,25 @@ def latency(model: str, /, **flags: Any) -> None:
     "--formats", default="bfloat16,fp8,nvfp4", help="Each is DTYPE or DTYPE/RECIPE. The first is the baseline."
 )
 @click.option("--rounds", default=3, type=POSITIVE, help="How often the formats take turns.")
-@_output("--plot", "A .png, .svg or .pdf file.", default="kv-cache-formats.png")
+@plot_flag(default="kv-cache-formats.png")
 @_load_flags
 @click.pass_obj
 def compare(model: str, /, formats: str, rounds: int, plot: Path, report_json: Path | None, **flags: Any) -> None:
     """Runs one load on several cache formats, each with --kv_cache_bytes."""
     from tensorrt_llm.bench import comparison
 
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise click.BadParameter("its name must end in .png, .svg or .pdf", param_hint="--plot")
     if flags["cache_dtype"] or flags["cache_recipe"]:
         raise click.UsageError("compare takes its formats and recipes from --formats")
     load = _load(flags, -1)
     reports = comparison.run(llm_options(model, flags), load, [name.strip() for name in formats.split(",")], rounds)
     click.echo(comparison.table(reports))
-    _save(reports, report_json)
+    save_json(reports, report_json)
     comparison.draw(reports, plot)
     click.echo(f"\nThe plot is in {plot}")
 
 
 @main.command("prepare-dataset")
-@_output("--output", "The JSON lines to write.", required=True)
+@output_flag("--output", "The JSON lines to write.", required=True)
 @click.option("--num_requests", default=16, type=POSITIVE, help="Requests, or with --turns, conversations.")
 @click.option("--input_mean", default=128, type=POSITIVE, help="Tokens of a first prompt.")
 @click.option("--input_stdev", default=0, type=click.IntRange(0))

@@ -13,6 +13,7 @@ from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm.config.base import StrictModel
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name
+from tensorrt_llm.config.torch_compile import TorchCompileConfig
 from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.formats import FORMATS
@@ -46,6 +47,7 @@ class LlmArgs(StrictModel):
     guided_decoding_backend: Literal["llguidance"] | None = None  # It is there either way.
 
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=lambda: CudaGraphConfig())
+    torch_compile_config: TorchCompileConfig | None = None
     disable_overlap_scheduler: bool = False
     _without_effect: ClassVar[tuple[str, ...]] = ("disable_overlap_scheduler", "tokenizer_mode")
 
@@ -54,7 +56,6 @@ class LlmArgs(StrictModel):
     pipeline_parallel_size: int = 1
     moe_expert_parallel_size: int = 1
     max_beam_width: int = 1
-    torch_compile_config: Any = None
     cache_transceiver_config: Any = None
     _unsupported: ClassVar[Mapping[str, str]] = {
         "backend": "any other backend",
@@ -62,7 +63,6 @@ class LlmArgs(StrictModel):
         "pipeline_parallel_size": "pipeline parallelism",
         "moe_expert_parallel_size": "expert parallelism",
         "max_beam_width": "beam search",
-        "torch_compile_config": "compiling the model",
         "cache_transceiver_config": "disaggregated serving",
     }
 

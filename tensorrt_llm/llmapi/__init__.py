@@ -15,12 +15,14 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "TorchCompileConfig",
 ]
 
 if TYPE_CHECKING:
     from tensorrt_llm.config.cuda_graph import CudaGraphConfig
     from tensorrt_llm.config.kv_cache import KvCacheConfig
     from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
+    from tensorrt_llm.config.torch_compile import TorchCompileConfig
     from tensorrt_llm.errors import RequestError
     from tensorrt_llm.llmapi.llm import LLM
     from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
@@ -37,6 +39,7 @@ else:
             "GuidedDecodingParams": "tensorrt_llm.config.sampling_params",
             "KvCacheConfig": "tensorrt_llm.config.kv_cache",
             "CudaGraphConfig": "tensorrt_llm.config.cuda_graph",
+            "TorchCompileConfig": "tensorrt_llm.config.torch_compile",
             "QuantAlgo": "tensorrt_llm.quantization.mode",
             "QuantConfig": "tensorrt_llm.quantization.config",
             "RequestError": "tensorrt_llm.errors",

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
-from tensorrt_llm._torch.pyexecutor.engine import Engine, load_engine
+from tensorrt_llm._torch.pyexecutor.engine import Engine, Model, load_engine, load_model
 from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.sampling_params import SamplingParams
@@ -52,11 +52,21 @@ class LLM:
         }
         if tokenizer_mode != "auto":  # transformers has one tokenizer for each model, so this gets a log line.
             named["tokenizer_mode"] = tokenizer_mode
-        engine = load_engine(LlmArgs.model_validate(named | kwargs))
+        args = LlmArgs.model_validate(named | kwargs)
+        self._start(load_engine(args, load_model(args)))
+
+    def _start(self, engine: Engine) -> None:
         self.args = engine.args
         self.tokenizer = engine.tokenizer
         self._engine: Engine | None = engine
         self._request_ids = itertools.count(1)
+
+    @classmethod
+    def _on(cls, model: Model, args: LlmArgs) -> Self:
+        """An LLM on weights that are already loaded."""
+        llm = object.__new__(cls)
+        llm._start(load_engine(args, model))
+        return llm
 
     def generate(
         self,

@@ -15,6 +15,7 @@ from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_t
 from tensorrt_llm._torch.models.samples import Samples
 from tensorrt_llm._torch.pyexecutor.device import choose_device
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.documents import read_documents
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
 from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
@@ -25,7 +26,7 @@ from tensorrt_llm.quantize.folder import check_output, staged
 from tensorrt_llm.quantize.layers import Selection
 from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics
-from tensorrt_llm.quantize.text import cut_samples, read_documents
+from tensorrt_llm.quantize.text import cut_samples
 
 _LONE_CALIBRATION = "calibration.safetensors"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")

@@ -1,6 +1,6 @@
 """What the quantized caches cost real float32 models, as KL divergence from an unquantized cache.
 
-The text is a page of prose in tests/support, so these need no data set. benchmarks/accuracy.py takes any text.
+The text is a page of prose in tests/support, so these need no data set. `trtllm-eval kv` takes any text.
 """
 
 from functools import cache, partial

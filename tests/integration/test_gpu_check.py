@@ -11,6 +11,8 @@ from tests.support import emulator
 from tests.support.building import ROOT, run
 from tests.support.models import tiny_config
 
+pytestmark = pytest.mark.emulated
+
 # Importing these then fails, as it does on a host with only torch, cuda-python and pytest.
 BARE = f"import sys; sys.modules.update(dict.fromkeys({(*gpu_check._FULL_PACKAGE, 'numpy', 'modelopt')}))\n"
 RATIO = r"\d+\.\d\dx \("

@@ -1,5 +1,6 @@
 """CUDA graphs for the emulator."""
 
+from contextlib import ExitStack
 from functools import partialmethod
 
 import pytest
@@ -29,6 +30,10 @@ class _Recording(TorchDispatchMode):
         super().__init__()
         self._calls = []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # A compiled step runs as it is.
+
     def __enter__(self):
         self._patch = pytest.MonkeyPatch()
         for method in ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__"):
@@ -40,6 +45,10 @@ class _Recording(TorchDispatchMode):
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.name() == "trtllm::attend":  # It is Python, so what gets recorded is the operations within.
+            with ExitStack() as stack:
+                stack.callback(TorchDispatchMode.__exit__, TorchDispatchMode.__enter__(self), None, None, None)
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
         gathers = op is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
         if (waits and not gathers) or op is torch.ops.aten.lift_fresh.default:  # The latter is torch.tensor(...).

@@ -1,5 +1,7 @@
 """The real models that tests load, tiny random ones of other families, and ways to compare logits."""
 
+from pathlib import Path
+
 import torch
 import transformers
 
@@ -11,6 +13,7 @@ SMOL_3B = "HuggingFaceTB/SmolLM3-3B"
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-160m"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROSE = Path(__file__).parent / "prose.txt"
 
 VOCAB = 256
 _BASE = {

@@ -17,6 +17,8 @@ if sys.platform != "linux":
 
 from tensorrt_llm._torch.kernels.cuda import compiler, driver
 
+pytestmark = pytest.mark.emulated
+
 GPU_FORMATS = [name for name in FORMATS if name != "float32"]
 # Every architecture, format and head size at least once.
 SAMPLE = {

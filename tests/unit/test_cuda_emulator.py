@@ -11,6 +11,8 @@ from tests.kernels import test_attention_kernels, test_cache_faults, test_quanti
 from tests.support import emulator, targets
 from tests.support.building import ROOT, run
 
+pytestmark = pytest.mark.emulated
+
 
 def formats(kind="nvfp4"):
     return lambda: test_attention_kernels.test_every_format_and_recipe("TRTLLM", kind)

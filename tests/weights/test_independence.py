@@ -15,7 +15,7 @@ CACHES = {"auto": None, "fp8": "FP8", "fp8_dynamic": "FP8_DYNAMIC", "nvfp4": "NV
 
 
 def attention_configs(llm):
-    return [layer.backend.quant_config for layer in llm._engine.executor._runner._layers]
+    return [layer.backend.quant_config for layer in llm._engine.attention]
 
 
 @pytest.mark.parametrize("cache", CACHES)

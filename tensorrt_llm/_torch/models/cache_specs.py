@@ -29,10 +29,7 @@ from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
 def follow_checkpoint(config: KvCacheConfig, plan: QuantPlan | None) -> KvCacheConfig:
     """The config with `auto` replaced by the checkpoint's KV format, if it names one."""
-    if plan is None or plan.kv_cache in (None, config.dtype):
-        return config
-    if config.dtype != "auto":
-        logger.warning("The KV cache is %s, as asked, though the checkpoint names %s", config.dtype, plan.kv_cache)
+    if plan is None or plan.kv_cache is None or config.dtype != "auto":
         return config
     if plan.kv_cache not in FORMATS:
         raise UnsupportedError(

@@ -60,7 +60,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """q, k, v: [1, heads, tokens, dim]. The other arguments never change, and `probe` has read them."""
     heads, tokens = q.shape[1:3]
-    q, k, v = (x.transpose(1, 2).reshape(tokens, -1) for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if torch.compiler.is_compiling():  # Whether `reshape` copies depends on the tokens, so one graph would not do.
+        q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    q, k, v = (x.reshape(tokens, -1) for x in (q, k, v))
     return trtllm_attend(module.trtllm_layer, q, k, v).view(1, tokens, heads, -1), None
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tensorrt_llm._torch.kernels.attention import check_gpu_format
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.native import release_idle_threads
@@ -10,10 +12,11 @@ from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.models.cache_specs import add_checkpoint_scales, add_transforms, follow_checkpoint, layer_specs
-from tensorrt_llm._torch.models.checkpoint import open_checkpoint
+from tensorrt_llm._torch.models.checkpoint import Checkpoint, open_checkpoint
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.install import describe_weights
 from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_tokenizer, model_dtype
+from tensorrt_llm._torch.modules.attention import Attention
 from tensorrt_llm._torch.modules.fused_moe import FusedMoE
 from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
 from tensorrt_llm._torch.pyexecutor.executor import Executor
@@ -30,30 +33,64 @@ _SLIDING_CHUNK = 1024
 
 
 @dataclass(frozen=True)
-class Engine:
-    args: LlmArgs  # With everything that was left open settled.
+class Model:
+    """What several engines can share, if they take turns."""
+
+    checkpoint: Checkpoint
     tokenizer: Any
     decoder: Decoder
+
+
+@dataclass(frozen=True)
+class Engine:
+    args: LlmArgs  # With everything that was left open settled.
+    model: Model
     pool: ReusingPool
+    attention: list[Attention]
     executor: Executor
     guides: Guides
 
+    @property
+    def tokenizer(self) -> Any:
+        return self.model.tokenizer
 
-def load_engine(args: LlmArgs) -> Engine:
+    @property
+    def decoder(self) -> Decoder:
+        return self.model.decoder
+
+
+def load_model(args: LlmArgs) -> Model:
+    device = choose_device(args.device)
+    describe_kernels(args, device)
+    checkpoint = open_checkpoint(args)
+    dtype = model_dtype(args, checkpoint.config, on_gpu=runtime.gpu_index(device) is not None)
+    settled, tokenizer = _settle_cache(args, checkpoint, dtype, device), load_tokenizer(args)
+    return Model(checkpoint, tokenizer, build_decoder(settled, load_source(args, checkpoint, dtype, device), device))
+
+
+def _settle_cache(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> LlmArgs:
+    config = follow_checkpoint(args.kv_cache_config, checkpoint.plan)
+    cache_format, recipe = resolve_format(config, dtype)
+    if runtime.gpu_index(device) is not None and args.attn_backend == "TRTLLM":
+        check_gpu_format(cache_format)
+    return args.frozen_copy(kv_cache_config=config.frozen_copy(dtype=cache_format.name, recipe=recipe.name))
+
+
+def load_engine(args: LlmArgs, model: Model) -> Engine:
+    """`model` was loaded with the same arguments, but for those of the cache and of running a step."""
+    checkpoint, tokenizer, decoder, plan = model.checkpoint, model.tokenizer, model.decoder, model.checkpoint.plan
     device = choose_device(args.device)
     gpu, kernels = runtime.gpu_index(device), describe_kernels(args, device)
-    checkpoint = open_checkpoint(args)
-    plan, dtype = checkpoint.plan, model_dtype(args, checkpoint.config, on_gpu=gpu is not None)
-    cache_config = follow_checkpoint(args.kv_cache_config, plan)
-    cache_format, recipe = resolve_format(cache_config, dtype)
-    if gpu is not None and args.attn_backend == "TRTLLM":
-        check_gpu_format(cache_format)
-    tokenizer = load_tokenizer(args)
-    settled = args.frozen_copy(kv_cache_config=cache_config.frozen_copy(dtype=cache_format.name, recipe=recipe.name))
-    decoder = build_decoder(settled, load_source(args, checkpoint, dtype, device), device)
-    settled = settled.frozen_copy(device=str(device), dtype=dtype_name(decoder.dtype), max_seq_len=decoder.max_seq_len)
+    settled = _settle_cache(args, checkpoint, decoder.dtype, device).frozen_copy(
+        device=str(device), dtype=dtype_name(decoder.dtype), max_seq_len=decoder.max_seq_len
+    )
+    cache_config = settled.kv_cache_config
     if plan is not None:
         settled._weights = plan.quant_config
+        if plan.kv_cache and args.kv_cache_config.dtype not in ("auto", plan.kv_cache):
+            logger.warning(
+                "The KV cache is %s, as asked, though the checkpoint names %s", cache_config.dtype, plan.kv_cache
+            )
 
     specs = add_checkpoint_scales(layer_specs(decoder, cache_config), decoder, plan.kv_cache if plan else None)
     lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
@@ -67,7 +104,20 @@ def load_engine(args: LlmArgs) -> Engine:
     pool = ReusingPool(specs, pages, device, decoder.max_seq_len, geometry, spare_pages)
     runner = ModelRunner(decoder, pool, settled)
 
-    ignored = args.options_without_effect() + cache_config.options_without_effect()
+    _speed_up(runner, args, decoder, gpu)
+    _log_summary(settled, kernels, decoder, pool)
+    release_idle_threads()
+    release_freed_memory()
+    executor = Executor(runner, pool, tokenizer, settled)
+    return Engine(settled, model, pool, runner.layers, executor, Guides(tokenizer, decoder.vocab_size))
+
+
+def _speed_up(runner: ModelRunner, args: LlmArgs, decoder: Decoder, gpu: int | None) -> None:
+    ignored = args.options_without_effect() + args.kv_cache_config.options_without_effect()
+    if args.torch_compile_config is not None:
+        ignored += args.torch_compile_config.options_without_effect()
+        logger.info("Compiling the model")
+        runner.compile(args.torch_compile_config)
     if args.cuda_graph_config is not None:
         if gpu is None:
             ignored[:0] = {"cuda_graph_config"} & args.model_fields_set
@@ -77,11 +127,6 @@ def load_engine(args: LlmArgs) -> Engine:
             runner.record_graphs(gpu, args.cuda_graph_config)
     if ignored:
         logger.info("These options have no effect here: %s", ", ".join(ignored))
-    _log_summary(settled, kernels, decoder, pool)
-    release_idle_threads()
-    release_freed_memory()
-    executor = Executor(runner, pool, tokenizer, settled)
-    return Engine(settled, tokenizer, decoder, pool, executor, Guides(tokenizer, decoder.vocab_size))
 
 
 def _count_pages(args: LlmArgs, decoder: Decoder, geometry: PageGeometry, working: int = 0) -> int:

@@ -15,13 +15,14 @@ from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs
 from tensorrt_llm._torch.pyexecutor.scheduler import MAX_SCORED_TOKENS, Batch
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.config.torch_compile import TorchCompileConfig
 
 
 class ModelRunner:
     def __init__(self, decoder: Decoder, pool: PagePool, args: LlmArgs) -> None:
         backend = get_attention_backend(args.attn_backend)
         self._decoder = decoder
-        self._layers = [
+        self.layers = [
             Attention(i, replace(shape, window=pool.layers[i].spec.window), backend, args.quant_config)
             for i, shape in enumerate(decoder.shapes)
         ]
@@ -31,23 +32,34 @@ class ModelRunner:
             kv_cache_manager=pool,
         )
         self._graphs: DecodeGraphs | None = None
+        self._logits = decoder.logits
+
+    def compile(self, config: TorchCompileConfig) -> None:
+        from tensorrt_llm._torch.pyexecutor.compiled import CompiledDecoder  # Importing the compiler takes seconds.
+
+        self._logits = CompiledDecoder(self._decoder, config).logits
+        self._run_padding(1, 3, 2)
 
     @torch.inference_mode()
     def record_graphs(self, gpu: int, config: CudaGraphConfig) -> None:
         sizes = sorted({min(size, self._metadata.max_num_requests) for size in config.batch_sizes or ()})
         self._graphs = DecodeGraphs(gpu, self._decoder, self._forward, self._metadata, sizes, config.enable_padding)
 
-    @torch.inference_mode()
     def rehearse(self) -> None:
-        """Takes as much memory as the largest step would. Its tokens are all padding, so it needs no pages."""
-        sequences, tokens = self._metadata.max_num_requests, self._metadata.max_num_tokens
+        """Takes as much memory as the largest step would."""
+        sequences = self._metadata.max_num_requests
+        logits = self._run_padding(sequences, self._metadata.max_num_tokens, sequences + MAX_SCORED_TOKENS)
+        logits[:MAX_SCORED_TOKENS].log_softmax(-1)
+
+    @torch.inference_mode()
+    def _run_padding(self, sequences: int, tokens: int, rows: int) -> Tensor:
+        """A step whose tokens belong to no sequence, so that it needs no pages."""
         metadata = self._metadata.create_cuda_graph_metadata(sequences)
         metadata.prepare_padding()
         metadata.decode_only = False
         numbers = torch.arange(tokens, device=self._decoder.device)
         token_ids, positions = numbers % self._decoder.vocab_size, numbers % self._decoder.max_seq_len
-        logits = self._forward(token_ids, positions, numbers[: sequences + MAX_SCORED_TOKENS], metadata)
-        logits[:MAX_SCORED_TOKENS].log_softmax(-1)
+        return self._forward(token_ids, positions, numbers[:rows], metadata)
 
     def run(self, batch: Batch) -> list[Tensor]:
         """Caches the batch's tokens, and returns for each chunk, contexts first, the logits that it needs.
@@ -84,5 +96,5 @@ class ModelRunner:
         return list(logits.split(counts))
 
     def _forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor, metadata: AttentionMetadata) -> Tensor:
-        logits = self._decoder.logits(token_ids, positions, rows, lambda i, q, k, v: self._layers[i](q, k, v, metadata))
+        logits = self._logits(token_ids, positions, rows, lambda i, q, k, v: self.layers[i](q, k, v, metadata))
         return logits[:, : self._decoder.vocab_size]

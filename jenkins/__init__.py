@@ -1,0 +1,1 @@
+"""The pipeline's stages, and their runner. docs/development.md describes them."""

@@ -1,0 +1,81 @@
+# A stage runs those of its `tests` that suit its hardware: a folder, a file, or a test's id or the start of one.
+#
+# hardware   cpu, emulator (the CUDA kernels on a CPU), or one of gpu_types.
+#            On the first two, a test's post_merge mark must agree with the stage's. A GPU runs all that is listed.
+# gpus       How many it needs. With several, it runs after merging or on request.
+# kernels    Passes --gpu to pytest, which puts the kernel tests on the real GPU.
+# parallel   A process for each core. Otherwise one has them all, and all the memory.
+# sanity     It runs even with --skip-test.
+
+# What `nvidia-smi` calls each.
+gpu_types:
+  A100: '\bA100\b'
+  L40S: '\bL40S\b'
+  H100: '\bH100\b'
+  H200: '\bH200\b'
+  B200: '\bG?B200\b'
+  RTX5090: '\bRTX 5090\b'
+
+stages:
+  - name: CPU-Sanity
+    hardware: cpu
+    sanity: true
+    tests: [tests/unit/test_config.py, tests/unit/test_linear.py]
+  - {name: CPU, hardware: cpu, parallel: true, tests: [tests]}
+  - {name: EmulatedCUDA, hardware: emulator, parallel: true, tests: [tests]}
+
+  - &kernels
+    name: A100
+    hardware: A100
+    kernels: true
+    tests:
+      - tests/kernels
+      - tests/integration/test_compile.py
+      - tests/integration/test_gpu_engine.py
+      - tests/weights/test_gpu_weights.py
+  - {<<: *kernels, name: L40S, hardware: L40S}
+  - {<<: *kernels, name: H100, hardware: H100}
+  - {<<: *kernels, name: H200, hardware: H200}
+  - {<<: *kernels, name: B200, hardware: B200}
+  - {<<: *kernels, name: RTX5090, hardware: RTX5090}
+
+  - name: CPU-Accuracy-Post-Merge
+    hardware: cpu
+    post_merge: true
+    parallel: true
+    tests: [tests/accuracy, tests/evaluate]
+  - name: CPU-Parts-Post-Merge
+    hardware: cpu
+    post_merge: true
+    parallel: true
+    tests: [tests/kernels, tests/unit, tests/weights, tests/integration/test_compile.py]
+  - name: CPU-Models-Post-Merge
+    hardware: cpu
+    post_merge: true
+    tests: [tests/integration/test_models.py]
+  - name: CPU-Packaging-Post-Merge
+    hardware: cpu
+    post_merge: true
+    parallel: true
+    tests: [tests/integration/test_packaging.py]
+  - {name: EmulatedCUDA-Post-Merge, hardware: emulator, post_merge: true, parallel: true, tests: [tests]}
+
+  - &accuracy
+    name: A100-Post-Merge
+    hardware: A100
+    post_merge: true
+    tests:
+      - tests/accuracy/test_llm_api_pytorch.py::TestLlama3_1_8BInstruct::test_fp8[kv_cache_dtype=nvfp4-attn_backend=TRTLLM-torch_compile=False]
+      - tests/accuracy/test_llm_api_pytorch.py::TestLlama3_1_8BInstruct::test_fp8[kv_cache_dtype=nvfp4-attn_backend=TRTLLM-torch_compile=True]
+      - tests/accuracy/test_llm_api_pytorch.py::TestSmolLM2_135MInstruct::test_bfloat16
+  - {<<: *accuracy, name: L40S-Post-Merge, hardware: L40S}
+  - {<<: *accuracy, name: RTX5090-Post-Merge, hardware: RTX5090}
+  - &whole_matrix
+    name: H100-Post-Merge
+    hardware: H100
+    post_merge: true
+    tests: [tests/accuracy/test_llm_api_pytorch.py]
+  - {<<: *whole_matrix, name: H200-Post-Merge, hardware: H200}
+  - {<<: *whole_matrix, name: B200-Post-Merge, hardware: B200}
+
+  - {name: H100-2-GPUs, hardware: H100, gpus: 2, tests: [tests/integration/test_two_gpus.py]}

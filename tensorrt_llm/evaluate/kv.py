@@ -1,0 +1,132 @@
+"""What each cache does to a model's predictions on the user's text."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, PositiveInt
+from pydantic.dataclasses import dataclass
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from tensorrt_llm.config.sampling_params import SamplingParams
+from tensorrt_llm.documents import cut_windows, read_documents
+from tensorrt_llm.evaluate.caches import Caches, ModelOrLlm, bytes_per_token, every_recipe, name_of
+from tensorrt_llm.evaluate.layer_errors import attention_outputs, layer_errors
+from tensorrt_llm.evaluate.report import Report
+from tensorrt_llm.evaluate.settings import STRICT
+from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence
+from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.logger import logger
+from tensorrt_llm.quantization.formats import FORMATS
+
+BLOCK = 32  # Neighbouring positions lose alike, so intervals and plots take this many together.
+_DEFAULT_TOKENS = 1024
+_SHORTEST_WINDOW = 4 * BLOCK  # In less, most tokens would be among the exact ones.
+
+
+@dataclass(frozen=True, config=STRICT)
+class KvLoss:
+    dataset_path: Path
+    windows: PositiveInt = 4
+    tokens: Annotated[int, Field(ge=_SHORTEST_WINDOW)] | None = None  # Of a window: 1,024, or the model's limit.
+    by_layer: bool = False
+
+    def evaluate(self, llm: LLM) -> float:
+        """The mean KL divergence of this LLM from its own weights on an unquantized cache."""
+        caches = Caches(llm, None, {})
+        with self._reference(caches) as reference:
+            return float(reference.measure(llm)["kl"].value)
+
+    def compare(self, model: ModelOrLlm, caches: Sequence[str] | None = None, **llm_options: Any) -> Report:
+        """By default, every recipe of the cache format that is chosen, or if none is, of every format."""
+        if not self.dataset_path.is_file():
+            raise ValueError(f"the text {self.dataset_path} is not a file")
+        loaded = Caches(model, caches, llm_options, precise=True)
+        with self._reference(loaded) as reference:
+            rows = {loaded.unquantized: reference.row}
+            for name in caches or _default_caches(loaded):
+                with loaded.open(name) as llm:
+                    if name_of(llm) not in rows:
+                        rows[name_of(llm)] = reference.measure(llm)
+        lengths = [len(each) for each in reference.windows]
+        return loaded.report("kv", {"text": str(self.dataset_path), "windows": lengths, "block": BLOCK}, rows)
+
+    def _windows(self, caches: Caches) -> list[list[int]]:
+        tokens = self.tokens or min(_DEFAULT_TOKENS, caches.max_seq_len)
+        if tokens > caches.max_seq_len:
+            raise ValueError(f"tokens is {tokens:,} but max_seq_len is {caches.max_seq_len:,}; ask for shorter windows")
+        windows = cut_windows(
+            read_documents(self.dataset_path, caches.tokenizer), caches.tokenizer, self.windows, tokens
+        )
+        found = sum(map(len, windows))
+        windows = [each for each in windows if len(each) >= _SHORTEST_WINDOW]
+        if not windows:
+            raise ValueError(
+                f"{self.dataset_path} gives {found} tokens but a window needs {_SHORTEST_WINDOW}; give more text"
+            )
+        if found < 0.9 * self.windows * tokens:
+            logger.warning(
+                f"{self.dataset_path} gives only {found:,} of the {self.windows * tokens:,} tokens asked for"
+            )
+        return windows
+
+    @contextmanager
+    def _reference(self, caches: Caches) -> Iterator["_Reference"]:
+        windows = self._windows(caches)
+        with tempfile.TemporaryDirectory() as folder:
+            with caches.open(caches.unquantized, torch_compile_config=None) as llm:
+                reference = _Reference(llm, windows, Path(folder), self.by_layer)
+            yield reference
+
+
+def _default_caches(caches: Caches) -> list[str]:
+    if caches.config.dtype != "auto":
+        return ["auto"] if caches.config.recipe else every_recipe(caches.config.dtype)
+    return [name for dtype in FORMATS if dtype != "float32" for name in every_recipe(dtype)]
+
+
+def _predictions(llm: LLM, windows: list[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each window: the logits after each token but the last, and the tokens that follow."""
+    params = SamplingParams(max_tokens=1, return_context_logits=True)
+    for window in tqdm(windows, name_of(llm), unit="window", leave=False):
+        yield llm.generate(window[:-1], params).context_logits, torch.tensor(window[1:])[:, None]
+
+
+class _Reference:
+    """The unquantized cache's predictions. They wait on disk, being a row of the vocabulary for each token."""
+
+    def __init__(self, llm: LLM, windows: list[list[int]], folder: Path, by_layer: bool) -> None:
+        self.windows, self._files = windows, [folder / str(index) for index in range(len(windows))]
+        surprise = []
+        for file, (logits, targets) in zip(self._files, _predictions(llm, windows), strict=True):
+            save_file({"logits": logits}, file)
+            surprise.append(logits.logsumexp(-1) - logits.gather(1, targets)[:, 0])
+        self.row = {"bytes_per_token": bytes_per_token(llm), "perplexity": float(torch.cat(surprise).mean().exp())}
+        self._probe = windows[0][: _DEFAULT_TOKENS - 1][: len(windows[0]) - 1]
+        self._outputs = attention_outputs(llm, self._probe) if by_layer else None
+
+    def measure(self, llm: LLM) -> dict[str, Any]:
+        losses, agreements, surprises = [], [], []
+        by_position: dict[int, list[Tensor]] = {}
+        for file, (logits, targets) in zip(self._files, _predictions(llm, self.windows), strict=True):
+            blocks = zip(*(x.split(BLOCK) for x in (load_file(file)["logits"], logits, targets)), strict=True)
+            for index, (exact, ours, wanted) in enumerate(blocks):
+                exact, ours = exact.log_softmax(-1), ours.log_softmax(-1)
+                losses.append(divergence(exact, ours))
+                agreements.append(100.0 * (exact.argmax(-1) == ours.argmax(-1)))
+                surprises.append((exact.gather(1, wanted) - ours.gather(1, wanted))[:, 0])
+                by_position.setdefault(index, []).append(losses[-1])
+        row = {
+            "bytes_per_token": bytes_per_token(llm),
+            "kl": bootstrap_mean(losses),
+            "top1_agreement": bootstrap_mean(agreements),
+            "perplexity_change": bootstrap_mean(surprises).mapped(lambda nats: 100 * math.expm1(nats)),
+            "kl_by_position": [float(torch.cat(each).mean()) for each in by_position.values()],
+        }
+        return row | ({"error_by_layer": layer_errors(llm, self._probe, self._outputs)} if self._outputs else {})

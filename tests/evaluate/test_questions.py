@@ -1,0 +1,159 @@
+"""`mmlu` and `gsm8k`, their files, and `LLM` as a model of lm-eval."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import datasets
+import pytest
+import torch
+from lm_eval.api.registry import get_model
+
+from tensorrt_llm import LLM
+from tensorrt_llm.evaluate import GSM8K, MMLU, HarnessLM
+from tensorrt_llm.evaluate.question_files import MathProblem, MultipleChoice, read_split
+from tests.support.building import run
+from tests.support.models import SMOL, their_logits, transformers_model
+
+RECORD = {"question": 'A "b",\nc?', "subject": "farm_life", "choices": ["1", "é", "x;y", "None"], "answer": 1}
+ROW = '"A ""b"",\nc?",1,é,"x;y",None,B\n'
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    seen, answer = [], HarnessLM.generate_until
+    monkeypatch.setattr(HarnessLM, "generate_until", lambda *a: seen.extend(x.args[0] for x in a[1]) or answer(*a))
+    return seen
+
+
+def test_wrong_answers_lower_the_score(pupil, questions, tmp_path):
+    copy = shutil.copytree(questions, tmp_path / "copy")
+    for file, right, wrong in (("mmlu/test/zoology_test.csv", ",D", ",A"), ("openai/gsm8k/test.jsonl", "# 4", "# 5")):
+        (copy / file).write_text((copy / file).read_text().replace(right, wrong))
+    with LLM(pupil) as llm:
+        assert (MMLU(copy / "mmlu").evaluate(llm), GSM8K(copy / "openai/gsm8k").evaluate(llm)) == (87.5, 75)
+
+
+@pytest.mark.parametrize(("task", "folder"), [("mmlu", "mmlu"), ("gsm8k", "openai/gsm8k")])
+def test_the_command_compares_caches_on_the_same_questions(command, pupil, questions, prompts, task, folder):
+    flags = "--num_samples 6 --caches bfloat16,nvfp4 --output_json r.json"
+    output = command(pupil, task, "--dataset_path", questions / folder, *flags.split())
+    report = json.loads(Path("r.json").read_text())
+    assert (report["task"], report["settings"]["num_samples"], len(prompts)) == (task, 6, 12)
+    assert prompts[:6] == prompts[6:]
+    assert all(each.count("Answer:") == 6 for each in prompts)
+    assert report["caches"]["nvfp4"]["identical"] == pytest.approx({"value": 100, "low": 61, "high": 100}, abs=0.1)
+    assert output.count("100.0 (61.0 to 100.0)") == 3
+
+
+def test_a_real_model_with_the_same_shots_in_its_chat_template(smol, questions, prompts):
+    task = GSM8K(questions / "openai/gsm8k", 2, 2, same_shots=True, apply_chat_template=True, system_prompt="{{ Hi }}")
+    task.evaluate(smol)
+    assert len({each.rpartition("Question:")[0] for each in prompts}) == 1
+    assert prompts[0].startswith("<|im_start|>system\n{{ Hi }}<|im_end|>")
+
+
+def test_a_subject_stays_text(pupil, tmp_path, prompts):
+    (tmp_path / "test.jsonl").write_text(json.dumps(RECORD | {"subject": "{{ 6*7 }}", "question": "{% if %}"}))
+    MMLU(tmp_path, num_fewshot=0).evaluate(LLM(pupil))
+    assert prompts[0].endswith("about {{ 6*7 }}.\n\n{% if %}\nA. 1\nB. é\nC. x;y\nD. None\nAnswer:")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("test/farm_life_test.csv", ROW.encode()),
+        ("data/test/farm_life_test.csv", ROW.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("farm_life_test.csv", 'Question;A;B;C;D;Answer\n"A ""b"",\nc?";1;é;"x;y";None; b\n;;;;;\n'.encode("utf-16")),
+        ("test.jsonl", json.dumps(RECORD | {"answer": "B", "choices": [1, "é", "x;y", "None"]}).encode()),
+        ("test.json", json.dumps([RECORD], indent=2).encode()),
+        ("all/test-00000-of-00001.parquet", None),
+    ],
+)
+def test_the_layouts_of_a_copy(tmp_path, name, content):
+    (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content) if content else datasets.Dataset.from_list([RECORD]).to_parquet(file)
+    assert read_split(MultipleChoice, tmp_path, "test") == read_split(MultipleChoice, file, "test") == [RECORD]
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "content", "message"),
+    [
+        ("gsm8k", "notes.txt", "", "has no test split; it needs test.jsonl"),
+        ("gsm8k", "test.jsonl", "", "the test split of . has no questions"),
+        ("gsm8k", "test.jsonl", '\n{"question": "a", "answer": "4"}', "test.jsonl, line 2: answer: String should"),
+        ("gsm8k", "test.jsonl", '{"question": "a", "answer": "#### 4"}', "has no train split"),
+        ("gsm8k", "test.parquet", "text", "test.parquet is not Parquet"),
+        ("mmlu", "x_test.csv", "q,1,2,3,A", "x_test.csv, row 1 has 5 cells but needs these: question, a"),
+        ("mmlu", "x_test.csv", "q,1,2,3,4,E", "x_test.csv, row 1: answer:"),
+    ],
+)
+def test_bad_files_show_before_the_model_loads(command, task, name, content, message):
+    Path(name).write_text(content)
+    assert message in command("no-such-model", task, "--dataset_path", ".", fails=True)
+
+
+def test_too_few_examples(command, pupil, questions):
+    output = command(pupil, "mmlu", "--dataset_path", questions / "mmlu", "--num_fewshot", 9, fails=True)
+    assert "num_fewshot is 9 but farm_life has 8 examples" in output
+
+
+def test_without_a_path_the_hub_is_asked(monkeypatch):
+    def load_dataset(*name, split):
+        if name != ("cais/mmlu", "all"):
+            raise ConnectionError("offline")
+        return [RECORD]
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert read_split(MultipleChoice, None, "dev") == [RECORD]
+    with pytest.raises(OSError, match=r"cannot fetch openai/gsm8k from the hub \(offline\); give a copy"):
+        read_split(MathProblem, None, "test")
+
+
+def test_without_lm_eval_the_command_names_the_extra(command, monkeypatch):
+    for name in [name for name in sys.modules if name.endswith((".evaluate.harness", ".evaluate.questions"))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "lm_eval.__main__", None)
+    assert "install 'trtllm-nvfp4-kv[eval]'" in command("model", "gsm8k", fails=True)
+
+
+def test_log_likelihoods_are_those_of_transformers():
+    model = get_model("trtllm-nvfp4").create_from_arg_string(f"pretrained={SMOL},dtype=float32,max_seq_len=16")
+    theirs, text = transformers_model(SMOL), "The capital of France is Paris"
+
+    def expected(token_ids, scored):
+        logprobs = their_logits(theirs, token_ids[:-1]).log_softmax(-1)
+        return pytest.approx(float(logprobs.gather(1, torch.tensor(token_ids[1:])[:, None])[-scored:].sum()), abs=1e-3)
+
+    pairs = ("The capital of France is", " Paris"), ("one " * 20 + "The capital of France is", " a cat")
+    assert model.loglikelihood([SimpleNamespace(args=each) for each in pairs]) == [
+        (expected(model.tok_encode(text), 1), True),
+        (expected(model.tok_encode("".join(pairs[1]))[-15:], 2), False),
+    ]
+    token_ids = [model.prefix_token_id, *model.tok_encode(text * 3)]
+    (rolling,) = model.loglikelihood_rolling([SimpleNamespace(args=(text * 3,))])
+    assert rolling == pytest.approx(expected(token_ids[:15], 14).expected + expected(token_ids[-15:], 4).expected, 1e-4)
+    with pytest.raises(ValueError, match="the task sets num_beams, which is not supported"):
+        model.generate_until([SimpleNamespace(args=(text, {"num_beams": 2}))])
+
+
+@pytest.mark.post_merge
+def test_lm_evals_own_command_line(pupil, questions, tmp_path):
+    task = {
+        "task": "legs",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(questions / "openai/gsm8k/test.jsonl")}},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "Question: {{question}}\nAnswer:",
+        "doc_to_target": " {{answer}}",
+        "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
+    }
+    (tmp_path / "legs.yaml").write_text(json.dumps(task))
+    flags = f"--model trtllm-nvfp4 --model_args pretrained={pupil},kv_cache_dtype=nvfp4 --device cpu --tasks legs"
+    command = sys.executable, "-m", "tensorrt_llm.evaluate", *flags.split(), "--include_path", tmp_path
+    done = run(*command, "--output_path", tmp_path / "out")
+    assert "KV cache: nvfp4" in done.stderr
+    assert json.loads(next(tmp_path.glob("out/*/*.json")).read_text())["results"]["legs"]["exact_match,none"] == 1
