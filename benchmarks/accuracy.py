@@ -2,7 +2,7 @@
 
 python -m benchmarks.accuracy --prose TEXT_FILE --chat GSM8K_JSONL [--models ...] [--tokens 7168 --windows 1]
 
-The source code is this Python's argparse.py. The chat is GSM8K's problems as questions, with their solutions as replies.
+The code is this Python's argparse.py. The chat is GSM8K's problems as questions, with their solutions as replies.
 """
 
 import argparse

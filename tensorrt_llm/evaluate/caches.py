@@ -50,6 +50,9 @@ class Caches:
         args = source.args if isinstance(source, LLM) else LlmArgs.model_validate(options | {"model": source})
         for name in names or ():
             with_cache(args.kv_cache_config, name)
+        chosen = args.kv_cache_config.dtype != "auto" or args.kv_cache_config.recipe
+        if names and chosen and "auto" not in names and not isinstance(source, LLM):
+            raise ValueError("caches names the formats, so the cache's own dtype and recipe are unused; give only one")
         if precise and args.dtype == "auto" and choose_device(args.device).type == "cpu":
             args = args.model_copy(update={"dtype": "float32"})
         self.config = args.kv_cache_config

@@ -96,6 +96,8 @@ def test_bad_input(command, tiny, arguments, message):
 def test_bad_calls(tiny):
     with pytest.raises(ValueError, match="the LLM is already loaded, so dtype cannot apply"):
         KvLoss(PROSE).compare(LLM(tiny), dtype="float16")
+    with pytest.raises(ValueError, match="the cache's own dtype and recipe are unused"):
+        KvLoss(PROSE).compare(tiny, ["fp8"], kv_cache_config=KvCacheConfig(dtype="nvfp4"))
     with pytest.raises(ValueError, match="must be a list of names"):
         KvLoss(PROSE).compare(tiny, "nvfp4")
     with pytest.raises(ValueError, match="evaluating needs a tokenizer"):
