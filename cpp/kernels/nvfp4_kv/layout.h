@@ -75,7 +75,7 @@ struct Layout {
         tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),
         head_bytes(tiles_per_page * (key_tile_bytes + value_tile_bytes)),
         exact_row(static_cast<int>(p.kv_heads) * (key_dim + value_dim)),
-        ring_rows_per_page(head_bytes / (2 * (key_dim + value_dim))) {}
+        ring_rows_per_page(p.ring_pages ? kExactFirst : head_bytes / (2 * (key_dim + value_dim))) {}
 
   TLLM_INLINE int group() const { return static_cast<int>(params.heads) / static_cast<int>(params.kv_heads); }
 
@@ -102,8 +102,9 @@ struct Layout {
   TLLM_INLINE Fp16* ring_row(int sequence, int position) const {
     const int slot = position < kExactFirst ? position : kExactFirst + position % kExactRecent;
     const int32_t page = params.ring_table[sequence * params.ring_table_width + slot / ring_rows_per_page];
-    return reinterpret_cast<Fp16*>(params.pages + page * params.page_stride) +
-           int64_t{slot % ring_rows_per_page} * exact_row;
+    uint8_t* rows = params.ring_pages ? params.ring_pages + page * (int64_t{sizeof(Fp16)} * kExactFirst * exact_row)
+                                      : params.pages + page * params.page_stride;
+    return reinterpret_cast<Fp16*>(rows) + int64_t{slot % ring_rows_per_page} * exact_row;
   }
 
   // The rule that makes results independent of chunking: query i reads key j exactly if j < 4 or i - j < 32, as far as

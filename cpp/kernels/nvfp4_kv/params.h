@@ -37,6 +37,8 @@ struct AttentionParams {
 
   uint8_t* pages;
   int64_t num_pages, page_stride, tokens_per_block;
+  uint8_t* ring_pages;  // Of four rows each, for a pool that is not ours. If null, rings lie in `pages`.
+  int64_t num_ring_pages;
   CacheFormat format;
   Side key, value;
   int64_t search_scales;
@@ -60,6 +62,7 @@ struct AttentionParams {
     f("q_stride", q_stride), f("k_stride", k_stride), f("v_stride", v_stride);
     f("heads", heads), f("kv_heads", kv_heads);
     f("pages", pages), f("num_pages", num_pages), f("page_stride", page_stride);
+    f("ring_pages", ring_pages), f("num_ring_pages", num_ring_pages);
     f("tokens_per_block", tokens_per_block), f("format", format), f("search_scales", search_scales);
     f("key_dim", key.dim), f("key_scale", key.scale), f("key_mean", key.mean), f("key_basis", key.basis);
     f("key_reader", key.reader), f("key_feedback", key.feedback);

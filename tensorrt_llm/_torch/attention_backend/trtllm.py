@@ -15,6 +15,7 @@ from tensorrt_llm._torch.kernels.attention import (
 )
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm.quantization.spec import LayerSpec
 
 
 @dataclass(kw_only=True)
@@ -26,20 +27,19 @@ class TrtllmAttentionMetadata(AttentionMetadata):
         super().prepare()
         pool = self.kv_cache_manager
         if pool is not None and pool is not self._checked:
-            _check_kernels(pool)
+            check_gpu_kernels([layer.spec for layer in pool.layers], pool.memory.device)
             self._checked = pool
 
 
-def _check_kernels(pool: PagePool) -> None:
-    device: torch.device = pool.memory.device
+def check_gpu_kernels(specs: list[LayerSpec], device: torch.device) -> None:
     if (index := runtime.gpu_index(device)) is None:
         return
     runtime.require_cuda_extra()
     from tensorrt_llm._torch.attention_backend.self_check import check_kernels
 
-    for layer in pool.layers:
-        check_gpu_format(layer.spec.format)
-        check_kernels(index, device, layer.spec.format, layer.spec.key.dim, layer.spec.value.dim)
+    for spec in specs:
+        check_gpu_format(spec.format)
+        check_kernels(index, device, spec.format, spec.key.dim, spec.value.dim)
 
 
 class TrtllmAttention(AttentionBackend):

@@ -11,6 +11,7 @@ from tensorrt_llm._torch.kernels import native
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.formats import CacheFormat
+from tensorrt_llm.quantization.recipes import EXACT_FIRST
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
 
@@ -41,11 +42,18 @@ class LayerCache:
     """One layer's spec and its part of each page: uint8 [pages, page_bytes].
 
     The op takes it by `handle`. A compiler may copy a tensor that an op mutates, so the pool stays out of graphs.
+    Beside a pool that another engine allots, rings have `ring_pages` of their own: uint8 [pages, four rows' bytes].
     """
 
-    def __init__(self, spec: LayerSpec, pages: Tensor) -> None:
+    def __init__(self, spec: LayerSpec, pages: Tensor, ring_pages: Tensor | None = None) -> None:
         if pages.dtype != torch.uint8 or pages.shape[1:] != (spec.page_bytes,) or pages.stride(1) != 1:
             raise ValueError(f"pages must be uint8 rows of {spec.page_bytes} bytes, not {list(pages.shape)}")
+        if ring_pages is not None and not (
+            ring_pages.shape[1:] == (EXACT_FIRST * spec.ring_row_bytes,)
+            and (ring_pages.dtype, ring_pages.device) == (pages.dtype, pages.device)
+            and ring_pages.is_contiguous()
+        ):
+            raise ValueError(f"ring pages must be uint8 rows of {EXACT_FIRST * spec.ring_row_bytes} bytes, beside pages")
         if spec.recipe.changes_basis and (spec.key.transform is None or spec.value.transform is None):
             raise ValueError(f"the {spec.recipe.name} recipe needs a transform for keys and one for values")
         bases = [side.transform.basis for side in (spec.key, spec.value) if side.transform]
@@ -59,6 +67,8 @@ class LayerCache:
             "num_pages": len(pages),
             "page_stride": pages.stride(0),
             "tokens_per_block": spec.tokens_per_block,
+            "ring_pages": ring_pages,
+            "num_ring_pages": len(pages if ring_pages is None else ring_pages),
             "kv_heads": spec.kv_heads,
             "format": spec.format.kernel_id,
             "search_scales": spec.recipe.searches_scales,

@@ -54,9 +54,12 @@ class PagePool:
         self._max_blocks = self.geometry.blocks_for(min(self.geometry.tokens_in(num_pages), max_seq_len or 2**31))
         self._tier = Tier(self.geometry.slot_bytes, num_pages, torch.device(device))
         self._holdings: dict[int, Holding] = {}
+        self.group_of = {layer: index for index, group in enumerate(self.geometry.groups) for layer in group.layers}
+        self.layers = self._layers(specs)
+
+    def _layers(self, specs: Sequence[LayerSpec]) -> list[LayerCache]:
         slots, groups = self._tier.slots, self.geometry.groups
-        self.group_of = {layer: index for index, group in enumerate(groups) for layer in group.layers}
-        self.layers = [
+        return [
             LayerCache(spec, slots[groups[self.group_of[layer]].layers.index(layer)][:, : spec.page_bytes])
             for layer, spec in enumerate(specs)
         ]

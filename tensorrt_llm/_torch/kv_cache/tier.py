@@ -18,12 +18,8 @@ class Tier:
     """A page is empty, held by one or more sequences, or idle: held by none, but still known by a key."""
 
     def __init__(self, slot_bytes: Sequence[int], num_pages: int, device: torch.device) -> None:
-        self.num_pages = num_pages
-        self.memory = _allocate(num_pages * sum(slot_bytes), device)
-        # Slot by slot, so that what one kernel call reads lies close together. Equal slots are copied together.
-        shapes = [(len(list(run)), num_pages, size) for size, run in groupby(slot_bytes)]
-        parts = self.memory.split([torch.Size(shape).numel() for shape in shapes])
-        self._slabs = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._slot_bytes = slot_bytes
+        self._lay_out(num_pages, device)
         self._pages_at_once = max(1, _COPIED_BYTES // sum(slot_bytes))
 
         self._holders: dict[int, int] = {}
@@ -33,6 +29,21 @@ class Tier:
         # The lowest empty page goes first, so that memory beyond the peak demand is never touched.
         self._emptied: list[int] = []
         self._never_used = 0
+
+    def _lay_out(self, num_pages: int, device: torch.device) -> None:
+        """Slot by slot, so that what one kernel call reads lies close together. Equal slots are copied together."""
+        self.memory = _allocate(num_pages * sum(self._slot_bytes), device)
+        self.num_pages = num_pages
+        shapes = [(len(list(run)), num_pages, size) for size, run in groupby(self._slot_bytes)]
+        parts = self.memory.split([torch.Size(shape).numel() for shape in shapes])
+        self._slabs = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def move(self, num_pages: int) -> None:
+        """To new memory with at least as many pages. Those in use keep their numbers and contents."""
+        old, used = self._slabs, self._never_used
+        self._lay_out(num_pages, self.memory.device)
+        for source, target in zip(old, self._slabs, strict=True):
+            target[:, :used] = source[:, :used]
 
     @property
     def slots(self) -> list[Tensor]:

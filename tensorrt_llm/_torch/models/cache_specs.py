@@ -88,13 +88,21 @@ def add_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path | None) 
         return [spec.with_fixed_rotation(decoder.device) for spec in specs] if recipe.changes_basis else specs
     if file is not None:
         return _apply_file(specs, decoder, file.expanduser())
+    return recall_calibration(specs, decoder) or calibrate_and_keep(specs, decoder)
 
+
+def recall_calibration(specs: list[LayerSpec], decoder: Decoder) -> list[LayerSpec] | None:
     path = _cache_path(decoder)
     if os.path.exists(path):  # Unlike Path.exists, it takes an unreadable folder as a no.
         try:
             return _apply_file(specs, decoder, path)
         except CalibrationFileError as error:
             logger.warning("Calibrating again: %s", error)
+    return None
+
+
+def calibrate_and_keep(specs: list[LayerSpec], decoder: Decoder) -> list[LayerSpec]:
+    path = _cache_path(decoder)
     calibration = Calibration(calibrate(decoder), decoder.fingerprint)
     try:
         save_calibration(calibration, path)
@@ -103,10 +111,10 @@ def add_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path | None) 
         logger.warning(
             "The calibration cannot be kept for next time (%s); set TLLM_CACHE_DIR to a writable folder", error
         )
-    return _apply(specs, decoder, calibration)
+    return apply_calibration(specs, decoder, calibration)
 
 
-def _apply(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -> list[LayerSpec]:
+def apply_calibration(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -> list[LayerSpec]:
     if len(calibration.layers) != len(specs):
         raise ValueError(f"it has {len(calibration.layers)} layers but the model has {len(specs)}")
     return [
@@ -118,7 +126,7 @@ def _apply(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -
 def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path) -> list[LayerSpec]:
     calibration = load_calibration(path)
     try:
-        specs = _apply(specs, decoder, calibration)
+        specs = apply_calibration(specs, decoder, calibration)
     except ValueError as error:
         raise CalibrationFileError(
             f"the calibration file {path} is for another model: {error}; leave out calibration_file to calibrate afresh"
@@ -129,12 +137,8 @@ def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path) -> list[La
 
 
 def _cache_path(decoder: Decoder) -> Path:
-    # The whole config, since RoPE, windows and scales all shape the statistics.
-    settings = decoder.model.config.to_dict()
-    for name in ("_name_or_path", "transformers_version"):
-        settings.pop(name, None)
     key = json.dumps(
-        [RECIPE_VERSION, decoder.fingerprint, str(decoder.dtype), decoder.max_seq_len, settings],
+        [RECIPE_VERSION, decoder.fingerprint, str(decoder.dtype), decoder.max_seq_len, decoder.settings()],
         sort_keys=True,
         default=str,
     )

@@ -5,14 +5,11 @@ from torch import Tensor
 
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.samples import Samples, run_samples
-from tensorrt_llm._torch.modules.linear import Linear
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
 from tensorrt_llm.quantization.recipes import Transform
 
 OWN_SAMPLES = Samples(32, 64)
-# Where each family's attention module keeps its output projection.
-_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
 
 
 def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Transform, Transform]]:
@@ -34,11 +31,8 @@ def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Tr
 
 def _value_reader(decoder: Decoder, index: int) -> Tensor:
     """[kv_heads, dim, dim]: the second moment of the output projection's rows that read each head's values."""
-    shape, module = decoder.shapes[index], decoder.attention_modules[index]
-    for name in _OUTPUT_PROJECTIONS:
-        projection = getattr(module, name, None)
-        if isinstance(projection, Linear) and projection.in_features == shape.heads * shape.value_dim:
-            rows = projection.matrix().unflatten(1, (shape.kv_heads, -1, shape.value_dim))
-            return second_moment(rows.transpose(0, 1).flatten(1, 2))
+    shape, matrix = decoder.shapes[index], decoder.output_matrix(index)
+    if matrix is not None:
+        return second_moment(matrix.unflatten(1, (shape.kv_heads, -1, shape.value_dim)).transpose(0, 1).flatten(1, 2))
     logger.warning("Layer %d has no known output projection, so calibration weighs its value channels alike", index)
     return torch.eye(shape.value_dim).repeat(shape.kv_heads, 1, 1)

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from tensorrt_llm._torch.models.sources import is_linear, matrix_of
 from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.modules.linear import Linear
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 
 IMPLEMENTATION = "trtllm"
+# Where each family's attention module keeps its output projection.
+_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
 
 # (layer, q, k, v), each [tokens, its heads * dim] -> [tokens, heads * value dim]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -36,6 +40,31 @@ class Decoder:
     def device(self) -> torch.device:
         device: torch.device = self.model.device
         return device
+
+    def settings(self) -> dict[str, Any]:
+        """The whole config, since RoPE, windows and scales all shape a calibration."""
+        settings: dict[str, Any] = self.model.config.to_dict()
+        return {name: x for name, x in settings.items() if name not in ("_name_or_path", "transformers_version")}
+
+    def output_matrix(self, layer: int) -> Tensor | None:
+        """[outputs, heads * value dim] of the projection after the layer's attention, if it has a known one."""
+        shape, module = self.shapes[layer], self.attention_modules[layer]
+        for name in _OUTPUT_PROJECTIONS:
+            if (matrix := self._matrix(getattr(module, name, None))) is not None:
+                return matrix if matrix.shape[1] == shape.heads * shape.value_dim else None
+        return None
+
+    def _matrix(self, linear: Any) -> Tensor | None:
+        if isinstance(linear, Linear):
+            return linear.matrix()
+        if is_linear(linear) and hasattr(linear, "weight"):
+            return matrix_of(linear).detach()
+        if not hasattr(linear, "in_features"):
+            return None
+        with torch.no_grad():  # Another library's quantized or adapted layer shows its matrix by what it computes.
+            units = torch.eye(linear.in_features, dtype=self.dtype, device=self.device)
+            matrix: Tensor = (linear(units) - linear(units[:1] * 0)).T
+        return matrix
 
     def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
         """token_ids, positions: [tokens], of any sequences end to end -> float32 [rows, vocab]."""

@@ -20,10 +20,10 @@ void check_tables(const AttentionCall& call) {
     const auto require = [&](bool holds, const char* what) {
       if (!holds) throw std::invalid_argument("sequence " + std::to_string(i) + " of the batch " + what);
     };
-    const auto require_pages = [&](const int32_t* table, int64_t width, int begin, int end) {
+    const auto require_pages = [&](const int32_t* table, int64_t width, int64_t pages, int begin, int end) {
       require(end <= width, "needs more pages than its table lists");
       require(std::all_of(table + i * width + begin, table + i * width + end,
-                          [&](int32_t page) { return page >= 0 && page < p.num_pages; }),
+                          [&](int32_t page) { return page >= 0 && page < pages; }),
               "names a page outside the pool");
     };
     const Sequence& s = p.sequences[i];
@@ -32,13 +32,14 @@ void check_tables(const AttentionCall& call) {
             "has tokens that overlap another's or lie outside the inputs");
     next_token = s.token_start + s.new_tokens;
     require(s.past >= 0 && s.past <= kLongestSequence - s.new_tokens, "has a length outside 0 to 16,777,216");
-    require_pages(p.block_table, p.block_table_width,
+    require_pages(p.block_table, p.block_table_width, p.num_pages,
                   call.keys_of(s, s.past).first.begin / static_cast<int>(p.tokens_per_block),
                   ceil_div(s.past + s.new_tokens, p.tokens_per_block));
     if (p.ring_table == nullptr) continue;
     require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 && s.exact_recent <= kExactRecent,
             "claims more exact tokens than a ring holds");
-    require_pages(p.ring_table, p.ring_table_width, 0, ceil_div(kRingTokens, call.ring_rows_per_page));
+    require_pages(p.ring_table, p.ring_table_width, p.num_ring_pages, 0,
+                  ceil_div(kRingTokens, call.ring_rows_per_page));
   }
 }
 

@@ -15,7 +15,7 @@ _SIDE = ("dim", "scale", "mean", "basis", "reader", "feedback")
 # `Params` in cpp/kernels/nvfp4_kv/cuda/call.h. Every field has 8 bytes.
 _FIELDS = (
     *("q", "k", "v", "out", "dtype", "tokens", "q_stride", "k_stride", "v_stride", "heads", "kv_heads"),
-    *("pages", "num_pages", "page_stride", "tokens_per_block", "format"),
+    *("pages", "num_pages", "page_stride", "tokens_per_block", "ring_pages", "num_ring_pages", "format"),
     *(f"{side}_{name}" for side in ("key", "value") for name in _SIDE),
     *("search_scales", "sequences", "block_table", "ring_table", "num_sequences", "block_table_width"),
     *("ring_table_width", "softmax_scale", "soft_cap", "sinks", "window", "causal", "splits", "layer_scales"),

@@ -1,0 +1,1 @@
+"""The cache and the quantizers inside other engines."""

@@ -1,0 +1,58 @@
+"""What a user's own transformers model needs of a cache: each layer's attention, and its calibrated spec."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from tensorrt_llm._torch.attention_backend.trtllm import check_gpu_kernels
+from tensorrt_llm._torch.models.architectures import check_architecture
+from tensorrt_llm._torch.models.cache_specs import add_transforms, layer_specs
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.probe import PROBE, probe
+from tensorrt_llm._torch.models.rope import resolve_max_seq_len
+from tensorrt_llm._torch.models.sources import Source
+from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm.config.kv_cache import KvCacheConfig
+from tensorrt_llm.errors import UnsupportedError
+from tensorrt_llm.integrations.transformers.routing import implementation, lock_of
+from tensorrt_llm.quantization.spec import LayerSpec
+
+
+class Layers(NamedTuple):
+    shapes: list[AttentionShape]
+    specs: list[LayerSpec]
+
+
+# Each model's latest, so that its caches share one calibration.
+_known: WeakKeyDictionary[Any, tuple[object, Layers]] = WeakKeyDictionary()
+
+
+def layers_of(model: Any, config: KvCacheConfig) -> Layers:
+    _check(model)
+    fingerprint = Source(model).fingerprint()
+    key = fingerprint, model.dtype, model.device, model.config.to_json_string(), config.model_dump_json()
+    with lock_of(model.get_decoder()):
+        if model not in _known or _known[model][0] != key or config.calibration_file:
+            with implementation(model.config, PROBE):
+                decoder = probe(model, resolve_max_seq_len(model.config, None))
+                _known[model] = key, _calibrated(replace(decoder, fingerprint=fingerprint), config)
+        return _known[model][1]
+
+
+def _calibrated(decoder: Decoder, config: KvCacheConfig) -> Layers:
+    specs = add_transforms(layer_specs(decoder, config), decoder, config.calibration_file)
+    check_gpu_kernels(specs, decoder.device)
+    return Layers(decoder.shapes, specs)
+
+
+def _check(model: Any) -> None:
+    if not callable(getattr(model, "can_generate", None)) or not model.can_generate():
+        raise TypeError(f"Nvfp4Cache takes a model from AutoModelForCausalLM, not a {type(model).__name__}")
+    check_architecture(model.config, trust_remote_code=True)
+    if model.training:
+        raise UnsupportedError("the model is in training mode, but the cache has no gradients; call model.eval()")
+    devices = {each.device for each in model.parameters()}
+    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(
+            f"the model is on {', '.join(sorted(map(str, devices)))}, but the cache needs all of it on the CPU or one GPU"
+        )
