@@ -34,6 +34,8 @@ def _flag(name: str, meaning: str, **settings: Any) -> Callable[[F], F]:
 @_flag("device", "cpu, cuda or cuda:N.")
 @_flag("revision", "The model's, on the hub.")
 @_flag("trust_remote_code", "Runs the model's own Python.", is_flag=True)
+@_flag("enable_vllm_loading", "Loads and calibrates the model with vLLM.", is_flag=True)
+@click.option("--vllm_model_kwargs", metavar="JSON", help="Further keywords for vLLM's LLM.")
 @log_level_flag
 def main(**options: Any) -> None:
     """Writes a quantized checkpoint, or a calibration file."""

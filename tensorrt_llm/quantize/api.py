@@ -3,19 +3,22 @@
 import gc
 import json
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tensorrt_llm._torch.models.calibrate import calibrate
 from tensorrt_llm._torch.models.checkpoint import Checkpoint, open_checkpoint, source_of
 from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_tokenizer, model_dtype
-from tensorrt_llm._torch.models.samples import Samples
+from tensorrt_llm._torch.models.samples import Samples, cut_samples, start_token_of
 from tensorrt_llm._torch.pyexecutor.device import choose_device
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.documents import read_documents
+from tensorrt_llm.integrations.vllm.compatibility import LAYER_HOOKS, require_vllm
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
 from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
@@ -25,8 +28,7 @@ from tensorrt_llm.quantize.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.quantize.folder import check_output, staged
 from tensorrt_llm.quantize.layers import Selection
 from tensorrt_llm.quantize.options import QuantizeOptions
-from tensorrt_llm.quantize.statistics import Statistics
-from tensorrt_llm.quantize.text import cut_samples
+from tensorrt_llm.quantize.statistics import Statistics, measure
 
 _LONE_CALIBRATION = "calibration.safetensors"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
@@ -46,14 +48,16 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
         raise ValueError(f"{args.model} is quantized already; start from the unquantized model")
 
     tokenizer = load_tokenizer(args) if dataset or any(map(checkpoint.find, _TOKENIZER_FILES)) else None
-    samples = Samples(chosen.nsamples, chosen.seqlen, start_token=_start_token(checkpoint.config))
+    samples = Samples(chosen.nsamples, chosen.seqlen, start_token=start_token_of(checkpoint.config))
     if dataset:
         samples = cut_samples(read_documents(dataset, tokenizer), tokenizer, chosen.nsamples, chosen.seqlen, dataset)
     with staged(folder, chosen.overwrite) as partial:
         if only_calibrates:
             _write_calibration(args, checkpoint, samples, device, partial / _LONE_CALIBRATION)
         else:
-            _write_checkpoint(args, checkpoint, chosen, samples, device, partial)
+            with _loaded(args, checkpoint, chosen, device) as loaded:
+                _write_checkpoint(loaded, checkpoint, chosen, samples, partial)
+            del loaded
             if tokenizer is not None:
                 tokenizer.save_pretrained(partial)
             if chosen.kv_cache_dtype:
@@ -65,11 +69,6 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
     return result
 
 
-def _start_token(config: Any) -> int | None:
-    token = getattr(config, "bos_token_id", None)
-    return token if isinstance(token, int) and 0 <= token < config.vocab_size else None
-
-
 def _write_calibration(
     args: LlmArgs, checkpoint: Checkpoint, samples: Samples, device: torch.device, path: Path
 ) -> None:
@@ -78,28 +77,44 @@ def _write_calibration(
     save_calibration(Calibration(calibrate(decoder, samples), decoder.fingerprint), path)
 
 
+class _Loaded(NamedTuple):
+    model: Any  # transformers'.
+    measure: Callable[[Samples], Statistics]  # It may replace the model's modules.
+    device: torch.device
+
+
+@contextmanager
+def _loaded(args: LlmArgs, checkpoint: Checkpoint, options: QuantizeOptions, device: torch.device) -> Iterator[_Loaded]:
+    dtype = model_dtype(args, checkpoint.config, on_gpu=False)
+    if not options.enable_vllm_loading:
+        source = load_source(args, checkpoint, dtype, device)
+        yield _Loaded(
+            source.model, lambda text: measure(build_decoder(args, source, device, fuses=False), text), device
+        )
+        return
+    require_vllm(LAYER_HOOKS)
+    from tensorrt_llm.quantize.vllm_loading import loaded_by_vllm
+
+    with loaded_by_vllm(checkpoint, options, dtype) as loaded:
+        yield _Loaded(loaded.model, loaded.measure, loaded.model.device)
+
+
 def _write_checkpoint(
-    args: LlmArgs,
-    checkpoint: Checkpoint,
-    options: QuantizeOptions,
-    samples: Samples,
-    device: torch.device,
-    folder: Path,
+    loaded: _Loaded, checkpoint: Checkpoint, options: QuantizeOptions, samples: Samples, folder: Path
 ) -> None:
-    source = load_source(args, checkpoint, model_dtype(args, checkpoint.config, on_gpu=False), device)
     algo = QuantAlgo(options.scheme)
     packs_row_pairs = (algo, options.format) == (QuantAlgo.W4A16, "modelopt")
-    selection = Selection(source.model, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs)
+    selection = Selection(loaded.model, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs)
     if selection.convolutions and options.format == "llm_compressor":
         logger.warning("LLM will load this export, but transformers reads no quantized Conv1D layers")
     statistics = None
     if not options.disable_opt_rtn or algo in STATIC_INPUT_SCALES or options.kv_cache_dtype:
-        statistics = Statistics(build_decoder(args, source, device, fuses=False), samples)
+        statistics = loaded.measure(samples)
         if unreached := sum(each.unreached for name, each in statistics.inputs.items() if name.endswith("down_proj")):
             logger.info("No calibration token reached %d experts; they take their layers' statistics", unreached)
     elif options.dataset:
         logger.info("The dataset has no effect: rounding %s weights to nearest needs no text", algo)
-    export = Export(selection, statistics, options, device)
+    export = Export(selection, statistics, options, loaded.device)
     export.write(folder)
 
     inline, files = export.configs()
@@ -107,6 +122,6 @@ def _write_checkpoint(
     files["config.json"] = read_json(checkpoint.config_file) | {"quantization_config": inline, STAMP: stamp}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    code = checkpoint.config_file.parent.glob("*.py") if args.trust_remote_code else ()
+    code = checkpoint.config_file.parent.glob("*.py") if options.trust_remote_code else ()
     for file in (*filter(None, map(checkpoint.find, _COPIED_FILES)), *code):
         shutil.copyfile(file, folder / file.name)

@@ -66,7 +66,7 @@ class Export:
         if self._statistics is None or self._options.kv_cache_dtype is None:
             return
         for module, sides in self._statistics.kv_amax.items():
-            for side, amax in zip("kv", sides, strict=True):
+            for side, amax in zip("kv", sides.tolist(), strict=True):
                 scale = torch.tensor(tensor_scale(WEIGHT_FORMATS[QuantAlgo.FP8], amax))
                 name = self._layout.kv_scale_name(self._selection.names.stored_module(module), side)
                 yield name, scale if self._layout is modelopt else scale[None]

@@ -1,8 +1,9 @@
 """The options of `quantize`, checked before any work starts."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -14,7 +15,8 @@ CHOICES = {
     "format": ("llm_compressor", "modelopt"),
     "kv_cache_dtype": ("nvfp4", "fp8", "fp8_dynamic"),
 }
-SHORTEST_SAMPLE = 16
+_FOR_WEIGHTS = ("ignore", "disable_opt_rtn", "enable_vllm_loading")
+_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
 class QuantizeOptions(StrictModel):
@@ -23,7 +25,7 @@ class QuantizeOptions(StrictModel):
     format: str = "llm_compressor"
     disable_opt_rtn: bool = False
     nsamples: PositiveInt = 32
-    seqlen: int = Field(256, ge=SHORTEST_SAMPLE)
+    seqlen: int = Field(256, ge=16)
     dataset: Path | None = None
     ignore: list[str] = Field(default_factory=list)
     kv_cache_dtype: str | None = None
@@ -31,6 +33,8 @@ class QuantizeOptions(StrictModel):
     device: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    enable_vllm_loading: bool = False
+    vllm_model_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     iters: int = 0
     _unsupported: ClassVar[Mapping[str, str]] = {"iters": "tuning the rounding by gradient descent"}
@@ -53,8 +57,27 @@ class QuantizeOptions(StrictModel):
         parts = (part.strip() for each in patterns for part in ([each] if each.startswith("re:") else each.split(",")))
         return [part for part in parts if part]
 
+    @field_validator("vllm_model_kwargs", mode="before")
+    @classmethod
+    def _read_json(cls, keywords: object) -> object:
+        try:
+            return json.loads(keywords) if isinstance(keywords, str) else keywords or {}
+        except ValueError as error:
+            raise ValueError(f"it is not JSON ({error}); write it like '{{\"max_num_seqs\": 8}}'") from error
+
+    @model_validator(mode="after")
+    def _check_vllm_loading(self) -> "QuantizeOptions":
+        if self.vllm_model_kwargs and not self.enable_vllm_loading:
+            raise ValueError("vllm_model_kwargs is set but enable_vllm_loading is not; set both, or neither")
+        for name in _PARALLEL:
+            if (size := self.vllm_model_kwargs.get(name, 1)) != 1:
+                raise ValueError(f"{name} is {size!r}, but quantizing needs whole layers in one process; set it to 1")
+        if self.enable_vllm_loading and self.device:
+            raise ValueError("device is set, but with enable_vllm_loading vLLM chooses it; leave it out")
+        return self
+
     @model_validator(mode="after")
     def _refuse_what_needs_weights(self) -> "QuantizeOptions":
-        if self.scheme == "none" and (idle := [name for name in ("ignore", "disable_opt_rtn") if getattr(self, name)]):
+        if self.scheme == "none" and (idle := [name for name in _FOR_WEIGHTS if getattr(self, name)]):
             raise ValueError(f"{idle[0]} is set but scheme 'none' quantizes no weights; leave it out")
         return self

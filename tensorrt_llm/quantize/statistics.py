@@ -3,7 +3,8 @@
 from collections import defaultdict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.samples import Samples, run_samples
@@ -48,22 +49,27 @@ class Inputs:
 
 
 class Statistics:
-    def __init__(self, decoder: Decoder, samples: Samples) -> None:
-        """The decoder's projections must not be fused."""
+    def __init__(self) -> None:
         self.inputs: dict[str, Inputs] = defaultdict(Inputs)
-        names = {module: name for name, module in decoder.model.named_modules()}
-        kv_amax = torch.zeros(len(decoder.shapes), 2, device=decoder.device)
+        self.kv_amax: dict[str, Tensor] = {}  # By attention module: the largest magnitude of a key, and of a value.
 
-        def observe(layer: int, past: int, q: Tensor, k: Tensor, v: Tensor) -> None:
-            kv_amax[layer] = torch.maximum(kv_amax[layer], torch.stack([k.abs().max(), v.abs().max()]))
+    def watch(self, module: nn.Module, name: str) -> RemovableHandle:
+        return module.register_forward_pre_hook(lambda _, inputs: self.inputs[name].add(*inputs))
 
-        hooks = [
-            module.register_forward_pre_hook(lambda module, inputs: self.inputs[names[module]].add(*inputs))
-            for module in names
-            if isinstance(module, Linear | ExpertLinear)
-        ]
-        run_samples(decoder, samples, observe, "Measuring activations")
-        for hook in hooks:
-            hook.remove()
-        # By attention module: the largest magnitude of a key, and of a value.
-        self.kv_amax = {names[each]: row for each, row in zip(decoder.attention_modules, kv_amax.tolist(), strict=True)}
+    def add_kv(self, name: str, k: Tensor, v: Tensor) -> None:
+        amax = torch.stack([k.abs().max(), v.abs().max()]).float()
+        self.kv_amax[name] = amax.maximum(self.kv_amax.get(name, amax))
+
+
+def measure(decoder: Decoder, samples: Samples) -> Statistics:
+    """The decoder's projections must not be fused."""
+    statistics, names = Statistics(), {module: name for name, module in decoder.model.named_modules()}
+
+    def observe(layer: int, past: int, q: Tensor, k: Tensor, v: Tensor) -> None:
+        statistics.add_kv(names[decoder.attention_modules[layer]], k, v)
+
+    hooks = [statistics.watch(each, name) for each, name in names.items() if isinstance(each, Linear | ExpertLinear)]
+    run_samples(decoder, samples, observe, "Measuring activations")
+    for hook in hooks:
+        hook.remove()
+    return statistics

@@ -14,11 +14,11 @@ from transformers import AutoTokenizer
 
 from tensorrt_llm import LLM, KvCacheConfig
 from tensorrt_llm._torch.models import cache_specs
+from tensorrt_llm._torch.models.samples import cut_samples
 from tensorrt_llm.commands.quantize import main
 from tensorrt_llm.documents import read_documents
 from tensorrt_llm.quantization.checkpoint.shard_writer import ShardWriter
 from tensorrt_llm.quantize import quantize
-from tensorrt_llm.quantize.text import cut_samples
 from tests.support.checkpoints import copy_of, editing
 from tests.support.models import SMOL, kl, our_logits, save_tiny
 

@@ -53,14 +53,16 @@ class LayerCache:
             and (ring_pages.dtype, ring_pages.device) == (pages.dtype, pages.device)
             and ring_pages.is_contiguous()
         ):
-            raise ValueError(f"ring pages must be uint8 rows of {EXACT_FIRST * spec.ring_row_bytes} bytes, beside pages")
+            raise ValueError(
+                f"ring pages must be uint8 rows of {EXACT_FIRST * spec.ring_row_bytes} bytes, beside pages"
+            )
         if spec.recipe.changes_basis and (spec.key.transform is None or spec.value.transform is None):
             raise ValueError(f"the {spec.recipe.name} recipe needs a transform for keys and one for values")
         bases = [side.transform.basis for side in (spec.key, spec.value) if side.transform]
         if any(basis.device != pages.device for basis in bases):
             raise ValueError(f"the pages are on {pages.device}, so the transforms must be there too")
         self.spec = spec
-        self.pages = pages
+        self.pages, self.ring_pages = pages, ring_pages
         self.handle = next(_handles)
         self.fields = {
             "pages": pages,

@@ -78,6 +78,8 @@ def open_checkpoint(args: LlmArgs) -> Checkpoint:
     if not Path(source).is_dir() and (Path(source).is_absolute() or source.startswith(".") or Path(source).exists()):
         raise ValueError(f"the model {args.model!r} is not a folder; {remedy}")
     with reading("config", args.model, remedy):
+        if not _find(source, args.revision, "config.json") and _find(source, args.revision, "model_index.json"):
+            raise ValueError("it is a diffusion model, and only causal language models are supported")
         config = AutoConfig.from_pretrained(source, revision=args.revision, trust_remote_code=args.trust_remote_code)
         config_file, modelopt_file = (_find(source, args.revision, name) for name in ("config.json", modelopt.FILE))
         if config_file is None:

@@ -1,7 +1,8 @@
 """Runs a model over calibration text, the user's or its own, with attention on a dense cache."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from tqdm import tqdm
 
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm.documents import cut_windows
+from tensorrt_llm.logger import logger
 
+SHORTEST_SAMPLE = 16
 _SEED = 0
 _CACHED_TOKENS = 16384  # Of sequences that are sampled together.
 _CHUNK = 256
@@ -24,6 +28,32 @@ class Samples(NamedTuple):
     length: int
     text: Sequence[Sequence[int]] | None = None  # Without it the model samples its own, from a fixed seed.
     start_token: int | None = None  # Begins every other sampled sequence. The rest begin with a random token.
+    spread: bool = True  # Over the whole context, since RoPE turns the statistics with position.
+
+
+def start_token_of(config: Any) -> int | None:
+    token = getattr(config, "bos_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < config.vocab_size else None
+
+
+def first_tokens(samples: Samples, vocab_size: int) -> tuple[Tensor, torch.Generator]:
+    """[sequences, 1] for a model to go on from, and the generator to sample with."""
+    generator = torch.Generator().manual_seed(_SEED)
+    token_ids = torch.randint(vocab_size, (samples.sequences, 1), generator=generator)
+    if samples.start_token is not None:
+        token_ids[::2] = samples.start_token
+    return token_ids, generator
+
+
+def cut_samples(documents: list[str], tokenizer: Any, count: int, length: int, source: Path) -> Samples:
+    windows = [each for each in cut_windows(documents, tokenizer, count, length) if len(each) >= SHORTEST_SAMPLE]
+    if not windows:
+        raise ValueError(f"the dataset {source} has fewer than {SHORTEST_SAMPLE} tokens; give more text, or none")
+    if (tokens := sum(map(len, windows))) < 0.9 * count * length:
+        logger.warning(
+            f"{source} gives only {tokens:,} of the {count * length:,} tokens asked for; calibrating on those"
+        )
+    return Samples(len(windows), length, windows)
 
 
 class _DenseCache:
@@ -82,8 +112,7 @@ class _Batch:
 @torch.no_grad()
 def run_samples(decoder: Decoder, samples: Samples, observe: Observer, title: str) -> None:
     length = min(samples.length, decoder.max_seq_len)
-    # RoPE turns the statistics with position, so the sequences are spread over the whole context.
-    offsets = torch.linspace(0, decoder.max_seq_len - length, samples.sequences).long()
+    offsets = torch.linspace(0, (decoder.max_seq_len - length) * samples.spread, samples.sequences).long()
     with tqdm(desc=title, total=samples.sequences * length, unit="token", leave=False) as progress:
         if samples.text is not None:
             for offset, token_ids in zip(offsets.split(1), samples.text, strict=True):
@@ -92,10 +121,7 @@ def run_samples(decoder: Decoder, samples: Samples, observe: Observer, title: st
                     batch.read(chunk)
                     progress.update(chunk.numel())
             return
-        generator = torch.Generator().manual_seed(_SEED)
-        first_ids = torch.randint(decoder.vocab_size, (samples.sequences, 1), generator=generator)
-        if samples.start_token is not None:
-            first_ids[::2] = samples.start_token
+        first_ids, generator = first_tokens(samples, decoder.vocab_size)
         together = max(1, _CACHED_TOKENS // length)
         for some_offsets, next_ids in zip(offsets.split(together), first_ids.split(together), strict=True):
             batch = _Batch(decoder, some_offsets, length, observe)

@@ -144,7 +144,9 @@ class Nvfp4Cache(Cache, AttendingCache):
         q, k, v = (x.detach().to(qkv[2].dtype).transpose(1, 2).reshape(rows * tokens, -1) for x in qkv)
         if chosen is not None:
             q, k, v = q[chosen], k[chosen], v[chosen]
-        options = AttentionOptions(shape.softmax_scale, shape.window, shape.soft_cap, shape.sinks, decode_only=decode_only)
+        options = AttentionOptions(
+            shape.softmax_scale, shape.window, shape.soft_cap, shape.sinks, decode_only=decode_only
+        )
         out = paged_attention(q, k, v, self._pool.layers[layer], tables[self._pool.group_of[layer]], options)
         if chosen is not None:
             out = out.new_zeros(rows * tokens, out.shape[1]).index_copy_(0, chosen, out)

@@ -54,5 +54,5 @@ def _check(model: Any) -> None:
     devices = {each.device for each in model.parameters()}
     if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(
-            f"the model is on {', '.join(sorted(map(str, devices)))}, but the cache needs all of it on the CPU or one GPU"
+            f"the model is on {', '.join(sorted(map(str, devices)))}, but must be whole on the CPU or one GPU"
         )

@@ -20,9 +20,7 @@ BatchAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 class AttendingCache(ABC):
     @abstractmethod
-    def _step(
-        self, body: nn.Module, rows: int, tokens: int, mask: object
-    ) -> AbstractContextManager[BatchAttend]: ...
+    def _step(self, body: nn.Module, rows: int, tokens: int, mask: object) -> AbstractContextManager[BatchAttend]: ...
 
 
 def lock_of(body: nn.Module) -> RLock:

@@ -1,0 +1,127 @@
+"""Loads the model to be quantized with vLLM, and measures its activations while vLLM generates."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.model_executor.layers.attention import Attention
+
+from tensorrt_llm._torch.models.checkpoint import Checkpoint
+from tensorrt_llm._torch.models.rope import resolve_max_seq_len
+from tensorrt_llm._torch.models.samples import Samples, first_tokens
+from tensorrt_llm._torch.models.sources import are_experts
+from tensorrt_llm.errors import UnsupportedError, unknown_name
+from tensorrt_llm.integrations.vllm.plain_layers import METHOD
+from tensorrt_llm.quantize.options import QuantizeOptions
+from tensorrt_llm.quantize.statistics import Statistics
+from tensorrt_llm.quantize.vllm_weights import Twin, mismatch
+
+_IN_PROCESS = "VLLM_ENABLE_V1_MULTIPROCESSING"
+_CACHED_TOKENS = 16384
+_TOLERANCE = 0.25  # Relative, of the logits. Rounding gives a tenth of it, and one misplaced matrix four times as much.
+
+
+class VllmModel:
+    def __init__(self, llm: Any, checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        self._llm, (self._theirs,) = llm, llm.apply_model(lambda model: model)
+        self._twin = Twin(self._theirs, checkpoint.config, dtype, trust_remote_code)
+        self.model = self._twin.model
+        self._check_twin()
+
+    def _generate(self, prompts: list[list[int]], tokens: int, show: bool = True) -> None:
+        params = [
+            SamplingParams(max_tokens=tokens, ignore_eos=True, seed=i, detokenize=False) for i in range(len(prompts))
+        ]
+        self._llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=show)
+
+    @torch.no_grad()
+    def _check_twin(self) -> None:
+        """vLLM rearranges some families' weights as it loads them, and their export would be garbage."""
+        errors, seen = [], list[Tensor]()
+        with self._theirs.logits_processor.register_forward_hook(lambda _, __, logits: seen.append(logits.clone())):
+            for prompt in first_tokens(Samples(5 * 8, 1), self.model.config.vocab_size)[0].view(5, -1):
+                self._generate([prompt.tolist()], 1, show=False)
+                ours = self.model(prompt[None].to(self.model.device)).logits[0, -1]
+                ours, theirs = (x.float() - x.float().mean() for x in (ours, seen[-1][0]))
+                errors.append((ours - theirs).norm() / theirs.norm())
+        if not torch.stack(errors).median() < _TOLERANCE:
+            raise mismatch(self.model.config, "its weights give other logits in transformers")
+
+    def measure(self, samples: Samples) -> Statistics:
+        statistics = Statistics()
+        with ExitStack() as hooks:
+            for name, module in self._twin.modules.items():
+                taps = {"input_quantizer": name}
+                if are_experts(self.model.get_submodule(name)):
+                    taps = {"w13_input_quantizer": f"{name}.gate_up_proj", "w2_input_quantizer": f"{name}.down_proj"}
+                for tap in filter(partial(hasattr, module), taps):
+                    hooks.enter_context(statistics.watch(getattr(module, tap), taps[tap]))
+            for name, attention in self._attention_layers():
+                hooks.enter_context(
+                    attention.register_forward_pre_hook(lambda _, qkv, name=name: statistics.add_kv(name, *qkv[1:3]))
+                )
+            length = min(samples.length, self._llm.model_config.max_model_len - 1)
+            if samples.text is None:
+                self._generate(first_tokens(samples, self.model.config.vocab_size)[0].tolist(), length)
+            else:
+                self._generate([list(each[:length]) for each in samples.text], 1)
+        return statistics
+
+    def _attention_layers(self) -> Iterator[tuple[str, Any]]:
+        """By the name of transformers' attention module, which holds the same projections."""
+        owners = {module: name.rpartition(".")[0] for name, module in self._twin.modules.items()}
+        for parent in self._theirs.modules():
+            for child in parent.children():
+                if isinstance(child, Attention):
+                    yield next(owners[each] for each in parent.children() if each in owners), child
+
+
+@contextmanager
+def loaded_by_vllm(checkpoint: Checkpoint, options: QuantizeOptions, dtype: torch.dtype) -> Iterator[VllmModel]:
+    config = checkpoint.config
+    length = min(options.seqlen + 1, resolve_max_seq_len(config, None))
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * head_dim * dtype.itemsize
+    defaults = {"max_model_len": length, "kv_cache_memory_bytes": token_bytes * max(_CACHED_TOKENS, 2 * length)}
+    if "gpu_memory_utilization" in options.vllm_model_kwargs:
+        del defaults["kv_cache_memory_bytes"]
+    fixed = {
+        "model": checkpoint.source,
+        "revision": checkpoint.revision,
+        "trust_remote_code": options.trust_remote_code,
+        "dtype": dtype,
+        "quantization": METHOD,
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+        "skip_tokenizer_init": True,
+        "distributed_executor_backend": "uni",
+    }
+    for name, value in options.vllm_model_kwargs.items():
+        if name not in EngineArgs.__dataclass_fields__:
+            raise ValueError(unknown_name("vLLM's option", name, EngineArgs.__dataclass_fields__))
+        if fixed.get(name, value) != value:
+            raise ValueError(
+                f"vllm_model_kwargs sets {name}, but quantizing needs it to be {fixed[name]!r}; leave it out"
+            )
+    keywords = defaults | options.vllm_model_kwargs | fixed
+    if EngineArgs(**keywords).create_model_config().is_diffusion:
+        raise UnsupportedError(f"{checkpoint.source} is a diffusion model; only causal language models are quantized")
+
+    before, os.environ[_IN_PROCESS] = os.environ.get(_IN_PROCESS), "0"
+    try:
+        llm = LLM(**keywords)
+        try:
+            yield VllmModel(llm, checkpoint, dtype, options.trust_remote_code)
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            cleanup_dist_env_and_memory()
+    finally:
+        del os.environ[_IN_PROCESS]
+        os.environ.update({} if before is None else {_IN_PROCESS: before})
