@@ -14,6 +14,7 @@ from xml.etree import ElementTree
 import click
 import yaml
 
+from benchmarks.peers.vllm_environment import vllm_python
 from jenkins.hardware import find_gpus
 from jenkins.stages import FOLDER, Pipeline, Request, Stage
 
@@ -39,7 +40,8 @@ def _run_stage(stage: Stage, pipeline: Pipeline, lists: Path, report: Path) -> O
     if stage.on_gpu and len(gpus) < stage.gpus:
         return _without_tests(stage, report, Outcome("not run", f"it needs {stage.gpus} {stage.hardware}"))
     files = dict.fromkeys(each.partition("::")[0] for each in stage.tests)
-    command = [sys.executable, "-m", "pytest", *files, "-m", "", "-p", "jenkins.plugin", f"--stage={stage.name}"]
+    python = str(vllm_python()) if stage.vllm else sys.executable
+    command = [python, "-m", "pytest", *files, "-m", "", "-p", "jenkins.plugin", f"--stage={stage.name}"]
     command += [f"--stage-lists={lists}", f"--junitxml={report}", f"--junit-prefix={stage.name}"]
     command += ["-o", f"junit_suite_name={stage.name}", "-o", "junit_family=xunit1", *["--gpu"] * stage.kernels]
     path = os.pathsep.join(filter(None, [str(FOLDER.parent), os.environ.get("PYTHONPATH")]))

@@ -29,6 +29,7 @@ class Stage(_Strict):
     kernels: bool = False
     parallel: bool = False
     sanity: bool = False
+    vllm: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -40,7 +41,8 @@ class Stage(_Strict):
         return f"{self.hardware}-x{self.gpus}" if self.on_gpu else "cpu"
 
     def takes(self, test_id: str, marks: Collection[str]) -> bool:
-        suits = ("post_merge" in marks, "emulated" in marks) == (self.post_merge, self.hardware == "emulator")
+        wanted = {"post_merge": self.post_merge, "emulated": self.hardware == "emulator", "vllm": self.vllm}
+        suits = all((mark in marks) == is_wanted for mark, is_wanted in wanted.items())
         return (self.on_gpu or (suits and "gpus" not in marks)) and any(covers(each, test_id) for each in self.tests)
 
 

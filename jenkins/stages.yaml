@@ -6,6 +6,7 @@
 # kernels    Passes --gpu to pytest, which puts the kernel tests on the real GPU.
 # parallel   A process for each core. Otherwise one has them all, and all the memory.
 # sanity     It runs even with --skip-test.
+# vllm       It runs the tests with that mark, in an environment that has vLLM.
 
 # What `nvidia-smi` calls each.
 gpu_types:
@@ -22,6 +23,7 @@ stages:
     sanity: true
     tests: [tests/unit/test_config.py, tests/unit/test_linear.py]
   - {name: CPU, hardware: cpu, parallel: true, tests: [tests]}
+  - {name: CPU-vLLM, hardware: cpu, vllm: true, tests: [tests/in_vllm]}
   - {name: EmulatedCUDA, hardware: emulator, parallel: true, tests: [tests]}
 
   - &kernels
@@ -48,7 +50,7 @@ stages:
     hardware: cpu
     post_merge: true
     parallel: true
-    tests: [tests/kernels, tests/unit, tests/weights, tests/integration/test_compile.py]
+    tests: [tests/kernels, tests/unit, tests/weights, tests/integrations, tests/integration/test_compile.py]
   - name: CPU-Models-Post-Merge
     hardware: cpu
     post_merge: true
@@ -58,6 +60,7 @@ stages:
     post_merge: true
     parallel: true
     tests: [tests/integration/test_packaging.py]
+  - {name: CPU-vLLM-Post-Merge, hardware: cpu, post_merge: true, parallel: true, vllm: true, tests: [tests/in_vllm]}
   - {name: EmulatedCUDA-Post-Merge, hardware: emulator, post_merge: true, parallel: true, tests: [tests]}
 
   - &accuracy

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def _python() -> Path:
     with FileLock(folder / "lock"):
         if not (folder / "ready").exists():
             venv.create(folder, symlinks=sys.platform != "win32")
-            (Path(paths["purelib"]) / "ours.pth").write_text(sysconfig.get_path("purelib"))
+            (Path(paths["purelib"]) / "ours.pth").write_text(str(distribution("torch").locate_file("")))
             _run(python, "-m", "pip", "install", "--quiet", *pins)
             (folder / "ready").touch()
     return python

@@ -107,10 +107,12 @@ class GSM8K(_QuestionGate):
 
 
 class Retrieval(Gate):
+    """Easy enough for these models to score far above zero, so that it can fail."""
+
     FILE, SAMPLES = "needle.yaml", 20
 
     def score(self, llm, samples):
-        return evaluate.Needle(lengths=[512], haystacks=samples // 10).evaluate(llm)
+        return evaluate.Needle(lengths=[192], haystacks=samples, questions=1).evaluate(llm)
 
 
 @lru_cache(1)

@@ -188,6 +188,7 @@ def test_it_holds_under_a_third_of_bf16s_bytes_as_it_grows(tmp_path):
     assert 0.28 < cache.nbytes / sum(each.keys.nbytes + each.values.nbytes for each in theirs.layers) <= 0.31
 
 
+@pytest.mark.post_merge
 def test_it_loses_what_llms_cache_does(real, prose, record_property):
     ids = AutoTokenizer.from_pretrained(models.SMOL).encode(prose)
     exact, ours = their_logits(real, ids), read(real, Nvfp4Cache(real), [ids])[0]

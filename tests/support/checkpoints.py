@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from benchmarks.peers import run_peer
 from tensorrt_llm._torch.modules.fused_moe import ExpertLinear
 from tensorrt_llm._torch.modules.linear import Linear
-from tests.support.models import load_tiny, our_logits, random_prompts, save_tiny
+from tests.support.models import load_tiny, our_logits, random_prompts, save_tiny, their_logits
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "dtype": "bfloat16"}
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -91,6 +91,16 @@ def export_with_modelopt(source, preset, additions, folder):
 def exact_logits(folder, prompt, **options):
     """Ours in float32, on an unquantized cache."""
     return our_logits(load_tiny(folder, "float32", {"dtype": "float32"}, **options), [prompt])[0][1]
+
+
+def in_transformers(folder, token_ids):
+    """Its logits in float32 with the weights alone quantized, and as it runs the checkpoint unasked."""
+    logits = []
+    for options in ({"quantization_config": CompressedTensorsConfig(dequantize=True), "dtype": torch.float32}, {}):
+        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+        assert not report["missing_keys"]
+        logits.append(their_logits(model, token_ids))
+    return logits
 
 
 def layers_of(llm):

@@ -14,7 +14,7 @@ from jenkins.stages import FOLDER, Pipeline, covers
 from tests.support.building import ROOT, require_tools, run
 
 PIPELINE = Pipeline.read(FOLDER)
-PRE_MERGE = "CPU-Sanity CPU EmulatedCUDA A100 L40S H100 H200 B200 RTX5090"
+PRE_MERGE = "CPU-Sanity CPU CPU-vLLM EmulatedCUDA A100 L40S H100 H200 B200 RTX5090"
 COLLECT = """
 import json, sys, pytest
 class Printer:

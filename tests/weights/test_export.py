@@ -6,7 +6,7 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+from transformers import AutoTokenizer
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tensorrt_llm._torch.models import cache_specs
@@ -22,6 +22,7 @@ from tests.support.checkpoints import (
     editing,
     exact_logits,
     export_with_modelopt,
+    in_transformers,
     layers_of,
 )
 from tests.support.models import SMOL, kl, load_tiny, our_logits, save_tiny, their_logits, transformers_model
@@ -29,16 +30,6 @@ from tests.support.models import SMOL, kl, load_tiny, our_logits, save_tiny, the
 SCHEMES = ["W4A16", "W8A16", "MXFP8", "MXFP4", "NVFP4", "FP8"]
 QUICK = {"nsamples": 4, "seqlen": 32}
 LONG = pytest.mark.post_merge
-
-
-def in_transformers(folder, token_ids):
-    """Its logits in float32 with the weights alone quantized, and as it runs the checkpoint unasked."""
-    logits = []
-    for options in ({"quantization_config": CompressedTensorsConfig(dequantize=True), "dtype": torch.float32}, {}):
-        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
-        assert not report["missing_keys"]
-        logits.append(their_logits(model, token_ids))
-    return logits
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -1,6 +1,6 @@
 """An environment with vLLM, laid over this one: it shares torch and this package, and has its own of what vLLM pins.
 
-`python -m tests.support.vllm_environment` makes it and prints its Python. TLLM_VLLM_PYTHON names another to test with.
+`python -m benchmarks.peers.vllm_environment` makes it and prints its Python. TLLM_VLLM_PYTHON names another.
 """
 
 import os
@@ -28,18 +28,19 @@ SETTINGS = {
 }
 
 
-def _build(folder):
+def _build(folder: Path) -> None:
     venv.create(folder, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (packages / "zz_beneath.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
     install = [folder / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
     subprocess.run([*install, "--no-deps", BUILD], check=True, stdout=sys.stderr)
     (vllm,) = distributions(path=[str(packages)])
-    needed = [each for each in map(Requirement, vllm.requires) if not each.marker or each.marker.evaluate()]
-    subprocess.run([*install, *(str(each) for each in needed if each.name not in _LEFT_OUT)], check=True)
+    needed = [each for each in map(Requirement, vllm.requires or []) if not each.marker or each.marker.evaluate()]
+    wanted = [str(each) for each in needed if each.name not in _LEFT_OUT]
+    subprocess.run([*install, *wanted], check=True, stdout=sys.stderr)
 
 
-def vllm_python():
+def vllm_python() -> Path:
     if chosen := os.environ.get("TLLM_VLLM_PYTHON"):
         return Path(chosen)
     folder = ROOT / "build" / BUILD.replace("==", "-")

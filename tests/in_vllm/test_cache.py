@@ -1,0 +1,144 @@
+"""The packed cache inside the real vLLM, against `LLM` on the same calibration."""
+
+import sys
+
+import pytest
+from transformers import AutoTokenizer
+
+from tensorrt_llm.quantize import quantize
+from tests.support.in_vllm import NEEDS_VLLM, TINY, generate, in_vllm, isolated, prompt_logits, with_llm
+from tests.support.models import (
+    FAMILIES,
+    SMOL,
+    kl,
+    load_tiny,
+    our_logits,
+    random_prompts,
+    save_tiny,
+    their_logits,
+    transformers_model,
+)
+
+pytestmark = NEEDS_VLLM
+LONG = pytest.mark.post_merge
+OPTION = "TLLM_VLLM_KV_CACHE"
+NEW = 40
+
+
+def losses(worker):
+    tables = [group.get_metadata_builder().batches.rings for groups in worker.model_runner.attn_groups for group in groups]
+    return sum(each.lost_firsts + each.lost_tails for each in tables if each)
+
+
+def serve_twice(llm, prompts):
+    scheduler, preempted = llm.llm_engine.engine_core.engine_core.scheduler, []
+    preempt = scheduler._preempt_request
+    scheduler._preempt_request = lambda *args, **kwargs: preempted.append(preempt(*args, **kwargs))
+    answers = generate(llm, prompts, NEW) + generate(llm, prompts[::-1], NEW)
+    return answers, len(preempted), sum(llm.collective_rpc(losses))
+
+
+def compare(model, kind, folder, **options):
+    """Returns the tokens that hits have saved, and the preemptions."""
+    dtype, _, recipe = kind.partition("/")
+    file = quantize(model, folder / "calibration", scheme="none", nsamples=4, seqlen=128) if kind == "nvfp4" else None
+    start, *ends = random_prompts(100, 3, 60, 35, 90)
+    prompts = [*(start + end for end in ends), start[:2], start[:33]]
+    environment = {OPTION: kind, "TLLM_VLLM_CALIBRATION_FILE": file or ""}
+    options = TINY | {"dtype": "float32", "max_num_batched_tokens": 75, "max_model_len": 256} | options
+    answers, preemptions, lost = in_vllm(model, serve_twice, prompts, environment=environment, **options)
+
+    cache = {"dtype": dtype, "recipe": recipe or None, "calibration_file": file}
+    llm, exact = load_tiny(model, "float32", cache), transformers_model(model)
+    for token_ids, logprobs, _ in answers:
+        ours = our_logits(llm, [token_ids[:-1]])[0][1][-NEW:]
+        print(len(token_ids), _, kl(ours, logprobs), kl(their_logits(exact, token_ids[:-1])[-NEW:], ours), file=sys.stderr)
+        assert kl(ours, logprobs) < 0.05 * kl(their_logits(exact, token_ids[:-1])[-NEW:], ours) + 1e-6
+    assert lost == 0
+    return sum(cached for *_, cached in answers), preemptions
+
+
+def test_rings_survive_hits_chunks_and_preemption(tiny_llama, tmp_path):
+    cached, preemptions = compare(tiny_llama, "nvfp4", tmp_path, block_size=32, num_gpu_blocks_override=11)
+    assert min(cached, preemptions) > 0
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("family", "kind", "options"),
+    [
+        ("llama3", "nvfp4", {"tensor_parallel_size": 2}),
+        ("qwen3", "nvfp4", {"tensor_parallel_size": 2}),  # Both ranks hold its one KV head.
+        ("llama3", "nvfp4", {"enforce_eager": False, "block_size": 16}),
+        ("llama3", "fp8_dynamic", {"block_size": 64}),
+        ("mixtral", "fp8_dynamic/rotated", {}),
+        ("gemma2", "nvfp4", {}),
+        ("mistral", "nvfp4/plain", {}),
+    ],
+    ids=str,
+)
+def test_other_models_and_settings(tmp_path, family, kind, options):
+    model_type, settings = FAMILIES[family]
+    cached, _ = compare(save_tiny(tmp_path / "model", model_type, **settings), kind, tmp_path, **options)
+    assert cached > 0
+
+
+@LONG
+def test_each_rank_calibrates_its_own_heads(tiny_llama):
+    prompts, exact, found = random_prompts(200, 200, 200, 200), transformers_model(tiny_llama), []
+    for ranks in (1, 2):
+        options = TINY | {"dtype": "float32", "tensor_parallel_size": ranks}
+        answers = in_vllm(tiny_llama, generate, prompts, 100, environment={OPTION: "nvfp4"}, **options)
+        found.append(sum(kl(their_logits(exact, ids[:-1])[-100:], logprobs) for ids, logprobs, _ in answers))
+    assert found[1] == pytest.approx(found[0], rel=0.25)
+
+
+def sequences_and_logits(llm, token_ids):
+    cache = llm.llm_engine.vllm_config.cache_config
+    return (cache.num_gpu_blocks - 1) * cache.block_size / 4096, prompt_logits(llm, token_ids)
+
+
+@LONG
+def test_it_holds_over_three_times_the_sequences_and_loses_less_than_fp8(prose, record_property):
+    token_ids = AutoTokenizer.from_pretrained(SMOL).encode(prose)
+    exact, held, lost = their_logits(transformers_model(SMOL), token_ids), {}, {}
+    for name, ours, theirs in (("bfloat16", "", "auto"), ("fp8", "", "fp8"), ("nvfp4", "nvfp4", "auto")):
+        options = {"kv_cache_dtype": theirs, "kv_cache_memory_bytes": 2**30, "max_model_len": 4096, "max_num_seqs": 40}
+        held[name], logits = in_vllm(SMOL, sequences_and_logits, token_ids, environment={OPTION: ours}, **options)
+        lost[name] = kl(exact, logits)
+    record_property("sequences and kl", (held, lost))
+    print(held, lost, file=sys.stderr)
+    assert 3.3 * held["bfloat16"] <= held["nvfp4"] <= 40
+    assert lost["nvfp4"] < lost["fp8"]
+
+
+def our_modules(llm):
+    return {name for name in sys.modules if name.startswith("tensorrt_llm.integrations.vllm.")}
+
+
+@LONG
+def test_without_the_option_vllm_is_untouched(tiny_llama):
+    assert in_vllm(tiny_llama, our_modules, **TINY) == {"tensorrt_llm.integrations.vllm.plugin"}
+
+
+REFUSED = {
+    "speculative decoding": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    "KV connectors": {"kv_transfer_config": {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}},
+    "pipeline parallelism": {"pipeline_parallel_size": 2},
+    "vLLM's own fp8 cache": {"kv_cache_dtype": "fp8"},
+    "LoRA": {"enable_lora": True},
+    "pooling models": {"runner": "pooling"},
+    "lower --max-num-seqs": {"max_num_seqs": 256, "kv_cache_memory_bytes": 2**20},
+}
+
+
+def refusals(model):
+    for message, options in REFUSED.items():
+        with pytest.raises(ValueError, match=message):
+            with_llm(model, TINY | options, repr)
+    return len(REFUSED)
+
+
+@LONG
+def test_what_it_cannot_serve_is_refused_at_start_up(tiny_llama):
+    assert isolated(refusals, tiny_llama, **{OPTION: "nvfp4/rotated"}) == len(REFUSED)

@@ -1,0 +1,172 @@
+"""Rings beside another engine's pages, under a small scheduler that behaves as vLLM's does."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+from functools import cache
+from random import Random
+
+import pytest
+import torch
+
+from tensorrt_llm._torch.kernels.attention import AttentionOptions, LayerCache
+from tensorrt_llm.integrations.vllm.batches import Batches
+from tensorrt_llm.integrations.vllm.rings import RingTable, Row, ring_pages_for
+from tests.support import reference, targets
+from tests.support.cache import Cache, joined, make_spec, on_device, tolerance
+
+BLOCK, DIM, SEQUENCES, BLOCKS = 16, 32, 3, 26
+
+
+@cache
+def key_and_value(prefix):
+    return torch.randn(2, 1, DIM, generator=torch.Generator().manual_seed(hash(prefix) % 2**31))
+
+
+def keys_and_values(tokens, start, end):
+    return torch.stack([key_and_value(tuple(tokens[: i + 1])) for i in range(start, end)]).unbind(1)
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list
+    length: int  # When it ends.
+    past: int = 0
+    hit: int = 0
+    blocks: list = field(default_factory=list)
+    alone: Cache = None  # The same tokens, in a cache of their own.
+
+
+class Engine:
+    def __init__(self, kind):
+        self.kind, self.spec = kind, make_spec(kind, 1, DIM, tokens_per_block=BLOCK)
+        spec = Cache(self.spec, [1]).layer.spec
+        shapes = (BLOCKS, spec.page_bytes), (ring_pages_for(SEQUENCES), 4 * spec.ring_row_bytes)
+        self.layer = LayerCache(spec, *(on_device(torch.full(shape, 0xFF, dtype=torch.uint8)) for shape in shapes))
+        self.batches = Batches(RingTable(SEQUENCES), BLOCK, SEQUENCES + 1, torch.device(targets.active.device))
+        self.free, self.users, self.cached = list(range(1, BLOCKS)), Counter(), {}
+        self.random, self.running, self.seen = Random(0), [], Counter()
+
+    def admit(self, request):
+        self.running.append(request)
+        while (end := request.past + BLOCK) <= len(request.tokens) - 32:
+            if (block := self.cached.get(tuple(request.tokens[:end]))) is None:
+                break
+            self.hold(request, block)
+            request.past = end
+        request.hit, request.alone = request.past, Cache(self.spec, [request.length])
+        self.seen["hits"] += request.hit > 0
+        if request.hit:
+            request.alone.append(*([x] for x in keys_and_values(request.tokens, 0, request.hit)))
+
+    def hold(self, request, block):
+        self.free = [each for each in self.free if each != block]
+        self.users[block] += 1
+        request.blocks.append(block)
+
+    def release(self, request):
+        self.running.remove(request)
+        self.users.subtract(request.blocks)
+        self.free += [block for block in reversed(request.blocks) if not self.users[block]]
+        return replace(request, past=0, blocks=[])
+
+    def schedule(self, request, most):
+        """Its blocks can be hit from now on, before they are written."""
+        end = min(len(request.tokens), request.past + most)
+        while len(request.blocks) * BLOCK < end:
+            self.cached = {prefix: block for prefix, block in self.cached.items() if block != self.free[0]}
+            self.hold(request, self.free[0])
+        for index in range(end // BLOCK):
+            self.cached.setdefault(tuple(request.tokens[: (index + 1) * BLOCK]), request.blocks[index])
+        return request, end
+
+    def attend(self, rows, q, k, v, is_dummy=False):
+        """The last row is padding."""
+        starts = torch.tensor([0, *(end - request.past for request, end in rows), 0]).cumsum(0)
+        lengths = torch.tensor([*(end for _, end in rows), 0])
+        blocks = torch.tensor([[*each, *[0] * BLOCKS][:BLOCKS] for each in (*(r.blocks for r, _ in rows), [])])
+        slots = torch.tensor([r.blocks[i // BLOCK] * BLOCK + i % BLOCK for r, end in rows for i in range(r.past, end)])
+        tables = starts.int(), lengths.int(), blocks.int(), slots.fill_(-1) if is_dummy else slots
+        batch = self.batches.make(*map(on_device, tables), decode_only=int(starts.diff().max()) == 1)
+        self.seen.update(early=batch.early is not None, copies=batch.copies is not None)
+        out = batch.attend(joined(q), joined(k), joined(v), self.layer, AttentionOptions(DIM**-0.5))
+        return out.cpu().split(list(map(len, q))), batch.tables.sequences[:, 3].tolist()
+
+    def step(self, rows):
+        """Returns the worst error of the tokens that should have a whole ring."""
+        self.random.shuffle(rows)
+        k, v = zip(*(keys_and_values(request.tokens, request.past, end) for request, end in rows), strict=True)
+        q, errors = [torch.randn(len(each), 2, DIM) for each in k], [0.0]
+        if self.random.random() < 0.1:
+            self.attend(rows, q, v, k, is_dummy=True)
+        outputs, firsts = self.attend(rows, q, k, v)
+        for (request, end), queries, keys, values, out, first in zip(rows, q, k, v, outputs, firsts, strict=False):
+            self.seen["lost firsts"] += not first and request.past == request.hit
+            request.alone.append([keys], [values])
+            expected = request.alone.expected(0, queries, held=(first, 32))
+            assert reference.relative_rms(out, expected) < 0.3
+            if (whole := max(0, request.hit + 31 - request.past) if request.hit else 0) < len(out):
+                errors.append(reference.relative_rms(out[whole:], expected[whole:]))
+            request.past = end
+            if end == request.length:
+                self.release(request)
+            elif end == len(request.tokens):
+                request.tokens.append(self.random.randrange(1000))
+        return max(errors)
+
+    def serve(self, requests):
+        waiting, errors = deque(requests), []
+        while waiting or self.running:
+            if self.running and self.random.random() < 0.08:
+                self.seen["preemptions"] += 1
+                waiting.appendleft(self.release(self.running[-1]))
+            rows, budget = [], self.random.choice([2, 35, 100, 200])
+            while budget and (len(rows) < len(self.running) or (waiting and len(rows) < SEQUENCES)):
+                if len(rows) == len(self.running):
+                    self.admit(waiting.popleft())
+                request, end = self.schedule(self.running[len(rows)], budget)
+                rows.append((request, end))
+                budget -= end - request.past
+            errors.append(self.step(rows))
+        return max(errors)
+
+
+def conversations(count):
+    """Pairs that begin alike."""
+    random = Random(1)
+    starts = [[index // 2] * 64 for index in range(count)]
+    prompts = [start[: random.choice([3, 40, 64, 64])] + random.choices(range(1000), k=i % 2 * 20) for i, start in enumerate(starts)]
+    return [Request(prompt, len(prompt) + random.randrange(1, 7)) for prompt in prompts]
+
+
+@pytest.mark.parametrize("kind", ["nvfp4/calibrated", "fp8_dynamic/rotated"])
+def test_rings_survive_chunks_hits_preemption_and_reordering(in_process, kind):
+    engine = Engine(kind)
+    assert engine.serve(conversations(40)) < tolerance(kind)
+    assert min(engine.seen[each] for each in ("hits", "preemptions", "early")) > 0, engine.seen
+    assert engine.batches.rings.lost_firsts == engine.seen["lost firsts"]
+
+
+def test_a_hit_that_ends_where_another_sequence_stands(kernels):
+    engine, start = Engine("nvfp4/calibrated"), list(range(48))
+    first, second = Request([*start, *[1] * 8], 60), Request([*start, *[2] * 40], 90)
+    engine.admit(first)
+    engine.step([engine.schedule(first, 48)])
+    engine.admit(second)
+    second.hit = 0  # So that all its tokens are checked.
+    assert engine.serve([]) < tolerance(engine.kind)
+    assert engine.seen["copies"] == 1
+
+
+def test_a_forgotten_tail_would_show(in_process, monkeypatch):
+    engine, step = Engine("nvfp4/calibrated"), RingTable.step
+    monkeypatch.setattr(RingTable, "step", lambda self, rows, _: step(self, rows, list(self._tails)))
+    assert engine.serve(conversations(2)) > 2 * tolerance(engine.kind)
+    assert engine.batches.rings.lost_tails
+
+
+def test_a_block_that_is_written_again_loses_its_tail(in_process):
+    rings = RingTable(2)
+    rings.step([Row(32, 0, 1, 16, 47)], range(16, 48))
+    assert rings.step([Row(1, 32, 1, 47, 48)], [48]).exact == [(4, 32)]
+    rings.step([Row(16, 0, 3, 48, 63)], range(48, 64))
+    assert rings.step([Row(5, 33, 1, 48, 53)], range(49, 54)).exact == [(4, 0)]
