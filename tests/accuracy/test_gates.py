@@ -3,9 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
+import yaml
 
 from tensorrt_llm.llmapi import QuantConfig
-from tests.accuracy.accuracy_core import GSM8K, MMLU, HypothesisTest
+from tests.accuracy.accuracy_core import GSM8K, MMLU, REFERENCES, HypothesisTest, Retrieval
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 
@@ -38,3 +39,9 @@ def test_a_setting_without_a_reference(monkeypatch, capsys):
     monkeypatch.setenv("TRTLLM_ACCURACY_NO_REFERENCE", "1")
     MMLU(LLAMA).evaluate(loaded("NVFP4", "MXFP4"))
     assert "quant_algo: MXFP4, kv_cache_quant_algo: NVFP4, accuracy: 12.5}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("gate", [MMLU, GSM8K, Retrieval])
+def test_every_reference_is_high_enough_to_be_missed(gate):
+    for model, entries in yaml.safe_load((REFERENCES / gate.FILE).read_text(encoding="utf-8")).items():
+        assert min(gate(model).hypothesis(entry).threshold for entry in entries) > 40

@@ -1,12 +1,10 @@
 """The packed cache inside the real vLLM, against `LLM` on the same calibration."""
 
-import sys
-
 import pytest
 from transformers import AutoTokenizer
 
 from tensorrt_llm.quantize import quantize
-from tests.support.in_vllm import NEEDS_VLLM, TINY, generate, in_vllm, isolated, prompt_logits, with_llm
+from tests.support.in_vllm import NEEDS_VLLM, TINY, generate, in_vllm, prompt_logits
 from tests.support.models import (
     FAMILIES,
     SMOL,
@@ -50,10 +48,11 @@ def compare(model, kind, folder, **options):
 
     cache = {"dtype": dtype, "recipe": recipe or None, "calibration_file": file}
     llm, exact = load_tiny(model, "float32", cache), transformers_model(model)
-    for token_ids, logprobs, _ in answers:
+    for token_ids, logprobs, cached in answers:
         ours = our_logits(llm, [token_ids[:-1]])[0][1][-NEW:]
-        print(len(token_ids), _, kl(ours, logprobs), kl(their_logits(exact, token_ids[:-1])[-NEW:], ours), file=sys.stderr)
-        assert kl(ours, logprobs) < 0.05 * kl(their_logits(exact, token_ids[:-1])[-NEW:], ours) + 1e-6
+        formats_loss = kl(their_logits(exact, token_ids[:-1])[-NEW:], ours)
+        # The tokens that refill the ring after a hit have seen fewer exact ones.
+        assert kl(ours, logprobs) < (0.15 if cached else 0.03) * formats_loss
     assert lost == 0
     return sum(cached for *_, cached in answers), preemptions
 
@@ -107,18 +106,22 @@ def test_it_holds_over_three_times_the_sequences_and_loses_less_than_fp8(prose, 
         held[name], logits = in_vllm(SMOL, sequences_and_logits, token_ids, environment={OPTION: ours}, **options)
         lost[name] = kl(exact, logits)
     record_property("sequences and kl", (held, lost))
-    print(held, lost, file=sys.stderr)
     assert 3.3 * held["bfloat16"] <= held["nvfp4"] <= 40
     assert lost["nvfp4"] < lost["fp8"]
 
 
-def our_modules(llm):
-    return {name for name in sys.modules if name.startswith("tensorrt_llm.integrations.vllm.")}
+def parts(llm):
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+    (worker,) = llm.collective_rpc(lambda worker: worker)
+    impl = worker.get_model().model.layers[0].self_attn.attn.impl
+    return {each.__module__.partition(".")[0] for each in (worker, impl)}, hasattr(KVCacheManager.__init__, "__wrapped__")
 
 
 @LONG
 def test_without_the_option_vllm_is_untouched(tiny_llama):
-    assert in_vllm(tiny_llama, our_modules, **TINY) == {"tensorrt_llm.integrations.vllm.plugin"}
+    assert in_vllm(tiny_llama, parts, **TINY) == ({"vllm"}, False)
+    assert in_vllm(tiny_llama, parts, environment={OPTION: "nvfp4/rotated"}, **TINY) == ({"tensorrt_llm"}, True)
 
 
 REFUSED = {
@@ -132,13 +135,8 @@ REFUSED = {
 }
 
 
-def refusals(model):
-    for message, options in REFUSED.items():
-        with pytest.raises(ValueError, match=message):
-            with_llm(model, TINY | options, repr)
-    return len(REFUSED)
-
-
 @LONG
-def test_what_it_cannot_serve_is_refused_at_start_up(tiny_llama):
-    assert isolated(refusals, tiny_llama, **{OPTION: "nvfp4/rotated"}) == len(REFUSED)
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_it_cannot_serve_is_refused_at_start_up(tiny_llama, message):
+    with pytest.raises(ValueError, match=message):
+        in_vllm(tiny_llama, repr, environment={OPTION: "nvfp4"}, **TINY | REFUSED[message])

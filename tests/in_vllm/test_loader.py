@@ -18,7 +18,9 @@ QUICK = {"nsamples": 8, "seqlen": 64}
 def save_source(folder, family):
     # With all experts chosen, rounding sends no token to another.
     settings = FAMILIES[family] | ({"num_experts_per_tok": 4} if family == "mixtral" else {})
-    return save_tiny(save_tiny_chat(folder / "source"), family, vocab_size=264, **WIDE, **settings)
+    # A sample fills the context, so that the direct path does not move it to other positions.
+    sizes = WIDE | {"vocab_size": 264, "max_position_embeddings": QUICK["seqlen"]}
+    return save_tiny(save_tiny_chat(folder / "source"), family, **sizes, **settings)
 
 
 def export_all(source, folder, settings, through_vllm):
@@ -91,7 +93,11 @@ def test_refusals(tmp_path, family, keywords, message):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_vllm_loads_the_export(tmp_path, family, scheme):
     (folder,) = export_all(save_source(tmp_path, family), tmp_path, [{"scheme": scheme}], False)
-    ours = exact_logits(folder, PROMPT)
-    loss = kl(ours, in_vllm(folder, prompt_logits, PROMPT, **TINY))
-    import sys; print(loss, kl(ours, ours.roll(1, 0)), file=sys.stderr)
-    assert loss < 0.4 * kl(ours, ours.roll(1, 0))
+    try:
+        theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY | {"max_model_len": None})
+    except (ValueError, NotImplementedError) as error:
+        if torch.cuda.is_available() or "Failed to find a kernel" not in str(error):
+            raise
+        pytest.skip(f"vLLM has no CPU kernel for {scheme}")
+    ours = exact_logits(folder, PROMPT, device="cpu")
+    assert kl(ours, theirs) < (0.01 if scheme.endswith("A16") else 0.4 * kl(ours, ours.roll(1, 0)))

@@ -46,7 +46,7 @@ class FusedMoE(nn.Module):
         tokens = order // top_k_index.shape[1]
         x = self.gate_up_proj(hidden_states[tokens], expert_ids, ends)
         x = self.down_proj(family._apply_gate(x) if family.has_gate else family.act_fn(x), expert_ids, ends)
-        if family.has_post_expert_norm:
+        if getattr(family, "has_post_expert_norm", False):  # Older transformers have no such flag.
             x = family._apply_post_expert_norm(x, expert_ids)
         weighted: Tensor = x.float() * top_k_weights.flatten()[order, None]
         return weighted.new_zeros(hidden_states.shape).index_add_(0, tokens, weighted).to(hidden_states.dtype)
