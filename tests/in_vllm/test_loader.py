@@ -1,5 +1,7 @@
 """Quantizing through vLLM's loader, and loading our exports in vLLM."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,14 +14,14 @@ from tests.support.server import save_tiny_chat
 
 pytestmark = [*NEEDS_VLLM, pytest.mark.post_merge]
 SCHEMES = ["W4A16", "W8A16", "MXFP8", "MXFP4", "NVFP4"]
-QUICK = {"nsamples": 8, "seqlen": 64}
+QUICK = {"nsamples": 8, "seqlen": 63}
 
 
 def save_source(folder, family):
     # With all experts chosen, rounding sends no token to another.
     settings = FAMILIES[family] | ({"num_experts_per_tok": 4} if family == "mixtral" else {})
     # A sample fills the context, so that the direct path does not move it to other positions.
-    sizes = WIDE | {"vocab_size": 264, "max_position_embeddings": QUICK["seqlen"]}
+    sizes = WIDE | {"vocab_size": 264, "max_position_embeddings": QUICK["seqlen"] + 1}
     return save_tiny(save_tiny_chat(folder / "source"), family, **sizes, **settings)
 
 
@@ -96,7 +98,7 @@ def test_vllm_loads_the_export(tmp_path, family, scheme):
     try:
         theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY | {"max_model_len": None})
     except (ValueError, NotImplementedError) as error:
-        if torch.cuda.is_available() or "Failed to find a kernel" not in str(error):
+        if torch.cuda.is_available() or not re.search(r"Failed to find a kernel|No \w+ MoE backend", str(error)):
             raise
         pytest.skip(f"vLLM has no CPU kernel for {scheme}")
     ours = exact_logits(folder, PROMPT, device="cpu")

@@ -99,7 +99,9 @@ def in_transformers(folder, token_ids):
     for options in ({"quantization_config": CompressedTensorsConfig(dequantize=True), "dtype": torch.float32}, {}):
         model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
         assert not report["missing_keys"]
-        logits.append(their_logits(model.float() if options else model, token_ids))
+        for module in model.float().modules() if options else ():  # Older versions do neither by themselves.
+            module.quantization_enabled = False
+        logits.append(their_logits(model, token_ids))
     return logits
 
 
