@@ -20,6 +20,11 @@ _ROOT = Path(__file__).parents[1]
 _FULL_PACKAGE = ("transformers", "pydantic", "psutil", "tqdm", "safetensors", "tensorrt_llm._C")
 _PYTEST = (sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider")
 _SANITIZED_TESTS = "not vanilla and (every_format_and or padding_row or splits_merge)"
+_VLLM_TESTS = {
+    "the packed cache": "test_cache.py::test_rings_survive_hits_chunks_and_preemption",
+    "a dense model's exports": "test_loader.py::test_vllm_loads_a_dense_export",
+    "exports of experts": "test_loader.py::test_vllm_loads_exported_experts",
+}
 _KEPT_LINES = 150
 
 
@@ -51,6 +56,9 @@ def plan() -> list[list[Stage]]:
     tests = [Stage(f"Kernels: {name}", [*_PYTEST, f"tests/kernels/{name}"], 240) for name in files]
     tests.append(Stage("Engine", [*_PYTEST, "tests/integration/test_gpu_engine.py"], 240, no_package))
     tests.append(Stage("Weights", [*_PYTEST, "tests/weights/test_gpu_weights.py"], 240, no_package))
+    no_vllm = no_package or (None if find_spec("vllm") else "vllm is not installed")
+    for title, test in _VLLM_TESTS.items():
+        tests.append(Stage(f"vLLM: {title}", [*_PYTEST, "-m", "vllm", f"tests/in_vllm/{test}"], 240, no_vllm))
     for tool in ("memcheck", "racecheck", "synccheck"):
         sanitizer = "compute-sanitizer", "--tool", tool, "--kernel-name", "kns=tllm_", "--error-exitcode", "1"
         # cuda-python asks the driver for entry points that it may lack, which is no error.

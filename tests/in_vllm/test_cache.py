@@ -24,7 +24,9 @@ NEW = 40
 
 
 def losses(worker):
-    tables = [group.get_metadata_builder().batches.rings for groups in worker.model_runner.attn_groups for group in groups]
+    tables = [
+        group.get_metadata_builder().batches.rings for groups in worker.model_runner.attn_groups for group in groups
+    ]
     return sum(each.lost_firsts + each.lost_tails for each in tables if each)
 
 
@@ -115,7 +117,9 @@ def parts(llm):
 
     (worker,) = llm.collective_rpc(lambda worker: worker)
     impl = worker.get_model().model.layers[0].self_attn.attn.impl
-    return {each.__module__.partition(".")[0] for each in (worker, impl)}, hasattr(KVCacheManager.__init__, "__wrapped__")
+    return {each.__module__.partition(".")[0] for each in (worker, impl)}, hasattr(
+        KVCacheManager.__init__, "__wrapped__"
+    )
 
 
 @LONG

@@ -59,7 +59,9 @@ def test_the_command_serves_openais_client_with_modelopts_amaxes(tmp_path, prose
     environment = os.environ | SETTINGS | BOTH | {"QUANT_DATASET": str(PROSE), "QUANT_CALIB_SIZE": "2"}
     with (
         log.open("w") as file,
-        subprocess.Popen([*SCRIPT, SMOL, *flags], stdout=file, stderr=file, env=environment, process_group=0) as process,
+        subprocess.Popen(
+            [*SCRIPT, SMOL, *flags], stdout=file, stderr=file, env=environment, process_group=0
+        ) as process,
     ):
         try:
             wait_until(lambda: "Application startup complete" in log.read_text() or process.poll() is not None, 800)
@@ -131,7 +133,7 @@ def test_a_kv_preset_alone_costs_what_its_bits_should(tmp_path, preset):
 
 
 def test_an_error_stops_the_server(tiny_llama):
-    flags = "--host 127.0.0.1 --port 0 --skip-tokenizer-init --kv-cache-dtype fp8".split()
+    flags = ["--host", "127.0.0.1", "--port", "0", "--skip-tokenizer-init", "--kv-cache-dtype", "fp8"]
     for environment, message in (({}, "set QUANT_CFG"), (BOTH, "cannot serve vLLM's own quantized KV cache")):
         done = subprocess.run(
             [*SCRIPT, tiny_llama, *flags], env=os.environ | SETTINGS | environment, capture_output=True, text=True

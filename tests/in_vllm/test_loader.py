@@ -52,7 +52,9 @@ def assert_same(ours, direct):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_exports_equal_the_direct_ones_and_load(tmp_path, family):
     source = save_source(tmp_path, family)
-    settings = [{"scheme": s, "disable_opt_rtn": nearest, "dataset": PROSE} for s in SCHEMES for nearest in (True, False)]
+    settings = [
+        {"scheme": s, "disable_opt_rtn": nearest, "dataset": PROSE} for s in SCHEMES for nearest in (True, False)
+    ]
     exact = their_logits(transformers_model(source), PROMPT)
     for options, ours, direct in both_ways(source, tmp_path, settings):
         logits = exact_logits(ours, PROMPT)
@@ -65,7 +67,13 @@ def test_exports_equal_the_direct_ones_and_load(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["qwen2", "phi3", "gpt2", "granitemoe", "qwen2_moe"])
 def test_other_families(tmp_path, family):
-    options = {"scheme": "NVFP4", "format": "modelopt", "disable_opt_rtn": True, "kv_cache_dtype": "fp8", "dataset": PROSE}
+    options = {
+        "scheme": "NVFP4",
+        "format": "modelopt",
+        "disable_opt_rtn": True,
+        "kv_cache_dtype": "fp8",
+        "dataset": PROSE,
+    }
     ((_, ours, direct),) = both_ways(save_source(tmp_path, family), tmp_path, [options])
     assert_same(ours, direct)
 
@@ -91,9 +99,7 @@ def test_refusals(tmp_path, family, keywords, message):
     assert [each.name for each in tmp_path.iterdir()] == ["source"]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_vllm_loads_the_export(tmp_path, family, scheme):
+def assert_loads_in_vllm(tmp_path, family, scheme):
     (folder,) = export_all(save_source(tmp_path, family), tmp_path, [{"scheme": scheme}], False)
     try:
         theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY | {"max_model_len": None})
@@ -103,3 +109,13 @@ def test_vllm_loads_the_export(tmp_path, family, scheme):
         pytest.skip(f"vLLM has no CPU kernel for {scheme}")
     ours = exact_logits(folder, PROMPT, device="cpu")
     assert kl(ours, theirs) < (0.01 if scheme.endswith("A16") else 0.4 * kl(ours, ours.roll(1, 0)))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_vllm_loads_a_dense_export(tmp_path, scheme):
+    assert_loads_in_vllm(tmp_path, "llama", scheme)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_vllm_loads_exported_experts(tmp_path, scheme):
+    assert_loads_in_vllm(tmp_path, "mixtral", scheme)

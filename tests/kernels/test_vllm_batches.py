@@ -134,7 +134,10 @@ def conversations(count):
     """Pairs that begin alike."""
     random = Random(1)
     starts = [[index // 2] * 64 for index in range(count)]
-    prompts = [start[: random.choice([3, 40, 64, 64])] + random.choices(range(1000), k=i % 2 * 20) for i, start in enumerate(starts)]
+    prompts = [
+        start[: random.choice([3, 40, 64, 64])] + random.choices(range(1000), k=i % 2 * 20)
+        for i, start in enumerate(starts)
+    ]
     return [Request(prompt, len(prompt) + random.randrange(1, 7)) for prompt in prompts]
 
 
