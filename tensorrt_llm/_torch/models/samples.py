@@ -20,7 +20,7 @@ _CACHED_TOKENS = 16384  # Of sequences that are sampled together.
 _CHUNK = 256
 
 # (layer, the tokens before these in each sequence, q, k, v), each of the three [sequences, tokens, its heads * dim]
-Observer = Callable[[int, int, Tensor, Tensor, Tensor], None]
+Observer = Callable[[int, int, Tensor, Tensor, Tensor], object]
 
 
 class Samples(NamedTuple):

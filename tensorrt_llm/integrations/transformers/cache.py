@@ -130,8 +130,8 @@ class Nvfp4Cache(Cache, AttendingCache):
             self._extent.in_step = True
             yield partial(self._attend, tables, chosen, max(new) <= 1)
         except BaseException:
-            for each in zip(self._ids, past, strict=True):
-                pool.truncate(*each)
+            for sequence, length in zip(self._ids, past, strict=True):
+                pool.truncate(sequence, length)
             raise
         finally:
             self._extent.in_step = False
@@ -151,7 +151,7 @@ class Nvfp4Cache(Cache, AttendingCache):
         if chosen is not None:
             out = out.new_zeros(rows * tokens, out.shape[1]).index_copy_(0, chosen, out)
         if any(x.requires_grad for x in qkv):
-            out = _NoGradient.apply(out, *qkv)
+            out = _NoGradient.apply(out, *qkv)  # type: ignore[no-untyped-call]
         return out.view(rows, tokens, heads, -1)
 
 
@@ -183,7 +183,7 @@ class _Layer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, extent: _Extent) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._extent = extent
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:

@@ -111,7 +111,7 @@ class BatchBuilder(AttentionMetadataBuilder):
 class PackedBackend(AttentionBackend):
     format: ClassVar[CacheFormat]
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = []  # Any that a checkpoint names gives way to our format.
+    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # Any that a checkpoint names gives way to our format.
     forward_includes_kv_cache_update = True
 
     @staticmethod

@@ -54,7 +54,8 @@ class VllmDecoder(Decoder):
 
         def own_values(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             seen[f"keys.{layer}"], shape = k.cpu(), self.shapes[layer]
-            return v.unflatten(1, (shape.kv_heads, -1)).repeat_interleave(shape.heads // shape.kv_heads, 1).flatten(1)
+            heads = v.reshape(len(v), shape.kv_heads, -1)
+            return heads.repeat_interleave(shape.heads // shape.kv_heads, 1).flatten(1)
 
         seen: dict[str, Tensor] = {}
         positions = torch.arange(4, device=self.device)
