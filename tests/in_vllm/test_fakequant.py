@@ -39,7 +39,7 @@ def with_fake_llm(model, options, job, *arguments):
 def modelopts_amaxes(token_ids):
     import modelopt.torch.quantization as mtq
 
-    config, model = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG), transformers_model(SMOL, torch.bfloat16)
+    config, model = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG), transformers_model(SMOL)
     config["quant_cfg"] += mtq.NVFP4_KV_CFG["quant_cfg"]
     mtq.quantize(model, config, lambda model: [model(torch.tensor([each])) for each in token_ids])
     amaxes = {}
@@ -55,7 +55,8 @@ def modelopts_amaxes(token_ids):
 def test_the_command_serves_openais_client_with_modelopts_amaxes(tmp_path, prose, record_property):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port, log = free.getsockname()[1], tmp_path / "log"
-    flags = f"--served-model-name smol --host 127.0.0.1 --port {port} --kv-cache-memory-bytes 256M".split()
+    flags = f"--served-model-name smol --host 127.0.0.1 --port {port} --kv-cache-memory-bytes 512M".split()
+    flags += ["--dtype", "float32"]  # BF16's own rounding moves some amaxes by about 2%, in either engine.
     environment = os.environ | SETTINGS | BOTH | {"QUANT_DATASET": str(PROSE), "QUANT_CALIB_SIZE": "2"}
     with (
         log.open("w") as file,
@@ -81,8 +82,7 @@ def test_the_command_serves_openais_client_with_modelopts_amaxes(tmp_path, prose
     theirs = modelopts_amaxes(cut_samples([prose], AutoTokenizer.from_pretrained(SMOL), 2, 512, PROSE).text)
     assert len(theirs) == 30 * 10
     record_property("largest difference", max(abs(ours[name] / theirs[name] - 1) for name in theirs))
-    print(sorted((abs(ours[name] / theirs[name] - 1), name) for name in theirs)[-8:], file=sys.stderr)
-    assert ours == pytest.approx(theirs, rel=0.02)
+    assert ours == pytest.approx(theirs, rel=0.002)
 
 
 def amaxes(model):
@@ -128,12 +128,12 @@ def test_a_kv_preset_alone_costs_what_its_bits_should(tmp_path, preset):
     model = save_tiny(tmp_path, "llama", head_dim=32)
     logits = isolated(with_fake_llm, model, {}, prompt_logits, PROMPT, KV_QUANT_CFG=preset, QUANT_CALIB_SIZE=4)
     loss = kl(their_logits(transformers_model(model), PROMPT), logits)
-    print(loss, file=sys.stderr)
-    assert 1e-4 < loss < 0.004 if preset.startswith("FP8") else 0.004 < loss < 0.06
+    assert loss == pytest.approx(0.0038 if preset.startswith("FP8") else 0.046, rel=0.3)
 
 
 def test_an_error_stops_the_server(tiny_llama):
     flags = ["--host", "127.0.0.1", "--port", "0", "--skip-tokenizer-init", "--kv-cache-dtype", "fp8"]
+    flags += ["--kv-cache-memory-bytes", "32M"]
     for environment, message in (({}, "set QUANT_CFG"), (BOTH, "cannot serve vLLM's own quantized KV cache")):
         done = subprocess.run(
             [*SCRIPT, tiny_llama, *flags], env=os.environ | SETTINGS | environment, capture_output=True, text=True
