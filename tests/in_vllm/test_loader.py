@@ -1,11 +1,13 @@
 """Quantizing through vLLM's loader, and loading our exports in vLLM."""
 
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tensorrt_llm._torch.models.samples import run_samples
 from tensorrt_llm.quantize import quantize
 from tests.support.checkpoints import FAMILIES, PROMPT, WIDE, exact_logits, in_transformers
 from tests.support.in_vllm import NEEDS_VLLM, TINY, in_vllm, isolated, prompt_logits
@@ -14,15 +16,13 @@ from tests.support.server import save_tiny_chat
 
 pytestmark = [*NEEDS_VLLM, pytest.mark.post_merge]
 SCHEMES = ["W4A16", "W8A16", "MXFP8", "MXFP4", "NVFP4"]
-QUICK = {"nsamples": 8, "seqlen": 63}
+QUICK = {"nsamples": 8, "seqlen": 64}
 
 
 def save_source(folder, family):
     # With all experts chosen, rounding sends no token to another.
     settings = FAMILIES[family] | ({"num_experts_per_tok": 4} if family == "mixtral" else {})
-    # A sample fills the context, so that the direct path does not move it to other positions.
-    sizes = WIDE | {"vocab_size": 264, "max_position_embeddings": QUICK["seqlen"] + 1}
-    return save_tiny(save_tiny_chat(folder / "source"), family, **sizes, **settings)
+    return save_tiny(save_tiny_chat(folder / "source"), family, vocab_size=264, **WIDE, **settings)
 
 
 def export_all(source, folder, settings, through_vllm):
@@ -32,9 +32,15 @@ def export_all(source, folder, settings, through_vllm):
     ]
 
 
+def at_the_start_of_the_context(decoder, samples, *rest):
+    """As vLLM reads them."""
+    run_samples(decoder, samples._replace(spread=False), *rest)
+
+
 def both_ways(source, folder, settings):
     ours = isolated(export_all, source, folder / "vllm", settings, True)
-    return zip(settings, ours, export_all(source, folder / "direct", settings, False), strict=True)
+    with patch("tensorrt_llm.quantize.statistics.run_samples", at_the_start_of_the_context):
+        return zip(settings, ours, export_all(source, folder / "direct", settings, False), strict=True)
 
 
 def assert_same(ours, direct):
@@ -102,7 +108,7 @@ def test_refusals(tmp_path, family, keywords, message):
 def assert_loads_in_vllm(tmp_path, family, scheme):
     (folder,) = export_all(save_source(tmp_path, family), tmp_path, [{"scheme": scheme}], False)
     try:
-        theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY | {"max_model_len": None})
+        theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY)
     except (ValueError, NotImplementedError) as error:
         if torch.cuda.is_available() or not re.search(r"Failed to find a kernel|No \w+ MoE backend", str(error)):
             raise
