@@ -80,6 +80,8 @@ def test_rings_survive_hits_chunks_and_preemption(tiny_llama, tmp_path):
 )
 def test_other_models_and_settings(tmp_path, family, kind, options):
     model_type, settings = FAMILIES[family]
+    if family == "mixtral":  # With all experts chosen, rounding sends no token to another.
+        settings = settings | {"num_experts_per_tok": 4}
     cached, _ = compare(save_tiny(tmp_path / "model", model_type, **settings), kind, tmp_path, **options)
     assert cached > 0
 
@@ -115,11 +117,10 @@ def test_it_holds_over_three_times_the_sequences_and_loses_less_than_fp8(prose, 
 def parts(llm):
     from vllm.v1.core.kv_cache_manager import KVCacheManager
 
-    (worker,) = llm.collective_rpc(lambda worker: worker)
+    (worker,) = llm.collective_rpc(lambda wrapper: wrapper.worker)
     impl = worker.get_model().model.layers[0].self_attn.attn.impl
-    return {each.__module__.partition(".")[0] for each in (worker, impl)}, hasattr(
-        KVCacheManager.__init__, "__wrapped__"
-    )
+    is_wrapped = hasattr(KVCacheManager.__init__, "__wrapped__")
+    return {each.__module__.partition(".")[0] for each in (worker, impl)}, is_wrapped
 
 
 @LONG

@@ -16,6 +16,7 @@ from tests.support.server import save_tiny_chat
 
 pytestmark = [*NEEDS_VLLM, pytest.mark.post_merge]
 SCHEMES = ["W4A16", "W8A16", "MXFP8", "MXFP4", "NVFP4"]
+NO_KERNEL = r"Failed to find a kernel|No \w+ MoE backend|no attribute 'cpu_gemm_wna16'"  # The last needs AVX-512.
 QUICK = {"nsamples": 8, "seqlen": 64}
 
 
@@ -109,10 +110,10 @@ def assert_loads_in_vllm(tmp_path, family, scheme):
     (folder,) = export_all(save_source(tmp_path, family), tmp_path, [{"scheme": scheme}], False)
     try:
         theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY)
-    except (ValueError, NotImplementedError) as error:
-        if torch.cuda.is_available() or not re.search(r"Failed to find a kernel|No \w+ MoE backend", str(error)):
+    except (ValueError, NotImplementedError, AttributeError) as error:
+        if torch.cuda.is_available() or not re.search(NO_KERNEL, str(error)):
             raise
-        pytest.skip(f"vLLM has no CPU kernel for {scheme}")
+        pytest.skip(f"vLLM has no kernel for {scheme} on this CPU")
     ours = exact_logits(folder, PROMPT, device="cpu")
     assert kl(ours, theirs) < (0.01 if scheme.endswith("A16") else 0.4 * kl(ours, ours.roll(1, 0)))
 

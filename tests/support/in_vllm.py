@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from pydantic import ValidationError
 
 from benchmarks.peers.vllm_environment import SETTINGS
 
@@ -27,7 +28,10 @@ def isolated(job, *arguments, **environment):
 
 def _in_environment(environment, job, *arguments):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    return job(*arguments)
+    try:
+        return job(*arguments)
+    except ValidationError as error:  # It cannot be pickled.
+        raise ValueError(str(error)) from error
 
 
 def with_llm(model, options, job, *arguments):
