@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from random import Random
 
 import tokenizers
@@ -47,6 +48,29 @@ def _lesson(random):
     )
 
 
+def _answers_losses(model, tokenizer, lessons):
+    batch = tokenizer(lessons, padding=True, return_tensors="pt")
+    asked = torch.zeros_like(batch.input_ids, dtype=torch.bool)
+    for row, lesson in enumerate(lessons):
+        for answer in re.finditer(r"(?<=Answer:).*\n\n(Question:)?", lesson):
+            asked[row, batch.char_to_token(row, answer.start()) : batch.char_to_token(row, answer.end() - 1) + 1] = True
+    logits = model(batch.input_ids).logits
+    return torch.nn.functional.cross_entropy(logits[asked.roll(-1, 1)], batch.input_ids[asked], reduction="none")
+
+
+def _train(model, tokenizer, random):
+    """Until it is sure of every answer, since the steps that this takes differ from one CPU to the next."""
+    optimizer, worst = torch.optim.Adam(model.parameters(), 2e-3), []
+    while len(worst) < 20 or max(worst[-20:]) > 0.05:
+        assert len(worst) < 2000, "the model does not learn its lessons"
+        losses = _answers_losses(model, tokenizer, [_lesson(random) for _ in range(4)])
+        losses.mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        worst.append(losses.max().item())
+
+
 def save_pupil(folder):
     random = Random(0)
     core = tokenizers.ByteLevelBPETokenizer()
@@ -56,12 +80,7 @@ def save_pupil(folder):
     torch.manual_seed(0)
     settings = {"vocab_size": len(tokenizer), "eos_token_id": 0, "bos_token_id": 0, "max_position_embeddings": 1024}
     model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama", **settings))
-    optimizer = torch.optim.Adam(model.parameters(), 4e-3)
-    for _ in range(250):
-        token_ids = tokenizer([_lesson(random) for _ in range(4)], padding=True, return_tensors="pt").input_ids
-        model(token_ids, labels=token_ids).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    _train(model, tokenizer, random)
     model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
