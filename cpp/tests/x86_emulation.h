@@ -40,7 +40,7 @@ inline __m512 shuffle_quarters(const __m512& a, const __m512& b, int order) {
 
 }  // namespace emulated
 
-#define TLLM_BY_HALVES(Result, Half, f, x) emulated::by_halves<Result, Half>(x, [](Half h) { return f(h); })
+#define TLLM_BY_HALVES(Result, Half, f, ...) emulated::by_halves<Result, Half>(__VA_ARGS__, [](Half h) { return f(h); })
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
