@@ -86,6 +86,8 @@ class FusedLinear(nn.Module):
         if waiting is not None and waiting[0] is x:
             return waiting[1]
         outputs: Sequence[Tensor] = self.linear(x).split(self._sizes, -1)
+        if torch.compiler.is_compiling():  # To view a slice, Inductor would ask whether there is only one token.
+            outputs = [each.clone(memory_format=torch.contiguous_format) for each in outputs]
         for other, output in enumerate(outputs):
             self._waiting[other] = None if other == index else (x, output)
         return outputs[index]
