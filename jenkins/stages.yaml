@@ -50,7 +50,14 @@ stages:
     hardware: cpu
     post_merge: true
     parallel: true
-    tests: [tests/kernels, tests/unit, tests/weights, tests/integrations, tests/integration/test_compile.py]
+    tests:
+      - tests/integration/test_compile.py
+      - tests/integration/test_memory.py
+      - tests/integrations
+      - tests/kernels
+      - tests/serve
+      - tests/unit
+      - tests/weights
   - name: CPU-Models-Post-Merge
     hardware: cpu
     post_merge: true

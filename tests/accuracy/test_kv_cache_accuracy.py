@@ -39,8 +39,7 @@ def _free_logits():
     "model",
     [
         models.SMOL,
-        models.GPT2,
-        *(pytest.param(m, marks=pytest.mark.post_merge) for m in (models.SMOL_360M, models.GRANITE)),
+        *(pytest.param(m, marks=pytest.mark.post_merge) for m in (models.GPT2, models.SMOL_360M, models.GRANITE)),
     ],
 )
 def test_the_default_recipe_loses_at_most_half_of_what_fp8_does(model, prose):
@@ -81,9 +80,8 @@ def test_dynamic_fp8_stays_level_with_fp8_at_any_size_of_keys_and_values(prose, 
     assert factor == 1 or kl(exact, logits(name, prose, "fp8")) > 10 * fp8
 
 
-@pytest.mark.parametrize(
-    "dtype", ["nvfp4", *(pytest.param(each, marks=pytest.mark.post_merge) for each in ("fp8", "fp8_dynamic"))]
-)
+@pytest.mark.post_merge
+@pytest.mark.parametrize("dtype", ["nvfp4", "fp8", "fp8_dynamic"])
 def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, dtype, record_property):
     """Three windows of 200 tokens, since in one a few unlucky positions move the mean by a quarter."""
     token_ids = torch.tensor(AutoTokenizer.from_pretrained(models.SMOL).encode(prose))

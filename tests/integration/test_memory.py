@@ -19,6 +19,7 @@ def wide(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("wide"), "llama", max_position_embeddings=8192, **settings)
 
 
+@pytest.mark.post_merge
 def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide):
     budget = 9 * 32 * MIB
     (dense, dense_bytes), (packed, packed_bytes) = (

@@ -103,21 +103,13 @@ def test_sigterm_lets_running_and_waiting_requests_finish(tiny_chat, tmp_path):
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
-def test_schemathesis_finds_no_server_error(tiny_chat, tmp_path):
+@pytest.mark.parametrize("examples", [50, pytest.param(200, marks=pytest.mark.post_merge)])
+def test_schemathesis_finds_no_server_error(tiny_chat, tmp_path, examples):
     with process_server(tmp_path / "log", tiny_chat, "--max_seq_len", 96, "--max_n", 4) as server:
-        flags = (
-            "--checks",
-            "not_a_server_error",
-            "--seed",
-            "0",
-            "--max-examples",
-            "200",
-            "--suppress-health-check",
-            "all",
-        )
+        flags = f"--checks not_a_server_error --seed 0 --max-examples {examples} --suppress-health-check all".split()
         environment = {"SCHEMATHESIS_HOOKS": "tests.support.fuzzing", "PYTHONPATH": str(ROOT)}
         run(command("schemathesis"), "run", f"{server.url}/openapi.json", *flags, cwd=tmp_path, env=environment)
-        assert server.metrics()["requests_total:finished"] > 30
+        assert server.metrics()["requests_total:finished"] > 0.15 * examples
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
