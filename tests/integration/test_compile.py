@@ -83,7 +83,7 @@ def test_a_real_model_loses_the_same_on_a_quantized_cache(inductor, record_prope
     eager = task.compare(models.SMOL, **options).caches["nvfp4"]["kl"]
     with one_graph(inductor) as compiled:
         ours = task.compare(models.SMOL, **options, **compiled).caches["nvfp4"]["kl"]
-    record_property("kl", (eager, ours))
+    record_property("kl", f"{eager} eager, {ours} compiled")
     assert eager.low < ours.value < eager.high
 
 
