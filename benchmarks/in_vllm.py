@@ -25,7 +25,8 @@ _engine: Any  # Each contender has a process of its own.
 
 def _read_prompts(args: argparse.Namespace, ours: str, theirs: str) -> None:
     global _engine
-    os.environ.update(SETTINGS | {OPTION: ours})
+    # Unless it is told, vLLM leaves a core to its server.
+    os.environ.update(SETTINGS | {OPTION: ours, "OMP_NUM_THREADS": str(torch.get_num_threads())})
     from vllm import LLM, SamplingParams
 
     new_tokens = 4 * args.batch + args.rounds * (_STEPS + 1)
@@ -54,19 +55,21 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--bytes", type=int, default=2**30, help="Of each cache.")
+    parser.add_argument("--no-fp8", action="store_true", help="vLLM's FP8 cache needs AVX-512 on a CPU.")
     parser.add_argument("--compiled", action="store_true")
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
-        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in CACHES}
+        names = [name for name, (_, theirs) in CACHES.items() if not (args.no_fp8 and theirs == "fp8")]
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
         for name, process in processes.items():
             process.submit(_read_prompts, args, *CACHES[name]).result()
         rounds = [
             [each.submit(_seconds_per_step, args.batch).result() for each in processes.values()]
             for _ in range(args.rounds)
         ]
-    seconds = dict(zip(CACHES, zip(*rounds, strict=True), strict=True))
+    seconds = dict(zip(names, zip(*rounds, strict=True), strict=True))
     print_header("Cache", "ms a step", "Speed of nvfp4 over it")
     for name, times in seconds.items():
         print_row(name, milliseconds(times), ratio(times, seconds["nvfp4"]))
