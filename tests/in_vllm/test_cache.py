@@ -1,6 +1,7 @@
 """The packed cache inside the real vLLM, against `LLM` on the same calibration."""
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from tensorrt_llm.quantize import quantize
@@ -21,6 +22,7 @@ pytestmark = NEEDS_VLLM
 LONG = pytest.mark.post_merge
 OPTION = "TLLM_VLLM_KV_CACHE"
 NEW = 40
+HAS_FP8_CACHE = torch.cuda.is_available() or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def losses(worker):
@@ -102,6 +104,7 @@ def sequences_and_logits(llm, token_ids):
 
 
 @LONG
+@pytest.mark.skipif(not HAS_FP8_CACHE, reason="vLLM's FP8 cache needs a GPU or AVX-512")
 def test_it_holds_over_three_times_the_sequences_and_loses_less_than_fp8(prose, record_property):
     token_ids = AutoTokenizer.from_pretrained(SMOL).encode(prose)
     exact, held, lost = their_logits(transformers_model(SMOL), token_ids), {}, {}
