@@ -62,7 +62,7 @@ def test_the_backends_lose_the_same(prose):
     )
 
 
-@pytest.mark.parametrize("factor", [1, 1e4, 1e-4])
+@pytest.mark.parametrize("factor", [1e4, *(pytest.param(each, marks=pytest.mark.post_merge) for each in (1, 1e-4))])
 def test_dynamic_fp8_stays_level_with_fp8_at_any_size_of_keys_and_values(prose, tmp_path, factor, record_property):
     name = models.SMOL
     if factor != 1:  # The same function, with keys and values `factor` times as large.

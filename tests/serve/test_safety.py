@@ -103,10 +103,14 @@ def test_sigterm_lets_running_and_waiting_requests_finish(tiny_chat, tmp_path):
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
-@pytest.mark.parametrize("examples", [50, pytest.param(200, marks=pytest.mark.post_merge)])
-def test_schemathesis_finds_no_server_error(tiny_chat, tmp_path, examples):
+@pytest.mark.parametrize(
+    ("phases", "examples"),
+    [("fuzzing", 50), pytest.param("examples,coverage,fuzzing,stateful", 200, marks=pytest.mark.post_merge)],
+)
+def test_schemathesis_finds_no_server_error(tiny_chat, tmp_path, phases, examples):
     with process_server(tmp_path / "log", tiny_chat, "--max_seq_len", 96, "--max_n", 4) as server:
         flags = f"--checks not_a_server_error --seed 0 --max-examples {examples} --suppress-health-check all".split()
+        flags += ["--phases", phases]
         environment = {"SCHEMATHESIS_HOOKS": "tests.support.fuzzing", "PYTHONPATH": str(ROOT)}
         run(command("schemathesis"), "run", f"{server.url}/openapi.json", *flags, cwd=tmp_path, env=environment)
         assert server.metrics()["requests_total:finished"] > 0.15 * examples
@@ -145,6 +149,7 @@ async def storm(url, requests, seed):
     return outcomes
 
 
+@pytest.mark.post_merge
 def test_2000_mixed_requests_on_a_quarter_of_the_pool_that_they_need(tiny_chat, tmp_path, record_property):
     # 64 clients have 80 answers on average, each with a ring and three pages: 560 pages of 4,608 bytes.
     flags = "--kv_cache_dtype", "nvfp4", "--kv_cache_bytes", 140 * 4608, "--host_cache_size", 40 * 4608
