@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 _ROOT = Path(__file__).parents[1]
 _FULL_PACKAGE = ("transformers", "pydantic", "psutil", "tqdm", "safetensors", "tensorrt_llm._C")
-_PYTEST = (sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", "-p", "no:cacheprovider")
+_PLAIN_PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider")
+_PYTEST = (*_PLAIN_PYTEST, "--gpu")  # That flag drops every test without a kernel fixture, such as vLLM's.
 _SANITIZED_TESTS = "not vanilla and (every_format_and or padding_row or splits_merge)"
 _VLLM_TESTS = {
     "the packed cache": "test_cache.py::test_rings_survive_hits_chunks_and_preemption",
@@ -58,7 +59,7 @@ def plan() -> list[list[Stage]]:
     tests.append(Stage("Weights", [*_PYTEST, "tests/weights/test_gpu_weights.py"], 240, no_package))
     no_vllm = no_package or (None if find_spec("vllm") else "vllm is not installed")
     for title, test in _VLLM_TESTS.items():
-        tests.append(Stage(f"vLLM: {title}", [*_PYTEST, "-m", "vllm", f"tests/in_vllm/{test}"], 240, no_vllm))
+        tests.append(Stage(f"vLLM: {title}", [*_PLAIN_PYTEST, "-m", "vllm", f"tests/in_vllm/{test}"], 240, no_vllm))
     for tool in ("memcheck", "racecheck", "synccheck"):
         sanitizer = "compute-sanitizer", "--tool", tool, "--kernel-name", "kns=tllm_", "--error-exitcode", "1"
         # cuda-python asks the driver for entry points that it may lack, which is no error.
