@@ -25,6 +25,14 @@ class EngineError(RequestError):
     """The engine has died, and serves no more requests."""
 
 
+class RankError(EngineError):
+    """One of a model's tensor-parallel ranks has failed, and the others cannot go on without it."""
+
+
+class TransferError(RequestError):
+    """A prompt's pages did not get from the context engine to the generation engine."""
+
+
 class UnsupportedError(ValueError):
     """A model or an upstream option that this engine cannot serve."""
 

@@ -66,7 +66,7 @@ _LLM_FLAGS: list[Callable[[Any], Any]] = [
     _flag("--trust_remote_code", "trust_remote_code", "Runs the model's own Python.", is_flag=True),
     _flag("--backend", "backend", "Only pytorch."),
     _flag("--max_beam_width", "max_beam_width", "Only 1.", type=int),
-    _flag("--tp_size --tensor_parallel_size", "tensor_parallel_size", "Only 1.", type=int),
+    _flag("--tp_size --tensor_parallel_size", "tensor_parallel_size", "Ranks to split the model over.", type=int),
     _flag("--pp_size", "pipeline_parallel_size", "Only 1.", type=int),
     _flag("--ep_size", "moe_expert_parallel_size", "Only 1.", type=int),
 ]

@@ -34,6 +34,7 @@ class LlmArgs(StrictModel):
     tokenizer_revision: str | None = None
     load_format: Literal["auto", "dummy"] = "auto"
     device: str | None = None
+    tensor_parallel_size: PositiveInt = 1
 
     max_batch_size: PositiveInt = 2048
     max_num_tokens: PositiveInt = 8192
@@ -52,14 +53,12 @@ class LlmArgs(StrictModel):
     _without_effect: ClassVar[tuple[str, ...]] = ("disable_overlap_scheduler", "tokenizer_mode")
 
     backend: str = "pytorch"
-    tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     moe_expert_parallel_size: int = 1
     max_beam_width: int = 1
     cache_transceiver_config: Any = None
     _unsupported: ClassVar[Mapping[str, str]] = {
         "backend": "any other backend",
-        "tensor_parallel_size": "tensor parallelism",
         "pipeline_parallel_size": "pipeline parallelism",
         "moe_expert_parallel_size": "expert parallelism",
         "max_beam_width": "beam search",

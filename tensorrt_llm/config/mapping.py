@@ -14,5 +14,9 @@ class Mapping:
     pp_size: int = 1
 
     def __post_init__(self) -> None:
-        if (self.world_size, self.rank, self.tp_size, self.pp_size) != (1, 0, 1, 1):
-            raise UnsupportedError(f"{self} has several ranks, which is not supported; use Mapping()")
+        if self.pp_size != 1:
+            raise UnsupportedError(
+                f"pp_size is {self.pp_size} but pipeline parallelism is not supported; leave it at 1"
+            )
+        if self.world_size != self.tp_size or not 0 <= self.rank < self.world_size:
+            raise ValueError(f"in {self}, world_size must equal tp_size, and rank must be from 0 to below it")

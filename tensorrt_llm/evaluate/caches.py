@@ -79,4 +79,4 @@ class Caches:
 
 
 def bytes_per_token(llm: LLM) -> int:
-    return llm._running().pool.geometry.bytes_per_token
+    return llm._running().pool.geometry.bytes_per_token * llm.args.tensor_parallel_size

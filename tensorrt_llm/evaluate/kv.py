@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.documents import cut_windows, read_documents
+from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.evaluate.caches import Caches, ModelOrLlm, bytes_per_token, every_recipe, name_of
 from tensorrt_llm.evaluate.layer_errors import attention_outputs, layer_errors
 from tensorrt_llm.evaluate.report import Report
@@ -47,6 +48,13 @@ class KvLoss:
         """By default, every recipe of the cache format that is chosen, or if none is, of every format."""
         if not self.dataset_path.is_file():
             raise ValueError(f"the text {self.dataset_path} is not a file")
+        ranks = (
+            model.args.tensor_parallel_size if isinstance(model, LLM) else llm_options.get("tensor_parallel_size", 1)
+        )
+        if self.by_layer and ranks != 1:
+            raise UnsupportedError(
+                "errors by layer are measured on one rank; leave out the plot or tensor_parallel_size"
+            )
         loaded = Caches(model, caches, llm_options, precise=True)
         with self._reference(loaded) as reference:
             rows = {loaded.unquantized: reference.row}

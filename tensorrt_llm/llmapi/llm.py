@@ -10,7 +10,8 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
-from tensorrt_llm._torch.pyexecutor.engine import Engine, Model, load_engine, load_model
+from tensorrt_llm._torch.pyexecutor.assembly import Model
+from tensorrt_llm._torch.pyexecutor.engine import Engine, load_engine, load_model
 from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.sampling_params import SamplingParams
@@ -53,9 +54,11 @@ class LLM:
         if tokenizer_mode != "auto":  # transformers has one tokenizer for each model, so this gets a log line.
             named["tokenizer_mode"] = tokenizer_mode
         args = LlmArgs.model_validate(named | kwargs)
-        self._start(load_engine(args, load_model(args)))
+        loaded = load_model(args)
+        self._start(load_engine(args, loaded), owns_model=True)
 
-    def _start(self, engine: Engine) -> None:
+    def _start(self, engine: Engine, owns_model: bool = False) -> None:
+        self._owns_model = owns_model
         self.args = engine.args
         self.tokenizer = engine.tokenizer
         self._engine: Engine | None = engine
@@ -132,6 +135,8 @@ class LLM:
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.executor.shutdown()
+            if self._owns_model:
+                engine.model.release()
 
     def __enter__(self) -> Self:
         return self

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,7 +83,7 @@ class PagePool:
             return False
         if shared:
             copies = list(zip((row[at] for row in shared), self._take(len(shared)), strict=True))
-            self._tier.copy_from(self._tier, copies)
+            self.copy_pages(self._tier, self._tier, copies)
             for row, (old, new) in zip(shared, copies, strict=True):
                 row[at] = new
                 self._tier.drop(old)
@@ -106,7 +107,7 @@ class PagePool:
             return False
         self._grow(child, 0)
         pairs = [pair for rows in zip(parent.rings, child.rings, strict=True) for pair in zip(*rows, strict=True)]
-        self._tier.copy_from(self._tier, pairs)
+        self.copy_pages(self._tier, self._tier, pairs)
         child.blocks = [row[: self.geometry.blocks_for(parent.cached)] for row in parent.blocks]
         for page in (page for row in child.blocks for page in row if page != NO_PAGE):
             self._tier.hold(page)
@@ -142,6 +143,32 @@ class PagePool:
         """Tables of rows without tokens, wide enough for any sequence."""
         widths = 5, self._max_blocks, self.geometry.ring_pages
         return BatchTables(*(self.memory.new_zeros(rows, width, dtype=torch.int32) for width in widths))
+
+    def describe(self, sequence_ids: Sequence[int]) -> list[Any]:
+        """As JSON, what `tables` needs to know of these sequences."""
+        return [
+            [each.exact_from, *([row.tobytes().hex() for row in rows] for rows in (each.rings, each.blocks))]
+            for each in map(self._holding, sequence_ids)
+        ]
+
+    def mirror(self, sequence_ids: Sequence[int], described: list[Any]) -> None:
+        """For a pool that keeps no books: it gives the tables of the one that does."""
+        self._holdings = {
+            each: Holding(*([array("i", bytes.fromhex(row)) for row in rows] for rows in both), exact_from=exact_from)
+            for each, (exact_from, *both) in zip(sequence_ids, described, strict=True)
+        }
+
+    # Apart from the kernels, only these three touch a page's bytes.
+
+    def copy_pages(self, source: Tier, target: Tier, pairs: Sequence[tuple[int, int]]) -> None:
+        target.copy_from(source, pairs)
+
+    def read_pages(self, pages: Sequence[int]) -> Tensor:
+        """uint8 [ranks, bytes], on the CPU."""
+        return self._tier.read(pages)[None]
+
+    def write_pages(self, pages: Sequence[int], shares: Tensor) -> None:
+        self._tier.write(pages, shares[0])
 
     def _holding(self, sequence_id: int) -> Holding:
         if sequence_id not in self._holdings:

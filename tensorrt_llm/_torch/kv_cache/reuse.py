@@ -40,6 +40,9 @@ class ReusingPool(PagePool):
     def reusable_pages(self) -> int:
         return self._tier.idle
 
+    def tier(self, on_host: bool) -> Tier:
+        return self.host if on_host else self._tier
+
     def start(self, sequence_id: int, tokens: int, names: BlockNames | None, reusable: int) -> int | None:
         """Makes room for a sequence that holds no page here. Returns how many of its tokens are cached, or None.
 
@@ -106,9 +109,8 @@ class ReusingPool(PagePool):
             self.host.drop(page)
         return holding
 
-    @staticmethod
-    def _move(holding: Holding, source: Tier, target: Tier, pages: list[int]) -> None:
-        target.copy_from(source, list(zip(holding.pages(), pages, strict=True)))
+    def _move(self, holding: Holding, source: Tier, target: Tier, pages: list[int]) -> None:
+        self.copy_pages(source, target, list(zip(holding.pages(), pages, strict=True)))
         for (row, index), page in zip(list(holding.places()), pages, strict=True):
             row[index] = page
 
@@ -117,7 +119,7 @@ class ReusingPool(PagePool):
         pages, evicted = self._tier.take(count)
         keys = list(evicted)[max(0, len(evicted) - self.host.available) :]
         targets, _ = self.host.take(len(keys))
-        self.host.copy_from(self._tier, [(evicted[key], page) for key, page in zip(keys, targets, strict=True)])
+        self.copy_pages(self._tier, self.host, [(evicted[key], page) for key, page in zip(keys, targets, strict=True)])
         for key, page in zip(keys, targets, strict=True):
             self.host.publish(key, page)
             self.host.drop(page)
@@ -182,7 +184,7 @@ class ReusingPool(PagePool):
                 source.hold(page)
         for source, originals in ((tier, copied), (host, there)):
             pages.update(zip(originals, self._take(len(originals)), strict=True))
-            tier.copy_from(source, [(page, pages[key]) for key, page in originals.items()])
+            self.copy_pages(source, tier, [(page, pages[key]) for key, page in originals.items()])
         for page in there.values():
             host.drop(page)
 

@@ -3,7 +3,7 @@
 import heapq
 import mmap
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -118,6 +118,24 @@ class Tier:
             for their_slab, our_slab in zip(source._slabs, self._slabs, strict=True):
                 words = their_slab.view(torch.int64).index_select(1, theirs)
                 our_slab.view(torch.int64).index_copy_(1, ours, words.to(our_slab.device))
+
+    def read(self, pages: Sequence[int]) -> Tensor:
+        """Their bytes on the CPU, slot by slot."""
+        data = torch.empty(len(pages) * sum(self._slot_bytes), dtype=torch.uint8)
+        numbers = torch.tensor(pages, device=self.memory.device)
+        for slot, part in self._with_parts(data, len(pages)):
+            part.copy_(slot.index_select(0, numbers))
+        return data
+
+    def write(self, pages: Sequence[int], data: Tensor) -> None:
+        """The inverse of `read`."""
+        numbers = torch.tensor(pages, device=self.memory.device)
+        for slot, part in self._with_parts(data, len(pages)):
+            slot.index_copy_(0, numbers, part.to(slot.device))
+
+    def _with_parts(self, data: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        for slot, part in zip(self.slots, data.split([count * size for size in self._slot_bytes]), strict=True):
+            yield slot.view(torch.int64), part.view(torch.int64).view(count, -1)
 
 
 def _allocate(size: int, device: torch.device) -> Tensor:

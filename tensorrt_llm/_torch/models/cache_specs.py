@@ -66,15 +66,15 @@ def add_checkpoint_scales(specs: list[LayerSpec], decoder: Decoder, made_for: st
     room = E2M1_MAX if made_for == "nvfp4" and cache_format.quant_algo is QuantAlgo.FP8 else 1.0
 
     def scaled(layer: int, name: str, side: SideSpec) -> SideSpec:
-        stored, heads = decoder.kv_scales.get((layer, name), KvScale(1 / room)), specs[layer].kv_heads
+        stored, heads = decoder.kv_scales.get((layer, name), KvScale(1 / room)), decoder.share(layer)
         if stored.offset is None:
             return replace(side, scale=stored.scale * room)
-        if stored.offset.numel() != heads * side.dim:
+        if stored.offset.numel() != heads.total * side.dim:
             raise CheckpointError(
-                f"layer {layer}'s {name}_bias has {stored.offset.numel()} values but needs {heads * side.dim}"
+                f"layer {layer}'s {name}_bias has {stored.offset.numel()} values but needs {heads.total * side.dim}"
             )
-        mean = pad(stored.offset.view(heads, -1), (0, side.padded_dim - side.dim))
-        centring = Transform(torch.eye(side.padded_dim).repeat(heads, 1, 1), mean).to(decoder.device)
+        mean = pad(heads.of(stored.offset.view(heads.total, -1)), (0, side.padded_dim - side.dim))
+        centring = Transform(torch.eye(side.padded_dim).repeat(len(mean), 1, 1), mean).to(decoder.device)
         return replace(side, scale=stored.scale * room, transform=centring)
 
     return [
@@ -102,8 +102,13 @@ def recall_calibration(specs: list[LayerSpec], decoder: Decoder) -> list[LayerSp
 
 
 def calibrate_and_keep(specs: list[LayerSpec], decoder: Decoder) -> list[LayerSpec]:
-    path = _cache_path(decoder)
-    calibration = Calibration(calibrate(decoder), decoder.fingerprint)
+    return keep_calibration(specs, decoder, calibrate(decoder))
+
+
+def keep_calibration(
+    specs: list[LayerSpec], decoder: Decoder, layers: list[tuple[Transform, Transform]]
+) -> list[LayerSpec]:
+    path, calibration = _cache_path(decoder), Calibration(layers, decoder.fingerprint)
     try:
         save_calibration(calibration, path)
         logger.info("Saved the calibration as %s", path)

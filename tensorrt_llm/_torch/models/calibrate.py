@@ -23,8 +23,13 @@ def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Tr
             moments.add(x.flatten(0, 1).unflatten(1, (shape.kv_heads, -1, dim)).transpose(0, 1).flatten(1, 2))
 
     run_samples(decoder, samples, observe, "Calibrating the KV cache")
+
+    def fit(layer: int, stored: Moments, reader: Tensor) -> Transform:
+        """Ranks that hold the same KV head each have some of its readers."""
+        return fit_transform(stored, decoder.share(layer).of(decoder.copies_of_heads(layer, reader).mean(1)))
+
     return [
-        (fit_transform(keys, queries.second()), fit_transform(values, _value_reader(decoder, index).cpu()))
+        (fit(index, keys, queries.second()), fit(index, values, _value_reader(decoder, index).cpu()))
         for index, (queries, keys, values) in enumerate(layers)
     ]
 

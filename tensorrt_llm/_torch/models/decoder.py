@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
 from tensorrt_llm._torch.models.sources import is_linear, matrix_of
 from tensorrt_llm._torch.modules.attention import AttentionShape
 from tensorrt_llm._torch.modules.linear import Linear
@@ -15,10 +16,21 @@ from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 
 IMPLEMENTATION = "trtllm"
 # Where each family's attention module keeps its output projection.
-_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
+OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
 
 # (layer, q, k, v), each [tokens, its heads * dim] -> [tokens, heads * value dim]
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class HeadShare(NamedTuple):
+    """A rank's KV heads in one layer. With more ranks than heads, neighbouring ranks hold the same one."""
+
+    total: int
+    own: range
+
+    def of(self, x: Tensor) -> Tensor:
+        """[total, ...] -> [own, ...]"""
+        return x[self.own.start : self.own.stop]
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,16 @@ class Decoder:
     max_seq_len: int
     fingerprint: str = ""  # Of its weights.
     kv_scales: KvScales = field(default_factory=dict)  # The checkpoint's.
+    ranks: Ranks = ALONE  # Among several, the model and the shapes are this rank's part.
+    shares: list[HeadShare] = field(default_factory=list)  # For each layer, among several ranks.
+
+    def share(self, layer: int) -> HeadShare:
+        heads = self.shapes[layer].kv_heads
+        return self.shares[layer] if self.shares else HeadShare(heads, range(heads))
+
+    def copies_of_heads(self, layer: int, x: Tensor) -> Tensor:
+        """Every rank's [own KV heads, ...] -> [all KV heads, the ranks that hold each, ...]."""
+        return self.ranks.gather(x).view(self.share(layer).total, -1, *x.shape[1:])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,7 +71,7 @@ class Decoder:
     def output_matrix(self, layer: int) -> Tensor | None:
         """[outputs, heads * value dim] of the projection after the layer's attention, if it has a known one."""
         shape, module = self.shapes[layer], self.attention_modules[layer]
-        for name in _OUTPUT_PROJECTIONS:
+        for name in OUTPUT_PROJECTIONS:
             if (matrix := self._matrix(getattr(module, name, None))) is not None:
                 return matrix if matrix.shape[1] == shape.heads * shape.value_dim else None
         return None

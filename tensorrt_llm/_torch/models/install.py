@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorrt_llm._torch.distributed.ranks import ALONE
 from tensorrt_llm._torch.models.rope import FixedRope, depends_on_length
-from tensorrt_llm._torch.models.sources import Source, are_experts, is_linear
+from tensorrt_llm._torch.models.sources import Experts, Source, are_experts, is_linear
 from tensorrt_llm._torch.modules.fused_moe import ExpertLinear, FusedMoE
 from tensorrt_llm._torch.modules.linear import FusedLinear, Linear, Projection, can_fuse, fuse
 from tensorrt_llm.quantization.checkpoint.plan import config_for
@@ -19,6 +20,8 @@ from tensorrt_llm.quantization.weights.packed import PackedWeight
 class Installer:
     """If it `fuses`, it copies the other weights too, or the files would stay in memory beside the fused copies."""
 
+    _ranks = ALONE
+
     def __init__(
         self, source: Source, device: torch.device, kv_cache_quant_algo: QuantAlgo | None, fuses: bool
     ) -> None:
@@ -27,17 +30,20 @@ class Installer:
 
     def install(self, max_seq_len: int) -> None:
         model = self._source.model
-        self._visit(model, "", max_seq_len)
+        self._replace_modules(max_seq_len)
         for parameter in model.parameters():
             self._place(parameter)
         model.to(self._device)
+
+    def _replace_modules(self, max_seq_len: int) -> None:
+        self._visit(self._source.model, "", max_seq_len)
 
     def _visit(self, parent: nn.Module, prefix: str, max_seq_len: int) -> None:
         linears = {}
         for name in list(parent._modules):
             child = getattr(parent, name)
             if is_linear(child):
-                linears[name] = self._source.linear(prefix + name, child)
+                linears[name] = self._projection(prefix + name, child)
             elif are_experts(child):
                 setattr(parent, name, self._fused_moe(prefix + name, child))
             elif depends_on_length(child):
@@ -52,15 +58,24 @@ class Installer:
                 for name, part in zip(names, fused.parts(), strict=True):
                     setattr(parent, name, part)
         for name, projection in linears.items():
-            setattr(parent, name, Linear(self._placed_projection(projection), self._config(projection)))
+            setattr(parent, name, self._linear(prefix + name, projection))
+
+    def _projection(self, name: str, module: Any) -> Projection:
+        return self._source.linear(name, module)
+
+    def _expert_projections(self, name: str, module: Any) -> Experts:
+        return self._source.experts(name, module)
+
+    def _linear(self, name: str, projection: Projection) -> Linear:
+        return Linear(self._placed_projection(projection), self._config(projection))
 
     def _fused_moe(self, name: str, experts: Any) -> FusedMoE:
-        ups, downs = self._source.experts(name, experts)
+        ups, downs = self._expert_projections(name, experts)
         experts._parameters.clear()
         up, down = (
             ExpertLinear(list(map(self._placed_projection, each)), self._config(each[0])) for each in (ups, downs)
         )
-        return FusedMoE(experts, up, down, len(ups))
+        return FusedMoE(experts, up, down, len(ups), self._ranks)
 
     def _config(self, projection: Projection) -> QuantConfig:
         return config_for(

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.models.architectures import refusal
 from tensorrt_llm._torch.models.checkpoint import Checkpoint, reading, source_of
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.install import Installer
+from tensorrt_llm._torch.models.install_share import ShareInstaller
 from tensorrt_llm._torch.models.probe import PROBE, probe
 from tensorrt_llm._torch.models.quantized import QuantizedSource
 from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm._torch.models.sources import RoundedSource, Source
 from tensorrt_llm.config.llm_args import MODEL_DTYPES, LlmArgs
 from tensorrt_llm.quantization.checkpoint.kv_scales import is_kv_scale, take_kv_scales
+from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 
 
 def model_dtype(args: LlmArgs, config: Any, on_gpu: bool) -> torch.dtype:
@@ -61,6 +64,19 @@ def build_decoder(args: LlmArgs, source: Source, device: torch.device, fuses: bo
     max_seq_len, fingerprint = resolve_max_seq_len(source.model.config, args.max_seq_len), source.fingerprint()
     Installer(source, device, args.quant_config.kv_cache_quant_algo, fuses).install(max_seq_len)
     return replace(probe(source.model, max_seq_len), fingerprint=fingerprint, kv_scales=source.kv_scales)
+
+
+def build_share(args: LlmArgs, source: Source, device: torch.device, plan: QuantPlan | None, ranks: Ranks) -> Decoder:
+    """`build_decoder`, for one of several ranks."""
+    max_seq_len, fingerprint = resolve_max_seq_len(source.model.config, args.max_seq_len), source.fingerprint()
+    installer = ShareInstaller(source, device, args.quant_config.kv_cache_quant_algo, plan, ranks)
+    installer.install(max_seq_len)
+    ranks.meet()
+    fingerprints = ranks.gather(torch.tensor(list(bytes.fromhex(fingerprint))))
+    if (fingerprints != fingerprints[0]).any():
+        raise ValueError(f"the ranks have loaded different weights as {args.model!r}; give every host the same files")
+    decoder = installer.complete(probe(source.model, max_seq_len))
+    return replace(decoder, fingerprint=fingerprint, kv_scales=source.kv_scales)
 
 
 def _load_weights(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Source:

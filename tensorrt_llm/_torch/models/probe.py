@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from tensorrt_llm._torch.models.architectures import refusal
 from tensorrt_llm._torch.models.decoder import IMPLEMENTATION, Decoder, run_packed
 from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.modules.parallel import SplitEmbedding
 
 PROBE = "trtllm_probe"
 # Tensors that reach the attention function without changing its result.
@@ -79,7 +80,8 @@ def _same(a: Tensor, b: Tensor) -> bool:
 def probe(model: Any, max_seq_len: int) -> Decoder:
     """Takes a model loaded with the PROBE attention, and switches it to ours."""
     recorder = _Recorder()
-    vocab_size = model.get_input_embeddings().weight.shape[0]
+    embedding = model.get_input_embeddings()
+    vocab_size = embedding.num_embeddings if isinstance(embedding, SplitEmbedding) else len(embedding.weight)
     # Here each token attends only to itself. The first and last are alike, so a model that can run on packed
     # sequences gives them the same q, k and v in every layer.
     token_ids = torch.tensor([vocab_size // 2, vocab_size // 3, vocab_size // 2], device=model.device)
@@ -99,5 +101,6 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
         raise refusal(model.config, recorder.obstacles[0])
     for index, module in enumerate(recorder.modules):
         setattr(module, "trtllm_layer", index)  # noqa: B010
-    model.config._attn_implementation = IMPLEMENTATION
+    for owner in (model, *recorder.modules):  # A rank's attention may have a config of its own.
+        getattr(owner, "config", model.config)._attn_implementation = IMPLEMENTATION
     return Decoder(model, recorder.modules, recorder.shapes, min(vocab_size, logits.shape[-1]), max_seq_len)

@@ -113,7 +113,8 @@ class _Batch:
 def run_samples(decoder: Decoder, samples: Samples, observe: Observer, title: str) -> None:
     length = min(samples.length, decoder.max_seq_len)
     offsets = torch.linspace(0, (decoder.max_seq_len - length) * samples.spread, samples.sequences).long()
-    with tqdm(desc=title, total=samples.sequences * length, unit="token", leave=False) as progress:
+    quiet = decoder.ranks.rank > 0
+    with tqdm(desc=title, total=samples.sequences * length, unit="token", leave=False, disable=quiet) as progress:
         if samples.text is not None:
             for offset, token_ids in zip(offsets.split(1), samples.text, strict=True):
                 batch = _Batch(decoder, offset, length, observe)
@@ -128,4 +129,5 @@ def run_samples(decoder: Decoder, samples: Samples, observe: Observer, title: st
             for _ in range(length):
                 totals = batch.read(next_ids).softmax(-1).cumsum(-1).cpu()
                 next_ids = torch.searchsorted(totals, torch.rand(len(totals), 1, generator=generator) * totals[:, -1:])
+                next_ids = decoder.ranks.of_leader(next_ids)  # Another machine may round otherwise.
                 progress.update(len(next_ids))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
 from tensorrt_llm._torch.modules.linear import Projection
 from tensorrt_llm._torch.modules.linear_methods import choose_method
 from tensorrt_llm.quantization.config import QuantConfig
@@ -34,8 +35,12 @@ class ExpertLinear(nn.Module):
 class FusedMoE(nn.Module):
     """Takes the place of transformers' `experts`, which it keeps without weights for the family's activation."""
 
-    def __init__(self, experts: Any, gate_up_proj: ExpertLinear, down_proj: ExpertLinear, num_experts: int) -> None:
+    def __init__(
+        self, experts: Any, gate_up_proj: ExpertLinear, down_proj: ExpertLinear, num_experts: int, ranks: Ranks = ALONE
+    ) -> None:
+        """Each of the `ranks` has a part of every expert."""
         super().__init__()
+        self._ranks = ranks
         self.family, self.gate_up_proj, self.down_proj, self.num_experts = experts, gate_up_proj, down_proj, num_experts
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -46,7 +51,9 @@ class FusedMoE(nn.Module):
         tokens = order // top_k_index.shape[1]
         x = self.gate_up_proj(hidden_states[tokens], expert_ids, ends)
         x = self.down_proj(family._apply_gate(x) if family.has_gate else family.act_fn(x), expert_ids, ends)
-        if getattr(family, "has_post_expert_norm", False):  # Older transformers have no such flag.
-            x = family._apply_post_expert_norm(x, expert_ids)
+        normed = getattr(family, "has_post_expert_norm", False)  # Older transformers have no such flag.
+        if normed:
+            x = family._apply_post_expert_norm(self._ranks.sum(x), expert_ids)
         weighted: Tensor = x.float() * top_k_weights.flatten()[order, None]
-        return weighted.new_zeros(hidden_states.shape).index_add_(0, tokens, weighted).to(hidden_states.dtype)
+        out = weighted.new_zeros(hidden_states.shape).index_add_(0, tokens, weighted).to(hidden_states.dtype)
+        return out if normed else self._ranks.sum(out)

@@ -21,6 +21,18 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name) if index else runtime.default_device()
 
 
+def device_of_rank(first: torch.device, local_rank: int) -> torch.device:
+    """A machine's ranks take one GPU each, counting from the first."""
+    if first.type == "cpu":
+        return first
+    if (index := first.index + local_rank) >= torch.cuda.device_count():
+        raise ValueError(
+            f"the ranks need the GPUs from {first} to cuda:{index} but torch sees {torch.cuda.device_count()}; "
+            "lower tensor_parallel_size, or use several machines with torchrun"
+        )
+    return torch.device("cuda", index)
+
+
 def describe_kernels(args: LlmArgs, device: torch.device) -> str:
     """Raises if the device has none, so that this shows before a model is loaded."""
     index = runtime.gpu_index(device)

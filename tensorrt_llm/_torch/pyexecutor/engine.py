@@ -1,51 +1,31 @@
-"""Loads a model and builds the engine around it. Cheap checks come first."""
+"""Loads a model and builds the engine around it, on one rank or as the leader of several."""
 
-from dataclasses import dataclass
+import atexit
+import weakref
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import torch
-
-from tensorrt_llm._torch.kernels.attention import check_gpu_format
-from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.native import release_idle_threads
-from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
-from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.distributed import launch
+from tensorrt_llm._torch.distributed.crew import Crew
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
-from tensorrt_llm._torch.models.cache_specs import add_checkpoint_scales, add_transforms, follow_checkpoint, layer_specs
-from tensorrt_llm._torch.models.checkpoint import Checkpoint, open_checkpoint
 from tensorrt_llm._torch.models.decoder import Decoder
-from tensorrt_llm._torch.models.install import describe_weights
-from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_tokenizer, model_dtype
+from tensorrt_llm._torch.models.sharding import check_divisible
 from tensorrt_llm._torch.modules.attention import Attention
-from tensorrt_llm._torch.modules.fused_moe import FusedMoE
-from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
-from tensorrt_llm._torch.pyexecutor.executor import Executor
+from tensorrt_llm._torch.pyexecutor import follower
+from tensorrt_llm._torch.pyexecutor.assembly import Model, assemble, load_weights, prepare
+from tensorrt_llm._torch.pyexecutor.device import choose_device, device_of_rank
+from tensorrt_llm._torch.pyexecutor.executor import Executor, shut_down_all
 from tensorrt_llm._torch.pyexecutor.guide import Guides
-from tensorrt_llm._torch.pyexecutor.memory import host_pages, pool_pages, release_freed_memory
-from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
-from tensorrt_llm.config.kv_cache import dtype_name, resolve_format
+from tensorrt_llm._torch.pyexecutor.leader import LeadingPool, LeadingRunner, for_followers
 from tensorrt_llm.config.llm_args import LlmArgs
-from tensorrt_llm.logger import logger
-from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE
-
-# A sliding layer needs pages for its window and for a chunk, so a prompt's chunks stay this short.
-_SLIDING_CHUNK = 1024
-
-
-@dataclass(frozen=True)
-class Model:
-    """What several engines can share, if they take turns."""
-
-    checkpoint: Checkpoint
-    tokenizer: Any
-    decoder: Decoder
 
 
 @dataclass(frozen=True)
 class Engine:
     args: LlmArgs  # With everything that was left open settled.
     model: Model
-    pool: ReusingPool
+    pool: ReusingPool  # Among several ranks, this and the attention are the leader's part.
     attention: list[Attention]
     executor: Executor
     guides: Guides
@@ -60,107 +40,50 @@ class Engine:
 
 
 def load_model(args: LlmArgs) -> Model:
-    device = choose_device(args.device)
-    describe_kernels(args, device)
-    checkpoint = open_checkpoint(args)
-    dtype = model_dtype(args, checkpoint.config, on_gpu=runtime.gpu_index(device) is not None)
-    settled, tokenizer = _settle_cache(args, checkpoint, dtype, device), load_tokenizer(args)
-    return Model(checkpoint, tokenizer, build_decoder(settled, load_source(args, checkpoint, dtype, device), device))
-
-
-def _settle_cache(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> LlmArgs:
-    config = follow_checkpoint(args.kv_cache_config, checkpoint.plan)
-    cache_format, recipe = resolve_format(config, dtype)
-    if runtime.gpu_index(device) is not None and args.attn_backend == "TRTLLM":
-        check_gpu_format(cache_format)
-    return args.frozen_copy(kv_cache_config=config.frozen_copy(dtype=cache_format.name, recipe=recipe.name))
+    """Under torchrun it returns only on rank 0. The others follow that one, and exit when it does."""
+    size, rank = args.tensor_parallel_size, launch.torchrun_rank(args.tensor_parallel_size)
+    if size == 1:
+        return load_weights(prepare(args))
+    first = choose_device(args.device)
+    device_of_rank(first, launch.ranks_on_this_machine(size) - 1)
+    if rank:
+        raise SystemExit(follower.follow(launch.join_torchrun(), launch.local_rank()))
+    prepared = prepare(args)
+    check_divisible(prepared.checkpoint, size, args.trust_remote_code)
+    crew = launch.start_crew(size, follower.__name__, first.type == "cpu") if rank is None else launch.torchrun_crew()
+    _crews.add(crew)
+    number = next(crew.numbers)
+    with crew.order("load", number, for_followers(args, first)):
+        model = replace(load_weights(prepared, crew.ranks), crew=crew, number=number)
+    # The ranks of torchrun stay for the program's next model.
+    release = (
+        weakref.finalize(model.decoder, crew.close)
+        if rank is None
+        else weakref.finalize(model.decoder, crew.drop, number)
+    )
+    release.atexit = False
+    return replace(model, release=release)
 
 
 def load_engine(args: LlmArgs, model: Model) -> Engine:
     """`model` was loaded with the same arguments, but for those of the cache and of running a step."""
-    checkpoint, tokenizer, decoder, plan = model.checkpoint, model.tokenizer, model.decoder, model.checkpoint.plan
-    device = choose_device(args.device)
-    gpu, kernels = runtime.gpu_index(device), describe_kernels(args, device)
-    settled = _settle_cache(args, checkpoint, decoder.dtype, device).frozen_copy(
-        device=str(device), dtype=dtype_name(decoder.dtype), max_seq_len=decoder.max_seq_len
-    )
-    cache_config = settled.kv_cache_config
-    if plan is not None:
-        settled._weights = plan.quant_config
-        if plan.kv_cache and args.kv_cache_config.dtype not in ("auto", plan.kv_cache):
-            logger.warning(
-                "The KV cache is %s, as asked, though the checkpoint names %s", cache_config.dtype, plan.kv_cache
-            )
-
-    specs = add_checkpoint_scales(layer_specs(decoder, cache_config), decoder, plan.kv_cache if plan else None)
-    lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
-    geometry = PageGeometry.of(specs, lookahead)
-    pages, spare_pages = _count_pages(args, decoder, geometry), host_pages(cache_config, geometry)
-    stored = checkpoint.find(CALIBRATION_FILE) if plan and args.load_format != "dummy" else None
-    specs = add_transforms(specs, decoder, cache_config.calibration_file or stored)
-    if gpu is not None:
-        rehearsal = ModelRunner(decoder, PagePool(specs, 1, device), settled)
-        pages = _count_pages(args, decoder, geometry, runtime.working_memory(gpu, rehearsal.rehearse))
-    pool = ReusingPool(specs, pages, device, decoder.max_seq_len, geometry, spare_pages)
-    runner = ModelRunner(decoder, pool, settled)
-
-    _speed_up(runner, args, decoder, gpu)
-    _log_summary(settled, kernels, decoder, pool)
-    release_idle_threads()
-    release_freed_memory()
-    executor = Executor(runner, pool, tokenizer, settled)
-    return Engine(settled, model, pool, runner.layers, executor, Guides(tokenizer, decoder.vocab_size))
+    if (crew := model.crew) is None:
+        settled, pool, runner = assemble(args, model)
+    else:
+        number = next(crew.numbers)
+        with crew.order("assemble", number, model.number, for_followers(args, model.decoder.device)):
+            settled, pool, runner = assemble(args, model, partial(LeadingPool, crew, number), LeadingRunner)
+        weakref.finalize(pool, crew.drop, number)
+    executor = Executor(runner, pool, model.tokenizer, settled)
+    return Engine(settled, model, pool, runner.layers, executor, Guides(model.tokenizer, model.decoder.vocab_size))
 
 
-def _speed_up(runner: ModelRunner, args: LlmArgs, decoder: Decoder, gpu: int | None) -> None:
-    ignored = args.options_without_effect() + args.kv_cache_config.options_without_effect()
-    if args.torch_compile_config is not None:
-        ignored += args.torch_compile_config.options_without_effect()
-        logger.info("Compiling the model")
-        runner.compile(args.torch_compile_config)
-    if args.cuda_graph_config is not None:
-        if gpu is None:
-            ignored[:0] = {"cuda_graph_config"} & args.model_fields_set
-        elif obstacle := _obstacle_to_graphs(args, decoder):
-            logger.info("Decoding runs without CUDA graphs, since %s", obstacle)
-        else:
-            runner.record_graphs(gpu, args.cuda_graph_config)
-    if ignored:
-        logger.info("These options have no effect here: %s", ", ".join(ignored))
+_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 
 
-def _count_pages(args: LlmArgs, decoder: Decoder, geometry: PageGeometry, working: int = 0) -> int:
-    config, sizes = args.kv_cache_config, (decoder.max_seq_len, args.max_batch_size)
-    pages = pool_pages(config, geometry, *sizes, decoder.device, working, config.enable_block_reuse)
-    if args.max_seq_len is not None and (shortfall := _shortfall(geometry.tokens_in(pages), decoder)):
-        raise ValueError(f"{shortfall}; lower max_seq_len, or raise the limits in kv_cache_config")
-    return pages
-
-
-def _shortfall(capacity: int, decoder: Decoder) -> str | None:
-    if capacity + 1 >= decoder.max_seq_len:  # The last token of a sequence is never cached.
-        return None
-    return f"the KV cache holds {capacity:,} tokens but max_seq_len is {decoder.max_seq_len:,}"
-
-
-def _obstacle_to_graphs(args: LlmArgs, decoder: Decoder) -> str | None:
-    if args.attn_backend != "TRTLLM":
-        return f"the {args.attn_backend} backend reads the batch's lengths on the host"
-    has_experts = any(isinstance(each, FusedMoE) for each in decoder.model.modules())
-    return "the experts' routing is read on the host" if has_experts else None
-
-
-def _log_summary(args: LlmArgs, kernels: str, decoder: Decoder, pool: PagePool) -> None:
-    geometry, cache = pool.geometry, args.kv_cache_config
-    capacity = geometry.tokens_in(pool.num_pages)
-    if shortfall := _shortfall(capacity, decoder):
-        logger.warning("Longer requests will be refused: %s", shortfall)
-    for line in describe_weights(decoder.model):
-        logger.info(line)
-    bf16 = sum(2 * shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in decoder.shapes)
-    logger.info(
-        f"Running on {args.device} in {args.dtype} with {kernels}. KV cache: {cache.dtype}, recipe {cache.recipe}, "
-        f"{geometry.bytes_per_token:,} bytes a token (BF16: {bf16:,}); up to {pool.memory.nbytes / 2**20:,.0f} MiB, "
-        f"for {pool.num_pages // len(geometry.groups) * geometry.tokens_per_block:,} tokens or "
-        f"{pool.num_pages // geometry.pages_for(decoder.max_seq_len):,} sequences of {decoder.max_seq_len:,}"
-    )
+@atexit.register
+def _dismiss_all() -> None:
+    shut_down_all()
+    for crew in list(_crews):
+        crew.close()
+        crew.join()

@@ -1,6 +1,5 @@
 """The step loop. It runs in a thread of its own for as long as there is work."""
 
-import atexit
 import itertools
 import threading
 import time
@@ -45,7 +44,7 @@ class Executor:
         self._iterations = itertools.count()
         self._unfinished: dict[Request, list[Sequence]] = {}
         self.load = self._measure()
-        self.failure: str | None = None  # Why the engine has died.
+        self._failure: str | None = None
         self._lock = threading.Condition()  # Guards what follows.
         self._arrivals: dict[Request, list[Sequence]] = {}
         self._cancelled: list[Request] = []
@@ -53,6 +52,11 @@ class Executor:
         self._thread: threading.Thread | None = None
         self._closed = False
         _executors.add(self)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has died."""
+        return self._failure or (self._runner.failure and _obituary(f"RankError: {self._runner.failure}"))
 
     def submit(self, requests: Iterable[Request]) -> None:
         arrivals = {request: self._sequences_of(request) for request in requests}
@@ -107,7 +111,7 @@ class Executor:
 
     def _die(self, cause: BaseException) -> None:
         with self._lock:
-            self.failure = f"the engine has died of {type(cause).__name__}: {cause}; it must be loaded again"
+            self._failure = _obituary(f"{type(cause).__name__}: {cause}")
             requests, self._unfinished, self._arrivals = self._unfinished | self._arrivals, {}, {}
             self._thread = None
             self._lock.notify_all()
@@ -144,7 +148,9 @@ class Executor:
             logits = self._runner.run(batch)
         except (GpuError, torch.AcceleratorError):  # A GPU stays in error.
             raise
-        except Exception as error:  # noqa: BLE001 - the callers get it.
+        except Exception as error:
+            if self._runner.failure:
+                raise
             logger.exception("A step failed, and with it the requests that were in it")
             for sequence in sequences:
                 self._fail(sequence, error)
@@ -206,11 +212,14 @@ class Executor:
             self._lock.notify_all()
 
 
+def _obituary(cause: str) -> str:
+    return f"the engine has died of {cause}; it must be loaded again"
+
+
 _executors: WeakSet[Executor] = WeakSet()
 
 
-@atexit.register
-def _shut_down_all() -> None:
+def shut_down_all() -> None:
     """A thread still inside torch when the interpreter ends would abort the process."""
     for executor in list(_executors):
         executor.shutdown()

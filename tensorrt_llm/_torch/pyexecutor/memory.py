@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm.config.kv_cache import KvCacheConfig
@@ -43,12 +44,14 @@ def pool_pages(
     device: torch.device,
     working: int = 0,
     reuses: bool = False,
+    ranks: Ranks = ALONE,
 ) -> int:
     """The smallest of the limits that are set, and unless the pool `reuses`, no more than a batch could fill.
 
-    `working` bytes of the free memory are set aside for a step's own tensors.
+    `working` bytes of the free memory are set aside for a step's own tensors. All `ranks` get the same number.
     """
-    free = max(free_memory(device) - working, 0)
+    sharers = ranks.on_this_machine if device.type == "cpu" else 1
+    free = ranks.least(max(free_memory(device) // sharers - working, 0))
     fraction = config.free_gpu_memory_fraction
     if fraction == 1:
         raise ValueError("free_gpu_memory_fraction is 1, which leaves no memory to compute in; use at most 0.95")
@@ -79,8 +82,8 @@ def pool_pages(
     return pages if reuses else min(pages, longest * max_batch_size)
 
 
-def host_pages(config: KvCacheConfig, geometry: PageGeometry) -> int:
-    size, free = config.host_cache_size or 0, _free_main_memory()
+def host_pages(config: KvCacheConfig, geometry: PageGeometry, ranks: Ranks = ALONE) -> int:
+    size, free = config.host_cache_size or 0, _free_main_memory() // ranks.on_this_machine
     if size and not geometry.page_bytes <= size <= free:
         raise ValueError(
             f"host_cache_size is {size:,} bytes but must be from one page ({geometry.page_bytes:,}) "

@@ -1,6 +1,7 @@
 """Runs the model on one step's tokens."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,17 @@ from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.torch_compile import TorchCompileConfig
 
 
+class Step(NamedTuple):
+    """A batch in plain numbers, contexts first."""
+
+    sequence_ids: list[int]
+    cached: list[int]
+    new_tokens: list[int]
+    contexts: int
+    token_ids: list[int]
+    rows: list[int]  # Among the tokens, those whose logits are wanted.
+
+
 class ModelRunner:
     def __init__(self, decoder: Decoder, pool: PagePool, args: LlmArgs) -> None:
         backend = get_attention_backend(args.attn_backend)
@@ -33,6 +45,11 @@ class ModelRunner:
         )
         self._graphs: DecodeGraphs | None = None
         self._logits = decoder.logits
+
+    @property
+    def failure(self) -> str | None:
+        """Why it can run no more steps. With several ranks, that can come about between two."""
+        return None
 
     def compile(self, config: TorchCompileConfig) -> None:
         from tensorrt_llm._torch.pyexecutor.compiled import CompiledDecoder  # Importing the compiler takes seconds.
@@ -68,32 +85,34 @@ class ModelRunner:
         """
         chunks = batch.contexts + batch.generations
         token_ids: list[int] = []
-        positions: list[int] = []
         rows: list[int] = []
         counts = []
         for sequence, tokens in chunks:
             end = sequence.cached + tokens
             token_ids += sequence.token_ids[sequence.cached : end]
-            positions += range(sequence.cached, end)
             counts.append(max(0, end - sequence.scored) if sequence.scoring else int(end == len(sequence.token_ids)))
             rows += range(len(token_ids) - counts[-1], len(token_ids))
 
-        graph = self._graphs.graph_for(len(chunks)) if self._graphs and not batch.contexts else None
-        metadata = graph.metadata if graph else self._metadata
-        metadata.seq_lens = torch.tensor([chunk.tokens for chunk in chunks], dtype=torch.int32)
-        metadata.num_contexts = len(batch.contexts)
-        metadata.request_ids = [chunk.sequence.id for chunk in chunks]
-        metadata.kv_cache_params = KVCacheParams(True, [chunk.sequence.cached for chunk in chunks])
-        metadata.prepare()
-
-        numbers = runtime.upload(torch.tensor(token_ids + positions + rows), self._decoder.device)
-        ids, at, wanted = numbers.split([len(token_ids), len(positions), len(rows)])
-        logits = (
-            self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, wanted, metadata)
-        )
+        ids, cached = [each.sequence.id for each in chunks], [each.sequence.cached for each in chunks]
+        logits = self.execute(Step(ids, cached, [each.tokens for each in chunks], len(batch.contexts), token_ids, rows))
         for sequence, tokens in chunks:
             sequence.cached += tokens
         return list(logits.split(counts))
+
+    def execute(self, step: Step) -> Tensor:
+        graph = self._graphs.graph_for(len(step.cached)) if self._graphs and not step.contexts else None
+        metadata = graph.metadata if graph else self._metadata
+        metadata.seq_lens = torch.tensor(step.new_tokens, dtype=torch.int32)
+        metadata.num_contexts = step.contexts
+        metadata.request_ids = step.sequence_ids
+        metadata.kv_cache_params = KVCacheParams(True, step.cached)
+        metadata.prepare()
+
+        spans = zip(step.cached, step.new_tokens, strict=True)
+        positions = [position for cached, new in spans for position in range(cached, cached + new)]
+        numbers = runtime.upload(torch.tensor(step.token_ids + positions + step.rows), self._decoder.device)
+        ids, at, rows = numbers.split([len(positions), len(positions), len(step.rows)])
+        return self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, rows, metadata)
 
     def _forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor, metadata: AttentionMetadata) -> Tensor:
         logits = self._logits(token_ids, positions, rows, lambda i, q, k, v: self.layers[i](q, k, v, metadata))

@@ -74,6 +74,10 @@ class KVCacheManager(PagePool):
         heads = [num_kv_heads] * num_layers if isinstance(num_kv_heads, int) else num_kv_heads
         if len(heads) != num_layers:
             raise ValueError(f"num_kv_heads has {len(heads)} entries but num_layers is {num_layers}")
+        ranks = mapping.tp_size if mapping else 1
+        if uneven := [count for count in heads if count % ranks and ranks % count]:
+            raise ValueError(f"tp_size is {ranks} but must divide the {uneven[0]} KV heads, or be a multiple of them")
+        heads = [max(1, count // ranks) for count in heads]
         side, place = SideSpec(head_dim), choose_device(device)
         specs = [LayerSpec(cache_format, recipe, count, side, side, tokens_per_block) for count in heads]
         if recipe.changes_basis:

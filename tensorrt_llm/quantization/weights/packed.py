@@ -43,6 +43,18 @@ class PackedWeight:
         changed: dict[str, Any] = {name: change(x) for name in _BY_ROW if (x := getattr(self, name)) is not None}
         return replace(self, **changed)
 
+    def some_columns(self, span: range) -> "PackedWeight":
+        """The span begins where a byte and a group do."""
+        bits, size = self.format.element.bits, self.format.group_size
+        groups = slice(span.start // size, -(-span.stop // size)) if size else slice(None)
+        return replace(
+            self,
+            columns=len(span),
+            codes=self.codes[:, span.start * bits // 8 : -(-span.stop * bits // 8)],
+            scales=self.scales[:, groups],
+            zero_points=None if self.zero_points is None else self.zero_points[:, groups],
+        )
+
     def has_layout_of(self, other: "PackedWeight") -> bool:
         return (self.format, self.columns, self.scales.dtype) == (other.format, other.columns, other.scales.dtype)
 

@@ -1,0 +1,1 @@
+"""What passes between processes: the collectives of tensor parallelism, and pages between servers."""

@@ -1,0 +1,94 @@
+"""What every rank but the first does: it carries out that one's orders."""
+
+import logging
+import os
+import sys
+from typing import Any
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from tensorrt_llm._torch.distributed.crew import Hand
+from tensorrt_llm._torch.distributed.launch import join_leader
+from tensorrt_llm._torch.distributed.ranks import Group
+from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
+from tensorrt_llm._torch.pyexecutor.assembly import Model, assemble, load_weights, prepare
+from tensorrt_llm._torch.pyexecutor.device import device_of_rank
+from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner, Step
+from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.errors import RankError
+from tensorrt_llm.logger import logger
+
+
+class _Follower:
+    """Each public method is an order."""
+
+    def __init__(self, hand: Hand, local_rank: int) -> None:
+        self._hand, self._local_rank = hand, local_rank
+        self._models: dict[int, Model] = {}
+        self._engines: dict[int, tuple[ReusingPool, ModelRunner]] = {}
+
+    def _args(self, given: dict[str, Any]) -> LlmArgs:
+        device = device_of_rank(torch.device(given["device"]), self._local_rank)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return LlmArgs.model_validate(given | {"device": str(device)})
+
+    def load(self, number: int, args: dict[str, Any]) -> None:
+        self._models[number] = load_weights(prepare(self._args(args)), self._hand.ranks)
+
+    def assemble(self, number: int, model: int, args: dict[str, Any]) -> None:
+        self._engines[number] = assemble(self._args(args), self._models[model])[1:]
+
+    def drop(self, number: int) -> None:
+        self._models.pop(number, None)
+        self._engines.pop(number, None)
+
+    @torch.inference_mode()
+    def step(self, number: int, fields: list[Any], holdings: list[Any]) -> None:
+        (pool, runner), step = self._engines[number], Step(*fields)
+        pool.mirror(step.sequence_ids, holdings)
+        runner.execute(step)
+
+    def copy(self, number: int, from_host: bool, to_host: bool, pairs: list[tuple[int, int]]) -> None:
+        pool, _ = self._engines[number]
+        pool.copy_pages(pool.tier(from_host), pool.tier(to_host), pairs)
+
+    def read(self, number: int, pages: list[int]) -> None:
+        self._hand.give(self._engines[number][0].read_pages(pages)[0])
+
+    def write(self, number: int, pages: list[int]) -> None:
+        pool, _ = self._engines[number]
+        pool.write_pages(pages, self._hand.take(len(pages) * pool.geometry.page_bytes)[None])
+
+
+def follow(ranks: Group, local_rank: int) -> int:
+    """Until the leader ends. Returns the process's exit status."""
+    if not logger.isEnabledFor(logging.DEBUG):  # The leader says the same.
+        logger.setLevel(logging.ERROR)
+    disable_progress_bar()
+    hand = Hand(ranks)
+    follower = _Follower(hand, local_rank)
+    try:
+        while (order := hand.next_order())[0] != "quit":
+            getattr(follower, order[0])(*order[1:])
+    except RankError as error:
+        logger.error("Rank %d stops, since %s", ranks.rank, error)
+        return 1
+    except Exception as error:  # noqa: BLE001 - the leader raises it.
+        logger.log(
+            logging.DEBUG if isinstance(error, ValueError) else logging.ERROR,
+            "Rank %d has failed",
+            ranks.rank,
+            exc_info=True,
+        )
+        hand.report(error)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    group = join_leader()
+    status = follow(group, group.rank)
+    sys.stderr.flush()
+    os._exit(status)  # NCCL would wait for the other ranks.
