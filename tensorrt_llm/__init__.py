@@ -13,9 +13,10 @@ if any(distributions(name="tensorrt_llm")):
         "package. Use a separate environment for each, or uninstall both and install one again."
     )
 
-__all__ = ["LLM", "KvCacheConfig", "Mapping", "SamplingParams"]
+__all__ = ["LLM", "DisaggregatedParams", "KvCacheConfig", "Mapping", "SamplingParams"]
 
 if TYPE_CHECKING:
+    from tensorrt_llm.config.disaggregation import DisaggregatedParams
     from tensorrt_llm.config.kv_cache import KvCacheConfig
     from tensorrt_llm.config.mapping import Mapping
     from tensorrt_llm.config.sampling_params import SamplingParams
@@ -27,6 +28,7 @@ else:
             "LLM": "tensorrt_llm.llmapi.llm",
             "SamplingParams": "tensorrt_llm.config.sampling_params",
             "KvCacheConfig": "tensorrt_llm.config.kv_cache",
+            "DisaggregatedParams": "tensorrt_llm.config.disaggregation",
             "Mapping": "tensorrt_llm.config.mapping",
         },
     )

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, field_vali
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm.config.base import StrictModel
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
+from tensorrt_llm.config.disaggregation import CacheTransceiverConfig
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name
 from tensorrt_llm.config.torch_compile import TorchCompileConfig
 from tensorrt_llm.errors import choose
@@ -43,6 +44,7 @@ class LlmArgs(StrictModel):
     enable_chunked_prefill: bool = True
     attn_backend: str = "TRTLLM"
     kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig())
+    cache_transceiver_config: CacheTransceiverConfig | None = None
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = False
     guided_decoding_backend: Literal["llguidance"] | None = None  # It is there either way.
@@ -56,13 +58,11 @@ class LlmArgs(StrictModel):
     pipeline_parallel_size: int = 1
     moe_expert_parallel_size: int = 1
     max_beam_width: int = 1
-    cache_transceiver_config: Any = None
     _unsupported: ClassVar[Mapping[str, str]] = {
         "backend": "any other backend",
         "pipeline_parallel_size": "pipeline parallelism",
         "moe_expert_parallel_size": "expert parallelism",
         "max_beam_width": "beam search",
-        "cache_transceiver_config": "disaggregated serving",
     }
 
     _weights: QuantConfig = PrivateAttr(default_factory=QuantConfig)  # What the checkpoint says, once it is loaded.

@@ -6,8 +6,10 @@ from tensorrt_llm._lazy import lazy_exports
 
 __all__ = [
     "LLM",
+    "CacheTransceiverConfig",
     "CompletionOutput",
     "CudaGraphConfig",
+    "DisaggregatedParams",
     "GuidedDecodingParams",
     "KvCacheConfig",
     "QuantAlgo",
@@ -20,6 +22,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tensorrt_llm.config.cuda_graph import CudaGraphConfig
+    from tensorrt_llm.config.disaggregation import CacheTransceiverConfig, DisaggregatedParams
     from tensorrt_llm.config.kv_cache import KvCacheConfig
     from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
     from tensorrt_llm.config.torch_compile import TorchCompileConfig
@@ -40,6 +43,8 @@ else:
             "KvCacheConfig": "tensorrt_llm.config.kv_cache",
             "CudaGraphConfig": "tensorrt_llm.config.cuda_graph",
             "TorchCompileConfig": "tensorrt_llm.config.torch_compile",
+            "CacheTransceiverConfig": "tensorrt_llm.config.disaggregation",
+            "DisaggregatedParams": "tensorrt_llm.config.disaggregation",
             "QuantAlgo": "tensorrt_llm.quantization.mode",
             "QuantConfig": "tensorrt_llm.quantization.config",
             "RequestError": "tensorrt_llm.errors",

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from tensorrt_llm._torch.pyexecutor.assembly import Model
 from tensorrt_llm._torch.pyexecutor.engine import Engine, load_engine, load_model
 from tensorrt_llm._torch.pyexecutor.request import Request
+from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError, UnsupportedError
@@ -21,6 +22,7 @@ from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.logger import logger
 
 _SECONDS_BEFORE_PROGRESS_BAR = 1.0
+Halves = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 
 
 class LLM:
@@ -55,7 +57,11 @@ class LLM:
             named["tokenizer_mode"] = tokenizer_mode
         args = LlmArgs.model_validate(named | kwargs)
         loaded = load_model(args)
-        self._start(load_engine(args, loaded), owns_model=True)
+        try:
+            self._start(load_engine(args, loaded), owns_model=True)
+        except BaseException:
+            loaded.release()
+            raise
 
     def _start(self, engine: Engine, owns_model: bool = False) -> None:
         self._owns_model = owns_model
@@ -78,6 +84,7 @@ class LLM:
         use_tqdm: bool = True,
         *,
         cache_salt: str | Sequence[str | None] | None = None,
+        disaggregated_params: Halves = None,
         **unsupported: Any,
     ) -> Any:
         """A RequestOutput for one prompt, and a list of them for a list.
@@ -87,7 +94,8 @@ class LLM:
         """
         prompts: Any = inputs if is_batch(inputs) else [inputs]
         params = _for_each(prompts, "sampling_params", sampling_params)
-        outputs = self._submit(prompts, params, _for_each(prompts, "cache_salt", cache_salt), False, unsupported)
+        salts = _for_each(prompts, "cache_salt", cache_salt)
+        outputs = self._submit(prompts, params, salts, False, disaggregated_params, unsupported)
         errors = []
         try:
             quiet = not use_tqdm or len(outputs) < 2
@@ -112,10 +120,11 @@ class LLM:
         streaming: bool = False,
         *,
         cache_salt: str | None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
         **unsupported: Any,
     ) -> RequestOutput:
         """Starts one request and returns at once. With `streaming`, iterating gives it token by token."""
-        return self._submit([inputs], [sampling_params], [cache_salt], streaming, unsupported)[0]
+        return self._submit([inputs], [sampling_params], [cache_salt], streaming, [disaggregated_params], unsupported)[0]
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """One dict for each step since the last call, up to the latest 1,000."""
@@ -134,7 +143,7 @@ class LLM:
         """Cancels all requests, and frees the model and the cache."""
         engine, self._engine = self._engine, None
         if engine is not None:
-            engine.executor.shutdown()
+            engine.shutdown()
             if self._owns_model:
                 engine.model.release()
 
@@ -155,11 +164,12 @@ class LLM:
         params: Sequence[SamplingParams | None],
         salts: Sequence[str | None],
         streaming: bool,
+        halves: Halves,
         unsupported: dict[str, Any],
     ) -> list[RequestOutput]:
         if given := [name for name, value in unsupported.items() if value is not None]:
             raise UnsupportedError(f"{', '.join(given)} is not supported when generating; leave it out")
-        outputs, start = self._prepare(prompts, params, salts, streaming)
+        outputs, start = self._prepare(prompts, params, salts, streaming, halves)
         start()
         return outputs
 
@@ -169,26 +179,30 @@ class LLM:
         params: Sequence[SamplingParams | None],
         salts: Sequence[str | None],
         streaming: bool,
+        halves: Halves = None,
     ) -> tuple[list[RequestOutput], Callable[[], None]]:
         """Does all that takes time or can be refused. Returns the outputs, and what starts their requests."""
         engine = self._running()
         requests = []
-        for index, (prompt, each, salt) in enumerate(zip(prompts, params, salts, strict=True)):
+        rows = zip(prompts, params, salts, _for_each(prompts, "disaggregated_params", halves), strict=True)
+        for index, (prompt, each, salt, half) in enumerate(rows):
             try:
-                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming, salt))
+                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming, salt, half))
             except InvalidRequestError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index} of the batch: {error}",)
                 raise
         # An output must not keep the model in memory. While its request runs, the engine's thread does.
-        executor = weakref.ref(engine.executor)
+        executor, handoffs = weakref.ref(engine.executor), engine.handoffs
 
         def cancel(request: Request) -> None:
-            if alive := executor():
+            if (alive := executor()) and handoffs and request.handoff:
+                handoffs.cancel(request, alive)
+            elif alive:
                 alive.cancel(request)
 
         outputs = [RequestOutput(text, request, cancel) for text, request in requests]
-        return outputs, lambda: engine.executor.submit(request for _, request in requests)
+        return outputs, lambda: engine.submit([request for _, request in requests])
 
 
 def _for_each(prompts: Sequence[Prompt], name: str, given: Any) -> Sequence[Any]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Logprob, Request, Update
+from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.errors import RequestError
 
 
@@ -28,7 +29,7 @@ class CompletionOutput:
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    disaggregated_params: None = None
+    disaggregated_params: DisaggregatedParams | None = None
     _logits: list[Tensor] = field(default_factory=list, repr=False, compare=False)
     _seen: tuple[int, int, int] = field(default=(0, 0, 0), repr=False, compare=False)
 
@@ -108,7 +109,7 @@ class RequestOutput:
         self.prompt = prompt
         self.prompt_token_ids = list(request.prompt)
         self.context_logits: Tensor | None = None
-        self.disaggregated_params = None
+        self.disaggregated_params: DisaggregatedParams | None = None  # After a context_only request.
         self.finished = False
         self.cached_tokens = 0  # Of the prompt: those that the KV cache already had.
         shown_prompt = [] if params.exclude_input_from_output else request.prompt
@@ -194,6 +195,10 @@ class RequestOutput:
         self._candidates[update.index]._apply(update)
         if update.context_logits:
             self.context_logits = torch.cat(update.context_logits)
+        if update.disaggregated_params:
+            self.disaggregated_params = update.disaggregated_params
+            for output in self._candidates:
+                output.disaggregated_params = update.disaggregated_params
         self._error = update.error
         self.finished = self._error is not None or all(each.finish_reason for each in self._candidates)
         if self.finished and len(self._candidates) > len(self.outputs):

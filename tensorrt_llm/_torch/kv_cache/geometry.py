@@ -72,6 +72,10 @@ class PageGeometry:
             pages += self.ring_pages + self.blocks_for(min(tokens, span))
         return pages
 
+    def pages_after(self, tokens: int) -> int:
+        """Those that a sequence holds once all its tokens are cached."""
+        return sum(self.ring_pages + len(self.needed_blocks(group, tokens, tokens)) for group in self.groups)
+
     def tokens_in(self, pages: int) -> int:
         """The longest sequence that fits."""
         return max(0, bisect_right(range(_LONGEST_SEQUENCE + 1), pages, key=self.pages_for) - 1)

@@ -8,6 +8,7 @@ from tensorrt_llm.quantization.nvfp4 import BLOCK, join_nibbles, split_nibbles
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import TILE_TOKENS, LayerSpec, SideSpec
 
+LAYOUT_VERSION = 1  # Of a page's bytes, rings included. Engines compare it before they exchange pages.
 # Orders the axes [token, block, channel] of an NVFP4 tile as [block, word, position within the word].
 _KEY_AXES = (0, 2, 1, 3)
 _VALUE_AXES = (0, 2, 3, 1)

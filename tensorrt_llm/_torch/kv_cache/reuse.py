@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import NO_PAGE, Holding, PagePool
@@ -58,12 +59,31 @@ class ReusingPool(PagePool):
             holding = self._adopt(*self._longest_prefix(names, blocks), tokens)
         if holding is None:
             return None
+        self._install(sequence_id, holding, tokens, names)
+        return holding.cached
+
+    def export(self, sequence_id: int) -> tuple[Tensor, int]:
+        """A copy of the pages of a sequence that has cached all its tokens, and where its rings begin."""
+        holding = self._holding(sequence_id)
+        return self.read_pages(holding.pages()), holding.exact_from
+
+    def restore(self, sequence_id: int, tokens: int, names: BlockNames | None, pages: Tensor, exact_from: int) -> bool:
+        """Starts a sequence of `tokens` on what another pool has exported."""
+        if self.geometry.pages_after(tokens) > self.free_pages:
+            return False
+        holding, needed = self._new_holding(), self.geometry.needed_blocks
+        holding.cached, holding.exact_from = tokens, min(exact_from, tokens)
+        holding.blocks = [array("i", [NO_PAGE]) * needed(each, tokens, tokens).start for each in self.geometry.groups]
+        self._install(sequence_id, holding, tokens, names)
+        self.write_pages(holding.pages(), pages)
+        return True
+
+    def _install(self, sequence_id: int, holding: Holding, tokens: int, names: BlockNames | None) -> None:
         self._grow(holding, tokens)
         self._holdings[sequence_id] = holding
         if names:
             self._names[sequence_id] = names
             self._publish(sequence_id, 0, holding.cached)
-        return holding.cached
 
     def advance(self, sequence_id: int, cached: int) -> None:
         self._publish(sequence_id, self._holding(sequence_id).cached, cached)

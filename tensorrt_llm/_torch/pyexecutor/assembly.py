@@ -121,6 +121,8 @@ def assemble(
 
 def _speed_up(runner: ModelRunner, args: LlmArgs, decoder: Decoder, gpu: int | None) -> None:
     ignored = args.options_without_effect() + args.kv_cache_config.options_without_effect()
+    if args.cache_transceiver_config is not None:
+        ignored += args.cache_transceiver_config.options_without_effect()
     if args.torch_compile_config is not None:
         ignored += args.torch_compile_config.options_without_effect()
         logger.info("Compiling the model")

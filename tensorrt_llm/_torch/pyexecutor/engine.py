@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorrt_llm._torch.distributed import launch
 from tensorrt_llm._torch.distributed.crew import Crew
+from tensorrt_llm._torch.distributed.transceiver import Transceiver
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.sharding import check_divisible
@@ -18,6 +19,9 @@ from tensorrt_llm._torch.pyexecutor.device import choose_device, device_of_rank
 from tensorrt_llm._torch.pyexecutor.executor import Executor, shut_down_all
 from tensorrt_llm._torch.pyexecutor.guide import Guides
 from tensorrt_llm._torch.pyexecutor.leader import LeadingPool, LeadingRunner, for_followers
+from tensorrt_llm._torch.pyexecutor.handoffs import Handoffs
+from tensorrt_llm._torch.pyexecutor.identity import identity_of
+from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm.config.llm_args import LlmArgs
 
 
@@ -29,6 +33,18 @@ class Engine:
     attention: list[Attention]
     executor: Executor
     guides: Guides
+    handoffs: Handoffs | None  # With a cache_transceiver_config.
+
+    def submit(self, requests: list[Request]) -> None:
+        self.executor.submit(each for each in requests if not each.handoff)
+        for request in requests:
+            if self.handoffs and request.handoff:
+                self.handoffs.submit(request, self.executor)
+
+    def shutdown(self) -> None:
+        if self.handoffs:
+            self.handoffs.close()
+        self.executor.shutdown()
 
     @property
     def tokenizer(self) -> Any:
@@ -75,7 +91,13 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
             settled, pool, runner = assemble(args, model, partial(LeadingPool, crew, number), LeadingRunner)
         weakref.finalize(pool, crew.drop, number)
     executor = Executor(runner, pool, model.tokenizer, settled)
-    return Engine(settled, model, pool, runner.layers, executor, Guides(model.tokenizer, model.decoder.vocab_size))
+    decoder, handoffs = model.decoder, None
+    if (config := args.cache_transceiver_config) and config.backend:
+        transceiver = Transceiver(config, identity_of(decoder, pool))
+        handoffs = Handoffs(transceiver, pool.geometry, pool.num_pages, decoder.ranks.size, decoder.vocab_size)
+        weakref.finalize(executor, handoffs.close)
+    guides = Guides(model.tokenizer, decoder.vocab_size)
+    return Engine(settled, model, pool, runner.layers, executor, guides, handoffs)
 
 
 _crews: weakref.WeakSet[Crew] = weakref.WeakSet()

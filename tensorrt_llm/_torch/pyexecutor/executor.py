@@ -5,17 +5,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.kernels.native import release_idle_threads
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
-from tensorrt_llm._torch.pyexecutor.request import Request, Update
+from tensorrt_llm._torch.pyexecutor.request import Handoff, Request, Update
 from tensorrt_llm._torch.pyexecutor.sampler import advance
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
@@ -119,6 +121,8 @@ class Executor:
             error = EngineError(self.failure)
             error.__cause__ = cause
             request.deliver(Update(0, error=error))
+            if request.handoff:
+                request.handoff.let_go()
 
     def _take_arrivals(self) -> bool:
         """Brings the scheduler up to date, and says whether the loop goes on."""
@@ -143,7 +147,17 @@ class Executor:
         started = time.perf_counter()
         batch = self._scheduler.schedule()
         self.load = self._measure()
-        sequences = batch.sequences
+        logits = self._run(batch) if batch.sequences else {}
+        for sequence in batch.restored:
+            assert sequence.parcel is not None
+            logits[sequence] = sequence.parcel.logits[None].to(self._pool.memory.device)
+        sequences = [each for each in batch.sequences if each not in logits] + self._sample(logits)
+        if self._args.enable_iter_perf_stats:
+            self._record(batch, time.perf_counter() - started)
+        self._deliver(sequences)
+
+    def _run(self, batch: Batch) -> dict[Sequence, Tensor]:
+        """Each sequence's logits, or none if the step fails."""
         try:
             logits = self._runner.run(batch)
         except (GpuError, torch.AcceleratorError):  # A GPU stays in error.
@@ -152,29 +166,30 @@ class Executor:
             if self._runner.failure:
                 raise
             logger.exception("A step failed, and with it the requests that were in it")
-            for sequence in sequences:
+            for sequence in batch.sequences:
                 self._fail(sequence, error)
-        else:
-            self._scheduler.note_cached(batch)
-            sequences = self._sample(sequences, logits)
-        if self._args.enable_iter_perf_stats:
-            self._record(batch, time.perf_counter() - started)
-        self._deliver(sequences)
+            return {}
+        self._scheduler.note_cached(batch)
+        return dict(zip(batch.sequences, logits, strict=True))
 
-    def _sample(self, sequences: list[Sequence], logits: list[Tensor]) -> list[Sequence]:
+    def _sample(self, logits: dict[Sequence, Tensor]) -> list[Sequence]:
         """Also returns the followers of those that have just read their prompts, which draw from the same logits."""
         forks = {}
-        for leader, rows in list(zip(sequences, logits, strict=True)):
-            if leader.followers and leader.uncached == 0:
+        for leader, rows in list(logits.items()):
+            if leader.uncached == 0 and leader.generated == 0:
                 forks[leader], leader.followers = leader.followers, []
                 for follower in forks[leader]:
                     follower.catch_up(leader)
-                    sequences.append(follower)
-                    logits.append(rows if follower.scoring else rows[-1:].clone())
-        advance(sequences, logits, self._fail)
+                    logits[follower] = rows if follower.scoring else rows[-1:].clone()
+                if (handoff := leader.request.handoff) and handoff.sends:
+                    pages, exact_from = self._pool.export(leader.id)
+                    handoff.parcel = Parcel(pages, rows[-1].to("cpu", copy=True), exact_from, leader.update.reused)
+        advance(list(logits), list(logits.values()), self._fail)
         for leader, followers in forks.items():
             self._scheduler.fork(leader, (each for each in followers if not each.finished))
-        return sequences
+            if handoff := leader.request.handoff:
+                _pass_on(handoff, [leader, *followers])
+        return list(logits)
 
     def _deliver(self, sequences: list[Sequence]) -> None:
         """Frees first, so that whoever sees an answer end finds its pages free."""
@@ -189,6 +204,8 @@ class Executor:
                 siblings.remove(sequence)
                 if not siblings:
                     del self._unfinished[sequence.request]
+                    if sequence.request.handoff:
+                        sequence.request.handoff.let_go()
 
     def _streams_now(self, sequence: Sequence) -> bool:
         generated = sequence.generated
@@ -210,6 +227,16 @@ class Executor:
         with self._lock:
             self._stats.append(stats)
             self._lock.notify_all()
+
+
+def _pass_on(handoff: Handoff, answers: list[Sequence]) -> None:
+    """After the first token of each."""
+    if handoff.sends and all(each.generated for each in answers):
+        params = replace(handoff.params, first_gen_tokens=[each.token_ids[-1] for each in answers])
+        answers[0].update.disaggregated_params = params
+    else:
+        handoff.parcel = None
+    handoff.let_go()
 
 
 def _obituary(cause: str) -> str:

@@ -1,12 +1,15 @@
 """What goes into the engine and what comes out of it."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
 
+from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.pyexecutor.guide import Guide
+from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import RequestError
 
@@ -42,6 +45,25 @@ class Update:
     stop_reason: int | str | None = None
     error: RequestError | None = None
     reused: int = 0  # Prompt tokens that the cache already had.
+    disaggregated_params: DisaggregatedParams | None = None  # With which another engine goes on.
+
+
+@dataclass(eq=False)
+class Handoff:
+    """Makes a request one half of a whole: it sends its prompt's pages, or it starts on another engine's."""
+
+    params: DisaggregatedParams
+    parcel: Parcel | None = None
+    # Done once the executor has put the parcel here or has taken it, or the request has ended without that.
+    passed: Future[None] = field(default_factory=Future)
+
+    @property
+    def sends(self) -> bool:
+        return self.params.request_type == "context_only"
+
+    def let_go(self) -> None:
+        if not self.passed.done():
+            self.passed.set_result(None)
 
 
 @dataclass(eq=False)
@@ -57,4 +79,5 @@ class Request:
     streaming: bool
     cache_salt: str | None = None
     guide: Guide | None = None  # Each answer follows a copy of it.
+    handoff: Handoff | None = None
     deliver: Callable[[Update], None] = field(init=False)  # Called from the engine's thread.

@@ -70,7 +70,7 @@ def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float)
             if best_score < 0
             else "the logits hold NaN or infinity; if the model overflows, try dtype='bfloat16' or 'float32'"
         )
-    logprobs = None
+    token_id, logprobs = token_id if sequence.given_token is None else sequence.given_token, None
     if params.logprobs is not None or (params.best_of or 1) > 1:
         (logprobs,) = _logprobs(logits[None], [token_id], params.logprobs or 0)
     return Token(

@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     contexts: list[Chunk]
     generations: list[Chunk]
     preempted: int
+    restored: list[Sequence]  # Their pages have just come from another engine, so the model has nothing to read.
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -56,19 +57,23 @@ class Scheduler:
         generations = [Chunk(s, 1) for s in self.running if s.decoding]
         prefilling = deque(s for s in self.running if not s.decoding)
         contexts: list[Chunk] = []
+        restored: list[Sequence] = []
         budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
         while budget > 0 and scoring_budget > 0:
             # After a preemption, any newcomer would only be the next to go.
             sequence = prefilling.popleft() if prefilling else None if preempted else self._admit(budget)
             if sequence is None:
                 break
+            if sequence.uncached == 0:
+                restored.append(sequence)
+                continue
             tokens = min(sequence.uncached, budget, self._pool.geometry.lookahead)
             if sequence.scoring:
                 tokens = min(tokens, scoring_budget)
                 scoring_budget -= tokens
             (generations if sequence.decoding else contexts).append(Chunk(sequence, tokens))
             budget -= tokens
-        return Batch(contexts, generations, preempted)
+        return Batch(contexts, generations, preempted, restored)
 
     def note_cached(self, batch: Batch) -> None:
         for sequence in batch.sequences:
@@ -108,16 +113,21 @@ class Scheduler:
             return None
         sequence = next(iter(self.waiting))
         tokens = len(sequence.token_ids)
-        if not self._chunked_prefill and tokens > budget and not sequence.generated:
+        if parcel := sequence.parcel:
+            fits = self._pool.restore(sequence.id, tokens, sequence.names, parcel.pages, parcel.exact_from)
+            cached = tokens if fits else None
+        elif not self._chunked_prefill and tokens > budget and not sequence.generated:
             return None
-        cached = self._pool.start(sequence.id, tokens, sequence.names, sequence.scored if sequence.scoring else tokens)
+        else:
+            reusable = sequence.scored if sequence.scoring else tokens
+            cached = self._pool.start(sequence.id, tokens, sequence.names, reusable)
         if cached is None:
             return None
         sequence.cached = cached
         self.running[sequence] = self.waiting.pop(sequence)
         if not sequence.admitted:
-            blocks_for = self._pool.geometry.blocks_for
-            sequence.admitted, sequence.update.reused = True, cached
-            self.reused_blocks += blocks_for(cached)
-            self.missed_blocks += blocks_for(tokens) - blocks_for(cached)
+            blocks_for, reused = self._pool.geometry.blocks_for, parcel.reused if parcel else cached
+            sequence.admitted, sequence.update.reused = True, reused
+            self.reused_blocks += blocks_for(reused)
+            self.missed_blocks += blocks_for(tokens) - blocks_for(reused)
         return sequence

@@ -4,6 +4,7 @@ import random
 from bisect import bisect_left
 from typing import Any
 
+from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Token, Update
@@ -51,6 +52,18 @@ class Sequence:
     @property
     def scoring(self) -> bool:
         return self.scored < len(self.request.prompt)
+
+    @property
+    def parcel(self) -> Parcel | None:
+        """What it is to start on, in place of reading its prompt."""
+        handoff = self.request.handoff
+        return handoff.parcel if handoff and not handoff.sends and not self.generated else None
+
+    @property
+    def given_token(self) -> int | None:
+        """Its next one, if the context engine has drawn it."""
+        given = self.request.handoff.params.first_gen_tokens if self.request.handoff and not self.generated else None
+        return given[self.update.index] if given else None
 
     def catch_up(self, leader: "Sequence") -> None:
         """Takes over what another answer has made of the prompt."""

@@ -1,0 +1,84 @@
+"""The settings of disaggregated serving: an engine's, and a request's."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from tensorrt_llm.config.base import StrictModel
+
+REQUEST_TYPES = ("context_only", "generation_only", "context_and_generation")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        wrong = ValueError(f"the address {text!r} must be host:port, as in 10.0.0.5:9001 or [::1]:9001")
+        try:
+            parts = urlsplit(f"//{text}")
+            host, port = parts.hostname, parts.port
+            (host or "").encode("idna")
+        except ValueError as error:
+            raise wrong from error
+        if not (host and port) or parts.netloc != text or "@" in text or " " in text:
+            raise wrong
+        return cls(host, port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class CacheTransceiverConfig(StrictModel):
+    """docs/scaling.md describes each. Engines with neither `listen` nor `peers` find each other on one machine."""
+
+    backend: Literal["DEFAULT", "UCX", "NIXL", "MOONCAKE", "MPI"] | None = None  # None is off.
+    kv_transfer_timeout_ms: PositiveInt = 60_000
+    listen: str | None = None  # Where a context engine offers its pages.
+    peers: list[str] = []  # noqa: RUF012 - pydantic copies it. All that a generation engine may connect to.
+
+    max_tokens_in_buffer: NonNegativeInt | None = None
+    _without_effect: ClassVar[tuple[str, ...]] = ("max_tokens_in_buffer",)
+
+    @field_validator("backend", mode="before")
+    @classmethod
+    def _as_upper_case(cls, backend: object) -> object:
+        return backend.upper() if isinstance(backend, str) else backend
+
+    @field_validator("listen", "peers")
+    @classmethod
+    def _check_addresses(cls, given: str | list[str] | None) -> str | list[str] | None:
+        for address in [given] if isinstance(given, str) else given or ():
+            Address.parse(address)
+        return given
+
+    @model_validator(mode="after")
+    def _is_on_if_it_has_addresses(self) -> "CacheTransceiverConfig":
+        if self.backend is None and (self.listen or self.peers):
+            raise ValueError("listen or peers is given but backend is None, which is off; set backend to DEFAULT")
+        return self
+
+    def options_without_effect(self) -> list[str]:
+        library = [] if self.backend in (None, "DEFAULT") else [f"backend={self.backend} (pages travel on sockets)"]
+        return library + super().options_without_effect()
+
+
+@dataclass(slots=True, kw_only=True)
+class DisaggregatedParams:
+    """Which half of a request to run. A `context_only` answer carries the ones that `generation_only` needs."""
+
+    request_type: str | None = None
+    first_gen_tokens: list[int] | None = None  # One for each of `best_of`.
+    ctx_request_id: int | None = None
+    opaque_state: bytes | None = None
+    draft_tokens: list[int] | None = None
+    disagg_request_id: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.request_type, str):
+            self.request_type = self.request_type.lower()
+        if self.request_type not in (None, *REQUEST_TYPES):
+            raise ValueError(f"request_type is {self.request_type!r} but must be one of: {', '.join(REQUEST_TYPES)}")
