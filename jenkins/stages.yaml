@@ -62,6 +62,7 @@ stages:
     hardware: cpu
     post_merge: true
     tests: [tests/integration/test_models.py]
+  - {name: CPU-Scaling-Post-Merge, hardware: cpu, post_merge: true, tests: [tests/scaling]}
   - name: CPU-Packaging-Post-Merge
     hardware: cpu
     post_merge: true

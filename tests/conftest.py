@@ -85,6 +85,13 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_chat(tmp_path_factory):
+    from tests.support.server import save_tiny_chat
+
+    return save_tiny_chat(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
 def smol():
     """The real model as the README loads it."""
     from tensorrt_llm import LLM, KvCacheConfig

@@ -25,11 +25,30 @@ def _choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
-@click.command(context_settings=HELP)
+def _not_empty(_: object, __: object, key: str | None) -> str | None:
+    if key is not None and not key.strip():
+        raise click.BadParameter("it is empty; give a key, or leave it out")
+    return key
+
+
+_api_key_flag = click.option(
+    "--api_key",
+    envvar="TLLM_API_KEY",
+    show_envvar=True,
+    callback=_not_empty,
+    help="Required on every route but /health.",
+)
+_body_flag = click.option("--max_body_bytes", default=_DEFAULTS.max_body_bytes, type=POSITIVE, help="Beyond it, 413.")
+_drain_flag = click.option(
+    "--drain_seconds", default=_DEFAULTS.drain_seconds, type=POSITIVE, help="For requests to end after SIGTERM."
+)
+
+
+@click.command(context_settings=HELP, epilog="See also `trtllm-serve disaggregated --help`.")
 @click.argument("model")
 @click.option("--host", default=_DEFAULTS.host, help="0.0.0.0 lets other machines in.")
 @click.option("--port", default=_DEFAULTS.port, type=click.IntRange(0, 65535), help="0 takes any free one.")
-@click.option("--api_key", envvar="TLLM_API_KEY", show_envvar=True, help="Required on every route but /health.")
+@_api_key_flag
 @click.option("--served_model_name", help="MODEL by default.")
 @click.option("--chat_template", type=EXISTING_FILE, help="A Jinja template, in place of the model's.")
 @click.option(
@@ -44,27 +63,51 @@ def _choice(*names: str) -> click.Choice[str]:
     type=_choice("auto", "none", "hermes", "qwen3", "deepseek-r1"),
     help="Whether text in <think> becomes reasoning_content.",
 )
-@click.option("--max_body_bytes", default=_DEFAULTS.max_body_bytes, type=POSITIVE, help="Beyond it, 413.")
+@_body_flag
 @click.option("--max_n", default=_DEFAULTS.max_n, type=POSITIVE, help="Answers to one request. Beyond it, 400.")
 @click.option(
     "--max_queue_size", default=_DEFAULTS.max_queue_size, type=POSITIVE, help="Waiting prompts. Beyond it, 429."
 )
-@click.option(
-    "--drain_seconds", default=_DEFAULTS.drain_seconds, type=POSITIVE, help="For requests to end after SIGTERM."
-)
+@_drain_flag
+@click.option("--num_replicas", type=POSITIVE, help="Runs so many copies of the model on Ray Serve.")
+@click.option("--ray_address", help="An existing cluster for the replicas: auto, or its head's host:port.")
+@click.option("--routing", type=_choice("prefix", "round_robin"), help="Among the replicas; prefix by default.")
 @llm_flags
 @log_level_flag
-def command(model: str, **flags: Any) -> None:
+def command(model: str, num_replicas: int | None, ray_address: str | None, routing: str | None, **flags: Any) -> None:
     """Serves MODEL, a Hugging Face model id or a folder, on OpenAI's routes."""
     own = {field.name: flags.pop(field.name) for field in fields(ServerSettings)}
-    if own["api_key"] is not None and not own["api_key"].strip():
-        raise click.BadParameter("it is empty; give a key, or leave it out", param_hint="--api_key")
+    if num_replicas is None and (ray_address or routing):
+        raise click.UsageError("--ray_address and --routing are for replicas; give --num_replicas too")
     with plain_errors():
         own["chat_template"] = own["chat_template"] and _read_template(own["chat_template"])
-        options = llm_options(model, flags)
-        from tensorrt_llm.serve.server import serve
+        options, settings = llm_options(model, flags), ServerSettings(**own)
+        if num_replicas is None:
+            from tensorrt_llm.serve.server import serve
 
-        serve(options, ServerSettings(**own))
+            serve(options, settings)
+        else:
+            from tensorrt_llm.serve.replicas import serve_replicas
+
+            serve_replicas(options, settings, num_replicas, ray_address, routing or "prefix")
+
+
+@click.command(context_settings=HELP)
+@click.option("-c", "--config_file", "--config", required=True, type=EXISTING_FILE, help="YAML that names the servers.")
+@click.option("-t", "--server_start_timeout", default=180, type=POSITIVE, help="Seconds for all of them to be ready.")
+@click.option("--silence_timeout", default=30, type=POSITIVE, help="Seconds after which a silent one counts as lost.")
+@_api_key_flag
+@_body_flag
+@_drain_flag
+@log_level_flag
+def disaggregated(config_file: Path, server_start_timeout: int, silence_timeout: int, **own: Any) -> None:
+    """Serves OpenAI's routes on servers that read prompts and others that generate."""
+    with plain_errors():
+        from tensorrt_llm.serve.disaggregated.config import FrontConfig
+        from tensorrt_llm.serve.disaggregated.front import serve_front
+
+        config = FrontConfig.read(config_file)
+        serve_front(config, ServerSettings(config.hostname, config.port, **own), server_start_timeout, silence_timeout)
 
 
 def _read_template(path: Path) -> str:
@@ -80,8 +123,10 @@ def _read_template(path: Path) -> str:
 def main() -> None:
     """Upstream takes the word `serve` before the model, or none."""
     arguments = sys.argv[1:]
-    if arguments[:1] in (["disaggregated"], ["disaggregated_mpi_worker"]):
-        sys.exit("Error: disaggregated serving is not supported; run `trtllm-serve MODEL`")
+    if arguments[:1] == ["disaggregated_mpi_worker"]:
+        sys.exit("Error: MPI is not supported; start each server with `trtllm-serve MODEL`")
+    if arguments[:1] == ["disaggregated"]:
+        disaggregated(arguments[1:], prog_name="trtllm-serve disaggregated")
     command(arguments[1:] if arguments[:1] == ["serve"] else arguments, prog_name="trtllm-serve")
 
 

@@ -124,7 +124,9 @@ class LLM:
         **unsupported: Any,
     ) -> RequestOutput:
         """Starts one request and returns at once. With `streaming`, iterating gives it token by token."""
-        return self._submit([inputs], [sampling_params], [cache_salt], streaming, [disaggregated_params], unsupported)[0]
+        return self._submit([inputs], [sampling_params], [cache_salt], streaming, [disaggregated_params], unsupported)[
+            0
+        ]
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """One dict for each step since the last call, up to the latest 1,000."""

@@ -13,8 +13,8 @@ from tensorrt_llm.llmapi.llm import LLM
 from tensorrt_llm.serve.chat import ChatReply
 from tensorrt_llm.serve.chat_template import ChatTemplate
 from tensorrt_llm.serve.completions import CompletionReply
-from tensorrt_llm.serve.errors import Json, error_response, handle_errors
-from tensorrt_llm.serve.guard import Guard
+from tensorrt_llm.serve.errors import error_response
+from tensorrt_llm.serve.guard import guarded_app
 from tensorrt_llm.serve.protocol import ChatRequest, CompletionRequest
 from tensorrt_llm.serve.service import Service
 from tensorrt_llm.serve.settings import ServerSettings
@@ -23,10 +23,7 @@ from tensorrt_llm.serve.settings import ServerSettings
 def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     service, template = Service(llm, settings), ChatTemplate(llm.tokenizer, settings.chat_template)
     executor, started = service.engine.executor, int(time.time())
-    # The pages that browse the schema would load scripts from elsewhere.
-    app = FastAPI(title="trtllm-serve", version=__version__, docs_url=None, redoc_url=None, default_response_class=Json)
-    app.add_middleware(Guard, settings)
-    handle_errors(app)
+    app = guarded_app(settings)
 
     @app.post("/v1/completions")
     async def completions(request: CompletionRequest) -> Response:

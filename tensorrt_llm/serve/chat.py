@@ -49,7 +49,7 @@ class ChatReply(Reply):
         if request.logprobs:
             own["logprobs"], self._names = request.top_logprobs, await asyncio.to_thread(TokenNames, engine)
         params = sampling_params(request, engine.decoder.vocab_size, **own)
-        await generation.start([token_ids], params, request.cache_salt)
+        await generation.start([request.prompt_token_ids or token_ids], params, request)
 
     def _reasoning(self, prompt: str) -> Literal["off", "may open", "open"]:
         parser = self._service.settings.reasoning_parser

@@ -43,7 +43,7 @@ class CompletionReply(Reply):
         if request.logprobs is not None:
             names = await asyncio.to_thread(TokenNames, engine)
             self._logprobs = defaultdict(lambda: CompletionLogprobs(names))
-        await generation.start(self._inputs, params, request.cache_salt)
+        await generation.start(self._inputs, params, request)
 
     def piece(self, progress: Progress) -> dict[str, Any] | None:
         answer = progress.answer

@@ -9,15 +9,17 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from tensorrt_llm.errors import EngineError, InvalidRequestError, RequestError
+from tensorrt_llm.errors import EngineError, InvalidRequestError, RequestError, TransferError
 
 _TYPES = {
     401: "AuthenticationError",
     404: "NotFoundError",
     429: "RateLimitError",
     500: "InternalServerError",
+    502: "BadGatewayError",
     503: "ServiceUnavailableError",
 }
+_STATUSES = {InvalidRequestError: 400, TransferError: 502, EngineError: 503}
 _LONGEST_MESSAGE = 2000  # One that quotes its request could be as long as that.
 
 
@@ -41,7 +43,7 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
 
 
 def status_of(error: RequestError) -> int:
-    return 400 if isinstance(error, InvalidRequestError) else 503 if isinstance(error, EngineError) else 500
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,12 +1,15 @@
 """What a request must pass before its body is parsed: the API key and the limit on its size."""
 
 import hmac
+from typing import Any
 
+from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorrt_llm.serve.errors import error_response
+from tensorrt_llm import __version__
+from tensorrt_llm.serve.errors import Json, error_response, handle_errors
 from tensorrt_llm.serve.settings import ServerSettings
 
 
@@ -40,3 +43,13 @@ class Guard:
         return self._key is None or (
             scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode())
         )
+
+
+def guarded_app(settings: ServerSettings, **options: Any) -> FastAPI:
+    """Without routes, and without the pages that browse the schema, which would load scripts from elsewhere."""
+    app = FastAPI(
+        title="trtllm-serve", version=__version__, docs_url=None, redoc_url=None, default_response_class=Json, **options
+    )
+    app.add_middleware(Guard, settings)
+    handle_errors(app)
+    return app

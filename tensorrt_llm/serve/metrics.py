@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tensorrt_llm._torch.pyexecutor.executor import Executor
+from tensorrt_llm._torch.pyexecutor.engine import Engine
 
 _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5)]
 _GAUGES = {
@@ -28,20 +28,25 @@ _COUNTERS = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        load = self._executor.load
+        load = self._engine.executor.load
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, meaning) in table.items():
                 yield family(f"trtllm_{name}", meaning, getattr(load, field))
+        if handoffs := self._engine.handoffs:
+            link = handoffs.transceiver
+            yield GaugeMetricFamily("trtllm_kv_transfer_blocks", "Pages kept for transfers", handoffs.staged_pages)
+            yield CounterMetricFamily("trtllm_kv_transfer_sent_bytes", "To other engines", link.bytes_sent)
+            yield CounterMetricFamily("trtllm_kv_transfer_received_bytes", "From other engines", link.bytes_received)
 
 
 class Metrics:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, engine: Engine) -> None:
         registry = self._registry = CollectorRegistry()
-        registry.register(_EngineCollector(executor))
+        registry.register(_EngineCollector(engine))
 
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"trtllm_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)

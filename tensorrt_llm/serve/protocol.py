@@ -1,10 +1,13 @@
 """The bodies of requests. A field that is not here is refused, and null stands for a field's default."""
 
+import base64
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.errors import unknown_name
 
 _MOST_LOGPROBS = 20
@@ -53,6 +56,26 @@ class ResponseFormat(Body):
         return self
 
 
+class Half(Body):
+    """`DisaggregatedParams` as JSON."""
+
+    request_type: Literal["context_only", "generation_only", "context_and_generation"]
+    first_gen_tokens: list[TokenId] | None = None
+    ctx_request_id: int | None = None
+    encoded_opaque_state: Annotated[str, Field(pattern=r"^([A-Za-z0-9+/]{4})*$", max_length=256)] = ""
+    draft_tokens: list[TokenId] | None = None
+    disagg_request_id: int | None = None
+
+    @classmethod
+    def of(cls, params: DisaggregatedParams) -> "Half":
+        fields = asdict(params)
+        return cls(encoded_opaque_state=base64.b64encode(fields.pop("opaque_state")).decode(), **fields)
+
+    def as_params(self) -> DisaggregatedParams:
+        fields = self.model_dump()
+        return DisaggregatedParams(opaque_state=base64.b64decode(fields.pop("encoded_opaque_state")), **fields)
+
+
 class GenerationRequest(Body):
     """What completions and chat share."""
 
@@ -83,6 +106,7 @@ class GenerationRequest(Body):
     truncate_prompt_tokens: Positive | None = None
     cache_salt: str | None = None
     use_beam_search: Literal[False] = False
+    disaggregated_params: Half | list[Half] | None = None  # A list has one for each prompt.
 
     @model_validator(mode="after")
     def _streams_if_it_has_options(self) -> "GenerationRequest":
@@ -156,6 +180,7 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    prompt_token_ids: list[TokenId] = []  # In place of those that the messages come to.
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "ChatRequest":

@@ -1,23 +1,17 @@
-"""The response to a request to generate, streamed or whole, for as long as its client stays."""
+"""The response to a request to generate, streamed or whole."""
 
-import asyncio
 import time
 import uuid
 from contextlib import aclosing
 from typing import Any, ClassVar
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
-
-from tensorrt_llm.errors import RequestError
-from tensorrt_llm.serve.errors import Json, error_body, status_of, to_json
-from tensorrt_llm.serve.protocol import GenerationRequest, StreamOptions
+from tensorrt_llm.serve.errors import Json, to_json
+from tensorrt_llm.serve.protocol import GenerationRequest, Half, StreamOptions
+from tensorrt_llm.serve.responses import Part, Parts, PartsResponse, event, whole
 from tensorrt_llm.serve.service import Generation, Progress, Service
 
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
-
-class Reply(Response):
+class Reply(PartsResponse):
     """A route fills in `start`, `piece` and `whole`. A whole choice is its streamed pieces, joined."""
 
     id_prefix: ClassVar[str]
@@ -28,8 +22,7 @@ class Reply(Response):
         service.check(request, prompts * answers_each)
         self._service, self._prompts = service, prompts
         self._stream = (request.stream_options or StreamOptions()) if request.stream else None
-        self._streaming_begun = False
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.object_names[request.stream],
             "created": int(time.time()),
@@ -49,53 +42,32 @@ class Reply(Response):
     def usage(self, generation: Generation) -> dict[str, Any]:
         return generation.usage()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the next message is that the client has gone.
-        gone, answering = asyncio.ensure_future(receive()), asyncio.ensure_future(self._answer(scope, receive, send))
-        try:
-            await asyncio.wait((gone, answering), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            answering.cancel()
-        await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def parts(self) -> Parts:
         choices: dict[int, dict[str, Any]] = {}
-        try:
-            with self._service.place_in_queue(self._prompts), Generation(self._service) as generation:
-                await self.start(generation)
-                async with aclosing(generation.progress()) as steps:
-                    async for progress in steps:
-                        piece = self.piece(progress)
-                        if piece and self._stream:
-                            await self._send_chunk(send, [piece], generation, self._stream.continuous_usage_stats)
-                        elif piece:
-                            _join(choices.setdefault(progress.index, {}), piece)
-        except RequestError as error:
-            if not self._streaming_begun:
-                raise
-            await self._send_event(send, to_json({"error": error_body(status_of(error), str(error))}), last=True)
-            return
+        with self._service.place_in_queue(self._prompts), Generation(self._service) as generation:
+            await self.start(generation)
+            async with aclosing(generation.progress()) as steps:
+                async for progress in steps:
+                    piece = self.piece(progress)
+                    if piece and progress.answer.finish_reason and (half := progress.answer.disaggregated_params):
+                        piece["disaggregated_params"] = Half.of(half).model_dump()
+                        if self._prompts == 1:
+                            self._head["prompt_token_ids"] = progress.result.prompt_token_ids
+                    if piece and self._stream:
+                        yield self._chunk([piece], generation, self._stream.continuous_usage_stats)
+                    elif piece:
+                        _join(choices.setdefault(progress.index, {}), piece)
         if self._stream is None:
             body = {"choices": [self.whole(choices[i]) for i in sorted(choices)], "usage": self.usage(generation)}
-            await Json(self._head | body)(scope, receive, send)
+            yield whole(Json(self._head | body))
             return
         if self._stream.include_usage:
-            await self._send_chunk(send, [], generation, with_usage=True)
-        await self._send_event(send, "[DONE]", last=True)
+            yield self._chunk([], generation, with_usage=True)
+        yield event("[DONE]", last=True)
 
-    async def _send_chunk(self, send: Send, choices: list[Any], generation: Generation, with_usage: bool) -> None:
+    def _chunk(self, choices: list[Any], generation: Generation, with_usage: bool) -> Part:
         usage = self.usage(generation) if with_usage else None
-        await self._send_event(send, to_json(self._head | {"choices": choices, "usage": usage}))
-
-    async def _send_event(self, send: Send, data: str, last: bool = False) -> None:
-        """The status waits for the first event, so that a request that fails in the queue gets its own."""
-        if not self._streaming_begun:
-            self._streaming_begun = True
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
+        return event(to_json(self._head | {"choices": choices, "usage": usage}))
 
 
 def _join(whole: dict[str, Any], piece: dict[str, Any]) -> None:

@@ -1,49 +1,22 @@
-"""Loads the model and serves it, until a signal drains the server."""
+"""Loads the model and serves it."""
 
-import ipaddress
-import logging
-import signal
-import socket
+import asyncio
 from typing import Any
 
-import uvicorn
-
+from tensorrt_llm._torch.distributed.launch import torchrun_rank
 from tensorrt_llm.llmapi.llm import LLM
-from tensorrt_llm.logger import logger
 from tensorrt_llm.serve.app import make_app
+from tensorrt_llm.serve.hosting import bind, host_app
 from tensorrt_llm.serve.settings import ServerSettings
 
 
-def serve(llm_options: dict[str, Any], settings: ServerSettings) -> None:
+def load(llm_options: dict[str, Any]) -> LLM:
     options: dict[str, Any] = {"enable_iter_perf_stats": True} | llm_options
-    # The port comes first, so that a taken one shows before a long load. Connections are refused until it listens.
-    with _bind(settings.host, settings.port) as listener, LLM(**options) as llm:
-        config = uvicorn.Config(
-            make_app(llm, settings),
-            lifespan="off",
-            ws="none",
-            log_level=logger.level,
-            access_log=logger.isEnabledFor(logging.DEBUG),
-            timeout_graceful_shutdown=settings.drain_seconds,
-        )
-        server = uvicorn.Server(config)
-        # uvicorn raises the signal again once it has drained, which by default would end the process as killed.
-        for stopping in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stopping, server.handle_exit)
-        listener.listen(config.backlog)
-        address, port = listener.getsockname()[:2]
-        if settings.api_key is None and not ipaddress.ip_address(address).is_loopback:
-            logger.warning("Whoever can reach %s may use this server; set TLLM_API_KEY to require a key", address)
-        logger.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
-        server.run([listener])
+    return LLM(**options)
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first.
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot serve on {host}:{port} ({error}); choose another --host or --port") from error
-    return listener
+def serve(llm_options: dict[str, Any], settings: ServerSettings) -> None:
+    if torchrun_rank(llm_options.get("tensor_parallel_size", 1)):
+        load(llm_options)  # A follower takes no port. It exits in here, when its leader does.
+    with bind(settings.host, settings.port) as listener, load(llm_options) as llm:
+        asyncio.run(host_app(make_app(llm, settings), listener, settings))

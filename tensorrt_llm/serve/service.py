@@ -25,7 +25,7 @@ class Service:
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self.llm, self.engine, self.settings = llm, llm._running(), settings
         self.model_name = settings.served_model_name or llm.args.model
-        self.metrics = Metrics(self.engine.executor)
+        self.metrics = Metrics(self.engine)
         self._prompts = 0  # Accepted and not yet answered.
 
     def check(self, request: GenerationRequest, answers: int) -> None:
@@ -89,13 +89,16 @@ class Generation:
         if (longest := max(answer.length for result in self._results for answer in result.outputs)) > 1:
             metrics.per_token.observe((now - self._first_token) / (longest - 1))
 
-    async def start(self, prompts: Sequence[Any], params: SamplingParams, salt: str | None) -> None:
+    async def start(self, prompts: Sequence[Any], params: SamplingParams, request: GenerationRequest) -> None:
         """Tokenizing and compiling a grammar take time, so a thread does them. If one is invalid, none starts.
 
         The engine streams also if the client does not, so that both kinds of answer are made of the same pieces.
         """
-        count, streaming = len(prompts), params.best_of == params.n
-        arguments = prompts, [params] * count, [salt] * count, streaming
+        count, streaming, given = len(prompts), params.best_of == params.n, request.disaggregated_params
+        halves = (
+            [half.as_params() for half in given] if isinstance(given, list) else given.as_params() if given else None
+        )
+        arguments = prompts, [params] * count, [request.cache_salt] * count, streaming, halves
         self._results, submit = await asyncio.to_thread(self._service.llm._prepare, *arguments)
         submit()
 

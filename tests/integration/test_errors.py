@@ -35,7 +35,7 @@ from tests.support.models import load_tiny
         ({"cache": {"dtpye": "fp8"}}, "'dtpye' is unknown .*nearest valid one is 'dtype'"),
         ({"max_seq_len": 513}, "max_seq_len is 513 but the model has 512 positions"),
         ({"attn_backend": "FLASHINFER"}, "must be one of: TRTLLM, VANILLA"),
-        ({"tensor_parallel_size": 2}, "tensor parallelism is not supported"),
+        ({"tensor_parallel_size": 3}, "4 heads and 2 KV heads; the sizes that it can take are: 1, 2, 4"),
         ({"max_beam_width": 2}, "beam search is not supported"),
         ({"quant_config": None}, "takes no argument quant_config"),
         ({"device": "tpu"}, "must be 'cpu', 'cuda'"),

@@ -1,4 +1,4 @@
-"""Engines on different real GPUs of one machine."""
+"""Engines and ranks on different real GPUs of one machine."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,3 +18,13 @@ def test_two_engines_run_at_once_each_on_its_own_gpu(tiny_llama, dtype):
         first, second = threads.map(lambda llm: our_logits(llm, prompts, 8)[0][1], llms)
     assert [llm._engine.pool.memory.device.index for llm in llms] == [0, 1]
     assert kl(first, second) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["float16", "nvfp4"])
+def test_two_ranks_match_one(tiny_llama, dtype):
+    prompts, cache = random_prompts(150), {"dtype": dtype, "max_tokens": 1024}
+    logits = []
+    for size in (1, 2):
+        with load_tiny(tiny_llama, "float32", cache, device="cuda", tensor_parallel_size=size) as llm:
+            logits.append(our_logits(llm, prompts, 8)[0][1])
+    assert kl(*logits) < (1e-3 if dtype == "nvfp4" else 1e-5)

@@ -1,12 +1,7 @@
 import pytest
 
 from tensorrt_llm import LLM, KvCacheConfig
-from tests.support.server import save_tiny_chat, thread_server
-
-
-@pytest.fixture(scope="session")
-def tiny_chat(tmp_path_factory):
-    return save_tiny_chat(tmp_path_factory.mktemp("chat"))
+from tests.support.server import thread_server
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,25 @@
 """Servers for tests, on free ports of this machine: real processes, and threads whose insides a test can reach."""
 
-import re
-import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import httpx2
 import openai
+import psutil
 import tokenizers
 import transformers
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.serving import front_flags, serving
 from tensorrt_llm.serve.app import make_app
-from tensorrt_llm.serve.server import _bind
+from tensorrt_llm.serve.hosting import bind
 from tensorrt_llm.serve.settings import ServerSettings
 from tests.support.models import save_tiny
 
@@ -64,7 +65,10 @@ class Server:
         self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=300, trust_env=False)
         self.options = {"base_url": f"{self.url}/v1", "api_key": self.key, "max_retries": 0}
         self.client = openai.OpenAI(**self.options)
-        self.model = self.client.models.list().data[0].id
+
+    @cached_property
+    def model(self):
+        return self.client.models.list().data[0].id
 
     def complete(self, prompt, **fields):
         return self.client.completions.create(model=self.model, prompt=prompt, **fields)
@@ -86,19 +90,35 @@ def command(name):
     return str(Path(sys.executable).with_name(name))
 
 
+def free_port():
+    with bind("127.0.0.1", 0) as listener:
+        return listener.getsockname()[1]
+
+
+def children_of(process):
+    """A function that gives those of its present descendants that are still running."""
+    found = psutil.Process(process.pid).children(recursive=True)
+
+    def is_alive(child):
+        try:
+            return child.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return lambda: list(filter(is_alive, found))
+
+
 @contextmanager
 def process_server(log, *arguments, key=None):
-    flags = [*map(str, arguments), "--port", "0", *(["--api_key", key] if key else [])]
-    with (
-        log.open("w") as file,
-        subprocess.Popen([command("trtllm-serve"), *flags], stdout=file, stderr=file) as process,
-    ):
-        try:
-            wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 600)
-            assert process.poll() is None, log.read_text()
-            yield Server(re.search(r"Serving on (\S+)", log.read_text())[1], key or "unused", process)
-        finally:
-            process.kill()
+    with serving(log, *arguments, "--port=0", *(["--api_key", key] if key else [])) as (url, process):
+        yield Server(url, key or "unused", process)
+
+
+@contextmanager
+def front_server(folder, context, generation, *flags, key="unused"):
+    urls = ([each.url for each in servers] for servers in (context, generation))
+    with serving(folder / "front.log", *front_flags(folder / "front.yaml", *urls), *flags) as (url, process):
+        yield Server(url, key, process)
 
 
 @contextmanager
@@ -106,7 +126,7 @@ def thread_server(llm, **settings):
     server = uvicorn.Server(
         uvicorn.Config(make_app(llm, ServerSettings(**settings)), log_level="warning", lifespan="off")
     )
-    with llm, _bind("localhost", 0) as listener:
+    with llm, bind("localhost", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()

@@ -70,6 +70,7 @@ def test_cuda_graph_batch_sizes():
         CudaGraphConfig(batch_sizes=[4], max_batch_size=8)
 
 
-def test_several_ranks_are_refused():
-    with pytest.raises(ValueError, match="several ranks"):
-        Mapping(world_size=2, tp_size=2)
+def test_a_mapping_has_only_tensor_parallel_ranks():
+    assert Mapping(world_size=2, tp_size=2, rank=1).rank == 1
+    with pytest.raises(ValueError, match="pipeline parallelism is not supported"):
+        Mapping(world_size=2, pp_size=2)

@@ -93,7 +93,9 @@ class Transceiver:
         ask = Ask(engine=engine, ticket=ticket, identity=self._identity, prompt=prompt)
         known: list[Address | None] = [peer for peer, last in self._peers.items() if last == engine]
         owner: list[Address | None] = []
-        asking = [asyncio.create_task(self._ask(peer, ask, blank, owner)) for peer in known[:1] or self._peers or [None]]
+        asking = [
+            asyncio.create_task(self._ask(peer, ask, blank, owner)) for peer in known[:1] or self._peers or [None]
+        ]
         problems = []
         try:
             for asked in asyncio.as_completed(asking):
@@ -152,7 +154,10 @@ class Transceiver:
             link.close()
 
     async def _hand_over(self, link: Connection, ask: Ask) -> None:
-        answer, offer = Answer(status="here", engine=self._engine, identity=self._identity), self._offers.get(ask.ticket)
+        answer, offer = (
+            Answer(status="here", engine=self._engine, identity=self._identity),
+            self._offers.get(ask.ticket),
+        )
         if ask.engine != self._engine:
             answer.status = "another engine"
         elif differences := _differences(self._identity, ask.identity):

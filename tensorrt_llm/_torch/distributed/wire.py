@@ -108,5 +108,5 @@ class Connection:
 
 
 def _chunks(x: Tensor) -> list[memoryview]:
-    data = memoryview(x.view(-1).view(torch.uint8).numpy())
+    data = x.view(-1).view(torch.uint8).numpy().data
     return [data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)]

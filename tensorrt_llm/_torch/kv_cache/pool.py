@@ -153,10 +153,10 @@ class PagePool:
 
     def mirror(self, sequence_ids: Sequence[int], described: list[Any]) -> None:
         """For a pool that keeps no books: it gives the tables of the one that does."""
-        self._holdings = {
-            each: Holding(*([array("i", bytes.fromhex(row)) for row in rows] for rows in both), exact_from=exact_from)
-            for each, (exact_from, *both) in zip(sequence_ids, described, strict=True)
-        }
+        self._holdings = {}
+        for each, (exact_from, *both) in zip(sequence_ids, described, strict=True):
+            blocks, rings = ([array("i", bytes.fromhex(row)) for row in rows] for rows in both)
+            self._holdings[each] = Holding(blocks, rings, exact_from=exact_from)
 
     # Apart from the kernels, only these three touch a page's bytes.
 

@@ -95,7 +95,7 @@ class Sharding:
         if self._plan is None or self._names is None:
             return None
         weight_format = self._plan.format_of(name, self._names.stored_module(name))
-        return weight_format and weight_format.group_size
+        return weight_format.group_size if weight_format else None
 
     def _inner_span(self, narrowing: str, width: int) -> range:
         unit = self._group_size(narrowing) or (_FAST_COLUMNS if width >= _FAST_COLUMNS * self._size else 2)

@@ -1,4 +1,4 @@
-"""A calibration for several ranks. Its file has all heads, as one rank's has, and only the leader reads or writes it."""
+"""A calibration for several ranks. Its file has all heads, as one rank's has, and only the leader touches it."""
 
 from dataclasses import replace
 from pathlib import Path

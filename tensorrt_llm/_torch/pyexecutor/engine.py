@@ -18,9 +18,9 @@ from tensorrt_llm._torch.pyexecutor.assembly import Model, assemble, load_weight
 from tensorrt_llm._torch.pyexecutor.device import choose_device, device_of_rank
 from tensorrt_llm._torch.pyexecutor.executor import Executor, shut_down_all
 from tensorrt_llm._torch.pyexecutor.guide import Guides
-from tensorrt_llm._torch.pyexecutor.leader import LeadingPool, LeadingRunner, for_followers
 from tensorrt_llm._torch.pyexecutor.handoffs import Handoffs
 from tensorrt_llm._torch.pyexecutor.identity import identity_of
+from tensorrt_llm._torch.pyexecutor.leader import LeadingPool, LeadingRunner, for_followers
 from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm.config.llm_args import LlmArgs
 

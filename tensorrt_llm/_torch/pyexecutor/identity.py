@@ -19,7 +19,7 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
     """The names are worded for the error that a difference gives."""
     specs, geometry = [layer.spec for layer in pool.layers], pool.geometry
     stretched = any(isinstance(each, FixedRope) for each in decoder.model.modules())
-    calibration = {}
+    calibration: dict[str, torch.Tensor] = {}
     for index, side in enumerate(side for spec in specs for side in (spec.key, spec.value)):
         parts = {"scale": torch.tensor([side.scale])} | (vars(side.transform) if side.transform else {})
         calibration |= {f"{index}.{name}": x for name, x in parts.items() if x is not None}

@@ -1,0 +1,35 @@
+"""What a front passes between its client and the server behind it."""
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from starlette.requests import Request
+
+from tensorrt_llm.serve.responses import Parts, PartsResponse
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    headers: Mapping[bytes, bytes] = {}
+    body: bytes = b""
+
+    @classmethod
+    async def of(cls, request: Request, *passed: str) -> "Call":
+        """With the body's type, and the headers named."""
+        names = [name for name in ("content-type", *passed) if name in request.headers]
+        headers = {name.encode(): request.headers[name].encode("latin-1") for name in names}
+        return cls(request.method, request.scope["path"], headers, await request.body())
+
+    def with_fields(self, fields: Mapping[str, object]) -> "Call":
+        return self._replace(body=json.dumps(fields).encode())
+
+
+class Relay(PartsResponse):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self._parts = parts
+
+    def parts(self) -> Parts:
+        return self._parts

@@ -1,0 +1,63 @@
+"""Starts the replicas, each with its share of the cluster, and ends them."""
+
+import math
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from tensorrt_llm.logger import logger
+from tensorrt_llm.serve.replicas.replica import Replica
+from tensorrt_llm.serve.replicas.router import ROUTERS
+from tensorrt_llm.serve.settings import ServerSettings
+
+
+@contextmanager
+def deployed(
+    llm_options: dict[str, Any], settings: ServerSettings, count: int, routing: str, environment: dict[str, str]
+) -> Iterator[DeploymentHandle[Any]]:
+    logging = {"log_level": "WARNING", "enable_access_log": False}
+    deployment: Any = serve.deployment(
+        num_replicas=count,
+        ray_actor_options=_share(llm_options, count) | {"runtime_env": {"env_vars": environment}},
+        max_ongoing_requests=2**20,  # A replica has a queue, and a limit, of its own.
+        request_router_config={"request_router_class": ROUTERS[routing]},
+        health_check_period_s=2,
+        max_constructor_retry_count=1,
+        graceful_shutdown_wait_loop_s=0.1,
+        logging_config=logging,
+    )(Replica)
+    name = f"trtllm-{secrets.token_hex(4)}"
+    serve.start(proxy_location="Disabled", logging_config=logging)
+    logger.info("Starting %d replicas, as the Ray Serve application %s", count, name)
+    try:
+        try:
+            replicas = deployment.bind(llm_options, replace(settings, api_key=None), logger.level)
+            handle = serve.run(replicas, name=name, route_prefix=None)
+        except RuntimeError as error:
+            raise ValueError(f"the replicas cannot start: {str(error).strip().splitlines()[-1]}") from error
+        yield handle
+    finally:
+        serve.delete(name)
+
+
+def _share(llm_options: dict[str, Any], count: int) -> dict[str, Any]:
+    """Ray gives a replica as many threads as it has CPUs."""
+    free, device = ray.available_resources(), str(llm_options.get("device") or "")
+    if device.startswith("cuda") or (not device and "GPU" in ray.cluster_resources()):
+        ranks, gpus = llm_options.get("tensor_parallel_size", 1), free.get("GPU", 0)
+        if gpus < count * ranks:
+            raise ValueError(
+                f"{count} replicas need {count * ranks} GPUs but the cluster has {gpus:g} free; lower --num_replicas"
+            )
+        return {"num_gpus": ranks}
+    cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+    if not free.get("CPU"):
+        raise ValueError("the Ray cluster has no free CPU; add a node, or end what runs there")
+    share = min(min(cores) / math.ceil(count / len(cores)), free["CPU"] / count)
+    return {"num_cpus": int(share) or math.floor(share * 1000) / 1000}

@@ -1,0 +1,71 @@
+"""Responses that are worked on for as long as their client stays."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import NamedTuple
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tensorrt_llm.errors import RequestError
+from tensorrt_llm.serve.errors import error_body, status_of, to_json
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Part(NamedTuple):
+    """A whole response, or whole events of a stream. Only the first part's status and headers count."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    last: bool = True
+
+
+Parts = AsyncGenerator[Part, None]
+
+
+def event(data: str, last: bool = False) -> Part:
+    return Part(200, _EVENT_HEADERS, f"data: {data}\n\n".encode(), last)
+
+
+def whole(response: Response) -> Part:
+    return Part(response.status_code, response.raw_headers, bytes(response.body))
+
+
+class PartsResponse(Response):
+    """The status waits for the first part, so that a request that fails in a queue gets its own."""
+
+    def parts(self) -> Parts:
+        raise NotImplementedError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so the next message is that the client has gone.
+        gone, answering = asyncio.ensure_future(receive()), asyncio.ensure_future(self._answer(send))
+        try:
+            await asyncio.wait((gone, answering), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+            answering.cancel()
+        await asyncio.wait([answering])
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(self, send: Send) -> None:
+        begun, ending = False, None
+        try:
+            async with aclosing(self.parts()) as parts:
+                async for part in parts:
+                    if not begun:
+                        await send({"type": "http.response.start", "status": part.status, "headers": part.headers})
+                    begun = True
+                    if part.last:  # It is sent after the cleaning up, which the response's end would cancel.
+                        ending = part
+                    else:
+                        await send({"type": "http.response.body", "body": part.body, "more_body": True})
+        except RequestError as error:
+            if not begun:
+                raise
+            ending = ending or event(to_json({"error": error_body(status_of(error), str(error))}))
+        await send({"type": "http.response.body", "body": ending.body if ending else b""})

@@ -1,0 +1,11 @@
+import pytest
+
+from benchmarks import hosts as network
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    if reason := network.obstacle():
+        pytest.skip(reason)
+    with network.two_hosts() as both:
+        yield both
