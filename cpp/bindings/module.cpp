@@ -1,7 +1,10 @@
-// tensorrt_llm._C: fills a kernel's parameter struct from a dict, in which addresses are integers.
+// tensorrt_llm._C: fills kernels' parameter structs from dicts, in which addresses are integers, and runs them.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <memory>
 
 #include "kernels/kernels.h"
 
@@ -9,28 +12,53 @@ namespace nb = nanobind;
 
 namespace {
 
-template <class Params>
-void launch(const std::string& path, uintptr_t parallel_for, int64_t threads, const nb::dict& fields) {
-  Params params;
-  params.visit([&](const char* name, auto& field) {
-    using Field = std::decay_t<decltype(field)>;
-    if constexpr (std::is_pointer_v<Field>) {
-      field = reinterpret_cast<Field>(nb::cast<uintptr_t>(fields[name]));
-    } else if constexpr (std::is_floating_point_v<Field>) {
-      field = nb::cast<double>(fields[name]);
-    } else {
-      field = static_cast<Field>(nb::cast<int64_t>(fields[name]));
-    }
-  });
-  nb::gil_scoped_release released;
-  tllm::run(tllm::kernels_for(path), {reinterpret_cast<tllm::ParallelFor>(parallel_for), threads}, params);
+template <class Field>
+Field from_integer(int64_t value) {
+  if constexpr (std::is_pointer_v<Field>) {
+    return reinterpret_cast<Field>(static_cast<uintptr_t>(value));
+  } else {
+    return static_cast<Field>(value);
+  }
 }
+
+// Launches that run one after another, with one release of the GIL. Only one thread may run it at a time.
+class Program {
+ public:
+  // `slots` names the fields that each run sets anew, with the index of their value.
+  void add(const std::string& kernel, const nb::dict& fields, const nb::dict& slots) {
+    tllm::with_params(kernel, [&](auto blank) {
+      auto params = std::make_shared<decltype(blank)>(blank);
+      params->visit([&](const char* name, auto& field) {
+        using Field = std::decay_t<decltype(field)>;
+        if constexpr (std::is_floating_point_v<Field>) {
+          field = nb::cast<double>(fields[name]);
+        } else if (slots.size() > 0 && slots.contains(name)) {
+          variables_.emplace_back(nb::cast<size_t>(slots[name]),
+                                  [&field](int64_t x) { field = from_integer<Field>(x); });
+        } else {
+          field = from_integer<Field>(nb::cast<int64_t>(fields[name]));
+        }
+      });
+      launches_.push_back([params](auto& kernels, auto& threads) { tllm::run(kernels, threads, *params); });
+    });
+  }
+
+  void run(const std::string& path, uintptr_t parallel_for, int64_t threads, const std::vector<int64_t>& values) {
+    const tllm::Kernels& kernels = tllm::kernels_for(path);
+    for (const auto& [slot, set] : variables_) set(values.at(slot));
+    nb::gil_scoped_release released;
+    for (const auto& launch : launches_) launch(kernels, {reinterpret_cast<tllm::ParallelFor>(parallel_for), threads});
+  }
+
+ private:
+  std::vector<std::function<void(const tllm::Kernels&, const tllm::Threads&)>> launches_;
+  std::vector<std::pair<size_t, std::function<void(int64_t)>>> variables_;
+};
 
 }  // namespace
 
 NB_MODULE(_C, m) {
+  nb::set_leak_warnings(false);  // An engine that is never shut down keeps its programs to the end.
   m.def("compiled_paths", &tllm::compiled_paths);
-  m.def("attention", &launch<tllm::AttentionParams>);
-  m.def("linear", &launch<tllm::LinearParams>);
-  m.def("packed_linear", &launch<tllm::PackedParams>);
+  nb::class_<Program>(m, "Program").def(nb::init<>()).def("add", &Program::add).def("run", &Program::run);
 }

@@ -7,6 +7,7 @@
 #include "common/parallel.h"
 #include "kernels/gemm/params.h"
 #include "kernels/nvfp4_kv/cpu/tasks.h"
+#include "kernels/rows/params.h"
 
 namespace tllm {
 
@@ -21,6 +22,9 @@ struct Kernels {
   void (*linear)(const LinearParams&, const float* x, int64_t token, int64_t feature);
   void (*widen_block)(const PackedParams&, const TokenBlock&, float* x);
   void (*packed_linear)(const PackedParams&, const TokenBlock&, const float* x, int64_t tile);
+  void (*norm)(const NormParams&, int64_t token);
+  void (*rope)(const RopeParams&, int64_t token);
+  void (*gate)(const GateParams&, int64_t token);
 };
 
 // The paths in this build. It is the caller's job to choose one that the CPU can run.
@@ -30,5 +34,20 @@ const Kernels& kernels_for(const std::string& path);
 void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params);
 void run(const Kernels& kernels, const Threads& threads, const LinearParams& params);
 void run(const Kernels& kernels, const Threads& threads, const PackedParams& params);
+void run(const Kernels& kernels, const Threads& threads, const NormParams& params);
+void run(const Kernels& kernels, const Threads& threads, const RopeParams& params);
+void run(const Kernels& kernels, const Threads& threads, const GateParams& params);
+
+// Calls f with an empty parameter struct of the kernel of that name.
+template <class Function>
+void with_params(const std::string& kernel, Function f) {
+  if (kernel == "attention") return f(AttentionParams{});
+  if (kernel == "linear") return f(LinearParams{});
+  if (kernel == "packed_linear") return f(PackedParams{});
+  if (kernel == "norm") return f(NormParams{});
+  if (kernel == "rope") return f(RopeParams{});
+  if (kernel == "gate") return f(GateParams{});
+  throw std::invalid_argument("there is no kernel named " + kernel);
+}
 
 }  // namespace tllm

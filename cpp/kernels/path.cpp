@@ -8,10 +8,11 @@
 #include "kernels/nvfp4_kv/cpu/append.h"
 #include "kernels/nvfp4_kv/cpu/decode.h"
 #include "kernels/nvfp4_kv/cpu/prefill.h"
+#include "kernels/rows/row_tasks.h"
 
 namespace tllm::TLLM_PATH {
 
-extern const Kernels kKernels{TLLM_PATH_NAME, append, decode,      merge,        prefill,
-                              widen_inputs,   linear, widen_block, packed_linear};
+extern const Kernels kKernels{TLLM_PATH_NAME, append,      decode,        merge,    prefill,  widen_inputs,
+                              linear,         widen_block, packed_linear, norm_row, rope_row, gate_row};
 
 }  // namespace tllm::TLLM_PATH

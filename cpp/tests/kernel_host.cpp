@@ -24,8 +24,7 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, 
 }
 
 template <class Params>
-void launch(const std::string& path, int64_t threads, std::map<std::string, Field>& fields) {
-  Params params;
+void launch(Params params, const std::string& path, int64_t threads, std::map<std::string, Field>& fields) {
   params.visit([&](const char* name, auto& target) {
     using Target = std::decay_t<decltype(target)>;
     Field& field = fields.at(name);
@@ -39,11 +38,6 @@ void launch(const std::string& path, int64_t threads, std::map<std::string, Fiel
   });
   tllm::run(tllm::kernels_for(path), {parallel_for, threads}, params);
 }
-
-const std::map<std::string, decltype(&launch<tllm::LinearParams>)> kKernels = {
-    {"attention", launch<tllm::AttentionParams>},
-    {"linear", launch<tllm::LinearParams>},
-    {"packed_linear", launch<tllm::PackedParams>}};
 
 }  // namespace
 
@@ -62,7 +56,7 @@ int main() {
       if (kind == "out") outputs.push_back(&field);
     }
     try {
-      kKernels.at(kernel)(path, threads, fields);
+      tllm::with_params(kernel, [&](auto params) { launch(params, path, threads, fields); });
       std::cout << "ok\n";
       for (const Field* field : outputs) std::cout.write(field->bytes.data(), field->bytes.size());
     } catch (const std::invalid_argument& error) {

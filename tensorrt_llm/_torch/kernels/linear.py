@@ -13,7 +13,7 @@ _NATIVE = {
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
 # Where torch is at full speed, it overtakes our kernel at about this many tokens.
-_FEW_TOKENS = 32
+FEW_TOKENS = 32
 
 
 @cache
@@ -43,7 +43,7 @@ def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         and weight.is_contiguous()
         and (bias is None or (bias.dtype == x.dtype and bias.shape == (out_features,) and bias.is_contiguous()))
     )
-    if not suits_kernel or (tokens > _FEW_TOKENS and _torch_is_fast(x.dtype)):
+    if not suits_kernel or (tokens > FEW_TOKENS and _torch_is_fast(x.dtype)):
         return torch.nn.functional.linear(x, weight, bias)
     out = _new_output(x, weight, bias)
     native.launch(

@@ -3,7 +3,9 @@
 import ctypes
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +14,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+Fields = Mapping[str, Tensor | float | None]
 # DType in cpp/common/number_formats.h.
 DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
@@ -81,7 +84,39 @@ def release_idle_threads() -> None:
         pause(omp_pause_soft)
 
 
-def launch(kernel: str, fields: Mapping[str, Tensor | float | None]) -> None:
+class Program:
+    """Launches that run in one call. Whoever adds one keeps its tensors alive."""
+
+    def __init__(self) -> None:
+        self._program = _module().Program()
+
+    def add(self, kernel: str, fields: Fields, slots: dict[str, int]) -> None:
+        """`slots` gives for some fields the index of their value in `run`'s list."""
+        plain = {name: x.data_ptr() if isinstance(x, Tensor) else x or 0 for name, x in fields.items()}
+        self._program.add(kernel, plain, slots)
+
+    def run(self, values: list[int]) -> None:
+        self._program.run(current_path(), _parallel_for(), torch.get_num_threads(), values)
+
+
+_recorded: ContextVar[list[tuple[str, Fields]] | None] = ContextVar("recorded", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[tuple[str, Fields]]]:
+    """This thread's launches go into the list, and do not run."""
+    launches: list[tuple[str, Fields]] = []
+    token = _recorded.set(launches)
+    try:
+        yield launches
+    finally:
+        _recorded.reset(token)
+
+
+def launch(kernel: str, fields: Fields) -> None:
     """Runs a kernel on the fields of its parameter struct. The caller has checked the tensors."""
-    plain = {name: x.data_ptr() if isinstance(x, Tensor) else x or 0 for name, x in fields.items()}
-    getattr(_module(), kernel)(current_path(), _parallel_for(), torch.get_num_threads(), plain)
+    if (launches := _recorded.get()) is not None:
+        return launches.append((kernel, fields))
+    program = Program()
+    program.add(kernel, fields, {})
+    return program.run([])

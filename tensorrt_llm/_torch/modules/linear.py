@@ -100,3 +100,8 @@ class _Part(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.whole.part(self._index, x)
+
+
+def whole_of(module: nn.Module) -> Linear | None:
+    """The fused layer that `module` is a part of."""
+    return module.whole.linear if isinstance(module, _Part) else None

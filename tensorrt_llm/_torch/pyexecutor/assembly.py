@@ -127,6 +127,8 @@ def _speed_up(runner: ModelRunner, args: LlmArgs, decoder: Decoder, gpu: int | N
         ignored += args.torch_compile_config.options_without_effect()
         logger.info("Compiling the model")
         runner.compile(args.torch_compile_config)
+    elif decoder.ranks.size == 1:
+        runner.record_replay()
     if args.cuda_graph_config is not None:
         if gpu is None:
             ignored[:0] = {"cuda_graph_config"} & args.model_fields_set

@@ -10,8 +10,10 @@ from tensorrt_llm._torch.attention_backend.interface import AttentionMetadata, K
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.decoder import Attend, Decoder
+from tensorrt_llm._torch.models.fused_layers import FusedLayers
 from tensorrt_llm._torch.modules.attention import Attention
+from tensorrt_llm._torch.pyexecutor.cpu_replay import DecodeReplay
 from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs
 from tensorrt_llm._torch.pyexecutor.scheduler import MAX_SCORED_TOKENS, Batch
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
@@ -44,7 +46,10 @@ class ModelRunner:
             kv_cache_manager=pool,
         )
         self._graphs: DecodeGraphs | None = None
-        self._logits = decoder.logits
+        self._replay: DecodeReplay | None = None
+        fuses = runtime.gpu_index(decoder.device) is None and args.attn_backend == "TRTLLM"
+        self._fused = FusedLayers.of(decoder) if fuses else None
+        self._logits = (self._fused or decoder).logits
 
     @property
     def failure(self) -> str | None:
@@ -61,6 +66,11 @@ class ModelRunner:
     def record_graphs(self, gpu: int, config: CudaGraphConfig) -> None:
         sizes = sorted({min(size, self._metadata.max_num_requests) for size in config.batch_sizes or ()})
         self._graphs = DecodeGraphs(gpu, self._decoder, self._forward, self._metadata, sizes, config.enable_padding)
+
+    @torch.inference_mode()
+    def record_replay(self) -> None:
+        if self._fused and (replay := DecodeReplay(self._fused, self._metadata, self._attend)).is_whole:
+            self._replay = replay
 
     def rehearse(self) -> None:
         """Takes as much memory as the largest step would."""
@@ -112,8 +122,12 @@ class ModelRunner:
         positions = [position for cached, new in spans for position in range(cached, cached + new)]
         numbers = runtime.upload(torch.tensor(step.token_ids + positions + step.rows), self._decoder.device)
         ids, at, rows = numbers.split([len(positions), len(positions), len(step.rows)])
+        if self._replay and not step.contexts and len(ids) <= self._replay.size:
+            return self._replay.logits(ids, at, rows, metadata.tables)[:, : self._decoder.vocab_size]
         return self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, rows, metadata)
 
     def _forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor, metadata: AttentionMetadata) -> Tensor:
-        logits = self._logits(token_ids, positions, rows, lambda i, q, k, v: self.layers[i](q, k, v, metadata))
-        return logits[:, : self._decoder.vocab_size]
+        return self._logits(token_ids, positions, rows, self._attend(metadata))[:, : self._decoder.vocab_size]
+
+    def _attend(self, metadata: AttentionMetadata) -> Attend:
+        return lambda layer, q, k, v: self.layers[layer](q, k, v, metadata)
