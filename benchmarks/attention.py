@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from benchmarks.cases import Case, FilledCache
-from benchmarks.timing import alternate, fastest, milliseconds, print_header, print_row, ratio
+from benchmarks.timing import alternate, fastest, milliseconds, print_header, print_row, ratio, ways_to_read
 
 # A small case gets as many layers as make its BF16 cache this large, so that none is read from a CPU cache.
 _COLD_BYTES = 2**29
@@ -45,9 +45,8 @@ def decode(name: str, case: Case, rounds: int) -> None:
         {
             **{dtype: cache.step for dtype, cache in caches.items()},
             "torch": lambda: [sdpa(q, k, v) for k, v in dense],
-            "read by sum": raw.view(torch.int64).sum,
-            "read by dot": lambda: torch.dot(*dense.view(torch.float32).view(2, -1)),
-            "read by maximum": raw.view(torch.int32).max,
+            **ways_to_read(dense),
+            **{f"{way}, in the pool": read for way, read in ways_to_read(raw).items()},
         },
         rounds,
     )

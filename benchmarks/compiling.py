@@ -8,9 +8,9 @@ import time
 
 import torch
 
-from benchmarks.end_to_end import OurDecoding
+from benchmarks.stepping import Stepping
 from benchmarks.timing import milliseconds, print_header, print_row, ratio
-from tensorrt_llm.llmapi import KvCacheConfig, TorchCompileConfig
+from tensorrt_llm.llmapi import LLM, KvCacheConfig, TorchCompileConfig
 
 MODES = {"Eager": None, "Traced": TorchCompileConfig(), "Inductor": TorchCompileConfig(enable_inductor=True)}
 
@@ -30,7 +30,8 @@ def main() -> None:
         engines, loading = {}, {}
         for name, config in MODES.items():
             started, cache = time.perf_counter(), KvCacheConfig(dtype=args.cache)
-            engines[name] = OurDecoding(args.model, cache, prompts, args.rounds, torch_compile_config=config)
+            llm = LLM(args.model, kv_cache_config=cache, torch_compile_config=config)
+            engines[name] = Stepping.after_reading(llm, prompts, args.rounds)
             loading[name] = time.perf_counter() - started
         rounds = [[engine.seconds_per_step() for engine in engines.values()] for _ in range(args.rounds)]
         seconds = dict(zip(engines, zip(*rounds, strict=True), strict=True))

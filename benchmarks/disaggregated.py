@@ -1,7 +1,8 @@
 """Bytes on the wire, and time to the first token, between two hosts on a link of limited rate.
 
-python -m benchmarks.disaggregated [--tokens 4096] [--megabits 1000 100]      The hosts are namespaces, which needs root.
+python -m benchmarks.disaggregated [--tokens 4096] [--megabits 1000 100]
 
+The hosts are network namespaces, which needs root.
 "Read" is a new prompt. "Cached" is one that the context server has just read, which leaves little but the transfer.
 """
 

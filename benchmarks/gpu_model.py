@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from transformers import LlamaConfig
 
-from benchmarks.end_to_end import OurDecoding
+from benchmarks.stepping import Stepping
 from benchmarks.timing import print_columns, print_row, ratio
-from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig
+from tensorrt_llm.llmapi import LLM, CudaGraphConfig, KvCacheConfig
 
 _EIGHT_BILLION = LlamaConfig(
     vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=4096, dtype="bfloat16"
@@ -27,16 +27,10 @@ def compare(config: LlamaConfig, caches: Sequence[str], batch: int = 32, tokens:
     options["cuda_graph_config"] = CudaGraphConfig(batch_sizes=[batch])
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        engines = {
-            name: OurDecoding(
-                folder,
-                KvCacheConfig(dtype=name, max_tokens=batch * (tokens + _SPARE_TOKENS)),
-                prompts,
-                rounds,
-                **options,
-            )
-            for name in caches
-        }
+        engines = {}
+        for name in caches:
+            cache = KvCacheConfig(dtype=name, max_tokens=batch * (tokens + _SPARE_TOKENS))
+            engines[name] = Stepping.after_reading(LLM(folder, kv_cache_config=cache, **options), prompts, rounds)
     seconds = list(zip(*([each.seconds_per_step() for each in engines.values()] for _ in range(rounds)), strict=True))
     print_columns(f"Cache, at batch {batch} and {tokens:,} tokens", "Tokens a second", "Speed of nvfp4 over it")
     for (name, engine), times in zip(engines.items(), seconds, strict=True):

@@ -24,8 +24,8 @@ def local_copy(model: str) -> str:
 
 
 @contextmanager
-def serving(log: Path, *arguments: object) -> Iterator[Serving]:
-    command = [Path(sys.executable).with_name("trtllm-serve"), *map(str, arguments)]
+def serving(log: Path, *arguments: object, python: Path = Path(sys.executable)) -> Iterator[Serving]:
+    command = [python.with_name("trtllm-serve"), *map(str, arguments)]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
             deadline = time.monotonic() + 600

@@ -28,6 +28,15 @@ def alternate(
     return {name: times[1:] for name, times in seconds.items()}
 
 
+def ways_to_read(x: torch.Tensor) -> dict[str, Callable[[], object]]:
+    """Contenders that do little else."""
+    return {
+        "read by sum": x.view(torch.int64).sum,
+        "read by dot": lambda: torch.dot(*x.view(torch.float32).view(2, -1)),
+        "read by maximum": x.view(torch.int32).max,
+    }
+
+
 def fastest(seconds: Mapping[str, list[float]], prefix: str) -> list[float]:
     """The times of the best of several ways to do one job."""
     return min((times for name, times in seconds.items() if name.startswith(prefix)), key=statistics.median)
@@ -49,9 +58,13 @@ def milliseconds(seconds: Sequence[float], per: int = 1) -> str:
     )
 
 
-def print_header(*columns: str) -> None:
+def describe_machine() -> str:
     cpu = torch.cpu.get_capabilities().get("cpu_name")
-    print(f"\n{cpu}, {torch.get_num_threads()} threads, {current_path()} kernels, torch {torch.__version__}\n")
+    return f"{cpu}, {torch.get_num_threads()} threads, {current_path()} kernels, torch {torch.__version__}"
+
+
+def print_header(*columns: str) -> None:
+    print(f"\n{describe_machine()}\n")
     print_columns(*columns)
 
 

@@ -52,6 +52,7 @@ stages:
     parallel: true
     tests:
       - tests/integration/test_compile.py
+      - tests/integration/test_docs.py
       - tests/integration/test_memory.py
       - tests/integrations
       - tests/kernels

@@ -1,4 +1,4 @@
-"""A comparison of caches, as data and as a table. docs/eval.md describes the keys."""
+"""A comparison of caches, as data and as a table. docs/formats.md describes the keys."""
 
 from dataclasses import asdict, dataclass
 from typing import Any

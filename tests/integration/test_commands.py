@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -10,7 +11,6 @@ from tensorrt_llm.bench.dataset import read_dataset
 from tensorrt_llm.commands import bench, serve
 from tensorrt_llm.commands.common import llm_options
 from tensorrt_llm.config.llm_args import LlmArgs
-from tests.support.server import save_tiny_chat
 
 OPTIONS = "kv_cache_config:\n  dtype: nvfp4\n  recipe: rotated\nmax_batch_size: 4\n"
 DATASET = '{"task_id": 0, "prompt": "é\u2028你", "output_tokens": 3}\n{"input_ids": [1, 2], "output_tokens": 1}\n'
@@ -25,8 +25,8 @@ AS_SAVED = {
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(save_tiny_chat(tmp_path_factory.mktemp("chat")))
+def model(tiny_chat):
+    return str(tiny_chat)
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +54,14 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, way):
     assert [(task.prompt, task.input_ids, task.output_tokens) for task in tasks] == [
         ("é\u2028你", None, 3),
         (None, [1, 2], 1),
+    ]
+
+
+def test_a_dataset_of_version_1_still_opens():
+    tasks = read_dataset(Path(__file__).with_name("dataset_v1.jsonl"))
+    assert [(x.input_ids, x.prompt, x.output_tokens, x.conversation) for x in tasks] == [
+        ([5, 6, 7], None, 2, 0),
+        (None, "Hello", 3, 0),
     ]
 
 

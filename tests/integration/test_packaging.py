@@ -1,31 +1,21 @@
 """The package as users get it."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-import tensorrt_llm
+from benchmarks.serving import serving
 from tests.support.building import ROOT, run
+from tests.support.server import Server
 
 
 def test_importing_loads_no_heavy_library():
     program = "import sys, tensorrt_llm, tensorrt_llm.llmapi; print({'torch', 'pydantic'} & set(sys.modules))"
     assert run(sys.executable, "-c", program).stdout.strip() == "set()"
-
-
-def test_the_public_names():
-    assert tensorrt_llm.__all__ == ["LLM", "KvCacheConfig", "Mapping", "SamplingParams"]
-    for package in (
-        tensorrt_llm,
-        tensorrt_llm.llmapi,
-        tensorrt_llm.quantization,
-        tensorrt_llm._torch.attention_backend,
-    ):
-        assert all(getattr(package, name).__name__ == name for name in package.__all__)
 
 
 def test_importing_beside_nvidias_package_fails_clearly(tmp_path):
@@ -35,16 +25,9 @@ def test_importing_beside_nvidias_package_fails_clearly(tmp_path):
     assert "ImportError: NVIDIA's tensorrt-llm and trtllm-nvfp4-kv are both installed" in done.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_examples_in_the_docs_run(page, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    exec("\n".join(blocks), {})
-    assert "Paris" in capsys.readouterr().out
-
-
 @pytest.mark.post_merge
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, source):
+def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, source, tiny_chat):
     """The git URL gives the last commit, not the working tree."""
     target = f"git+{ROOT.as_uri()}"
     if source == "wheel":
@@ -56,7 +39,15 @@ def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, so
     done = run(python, shutil.copy(ROOT / "examples" / "quickstart.py", tmp_path), cwd=tmp_path)
     assert done.stdout.startswith("The capital of France is Paris")
     assert "6,480 bytes a token (BF16: 23,040)" in done.stderr
-    assert "--kv_cache_dtype" in run(python.with_name("trtllm-serve"), "--help").stdout
+    for name, words in {
+        "quantize": "--scheme NVFP4 --nsamples 2 --seqlen 16 --output_dir packed",
+        "eval": "needle --lengths 1024 --haystacks 1 --questions 2",
+        "bench": "throughput --dataset dataset_v1.jsonl",
+    }.items():
+        shutil.copy(Path(__file__).with_name("dataset_v1.jsonl"), tmp_path)
+        run(python.with_name(f"trtllm-{name}"), "--model", tiny_chat, *words.split(), cwd=tmp_path)
+    with serving(tmp_path / "log", tmp_path / "packed", "--port=0", python=python) as (url, _):
+        assert Server(url).chat("Hi", max_tokens=2).usage.completion_tokens > 0
     run(python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", "cuda-python", "nvidia-cuda-nvrtc")
     program = "from tensorrt_llm._torch.kernels.cuda.compiler import *; compile_variant(Variant(5, 64, 'sm_90'))"
     run(python, "-c", program, cwd=tmp_path)

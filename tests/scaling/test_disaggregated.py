@@ -29,9 +29,12 @@ def worker(folder):
 
 @pytest.fixture(scope="module")
 def servers(tiny_chat, tmp_path_factory):
-    with worker(tiny_chat) as context, worker(tiny_chat) as generation:
-        with front_server(tmp_path_factory.mktemp("front"), [context], [generation], "--api_key=k", key="k") as front:
-            yield front, context, generation
+    with (
+        worker(tiny_chat) as context,
+        worker(tiny_chat) as generation,
+        front_server(tmp_path_factory.mktemp("front"), [context], [generation], "--api_key=k", key="k") as front,
+    ):
+        yield front, context, generation
 
 
 def contents(answer):

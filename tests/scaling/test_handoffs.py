@@ -216,8 +216,10 @@ def test_a_request_can_be_aborted_while_it_fetches(tiny_llama):
 
 
 def test_only_configured_peers_are_asked(tiny_llama):
-    with engine(tiny_llama, listen=f"127.0.0.1:{free_port()}") as context:
-        with engine(tiny_llama, listen=(other := f"127.0.0.1:{free_port()}"), peers=[other]) as generation:
-            with pytest.raises(TransferError, match=r"not in cache_transceiver_config\.peers"):
-                generation.generate([3], disaggregated_params=read(context, [3]))
+    with (
+        engine(tiny_llama, listen=f"127.0.0.1:{free_port()}") as context,
+        engine(tiny_llama, listen=(other := f"127.0.0.1:{free_port()}"), peers=[other]) as generation,
+    ):
+        with pytest.raises(TransferError, match=r"not in cache_transceiver_config\.peers"):
+            generation.generate([3], disaggregated_params=read(context, [3]))
         assert context._engine.handoffs.transceiver.bytes_sent == 0

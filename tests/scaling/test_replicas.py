@@ -57,8 +57,9 @@ def test_two_replicas_serve_and_outlive_a_loss(isolated, tiny_chat, tmp_path):
         assert len(Counter(step["replica"] for step in server.http.get("/metrics").json())) == 2
         assert server.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
         assert server.http.get("/nothing").status_code == 404
-        with pytest.raises(openai.BadRequestError, match="temperature"):
+        with pytest.raises(openai.BadRequestError) as refusal:
             server.complete("a", temperature=-1)
+        assert "temperature" in refusal.value.response.text
         listening = [
             x for each in children_of(server.process)() for x in each.net_connections() if x.status == "LISTEN"
         ]

@@ -20,7 +20,7 @@ from tensorrt_llm.errors import EngineError, UnsupportedError
 from tensorrt_llm.llmapi import TorchCompileConfig
 from tensorrt_llm.quantize import quantize
 from tests.support.models import FAMILIES, GPT2, GRANITE, kl, load_tiny, our_logits, random_prompts, save_tiny
-from tests.support.server import children_of, process_server, wait_until
+from tests.support.server import Server, children_of, command, free_port, process_server, wait_until
 
 SMALL = {"max_tokens": 1024}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
@@ -83,8 +83,13 @@ def test_four_bit_weights_match_one_rank(one_follower, tmp_path, model_type, sch
 
 def sizes_of(llm):
     """This rank's bytes of weights, and of a page."""
-    model = llm._engine.decoder.model
-    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in model.state_dict().values()}
+    storages, seen, reached = {}, set(), [llm._engine.decoder.model]
+    while reached:
+        if isinstance(x := reached.pop(), torch.Tensor):
+            storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        elif isinstance(x, torch.nn.Module | dict | list) or type(x).__module__.startswith("tensorrt_llm"):
+            reached += [] if id(x) in seen else gc.get_referents(x)
+            seen.add(id(x))
     return sum(storages.values()), llm._engine.pool.geometry.page_bytes
 
 
@@ -177,13 +182,13 @@ for dtype in ("auto", "nvfp4"):
 def test_torchrun_across_two_hosts(hosts, tiny_llama, tmp_path):
     script = tmp_path / "program.py"
     script.write_text(_UNDER_TORCHRUN)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={hosts[0].address}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={hosts[0].address}"]
     with ExitStack() as stack:
         nodes = []
         for rank, host in enumerate(hosts):
             environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK, "TLLM_CACHE_DIR": str(tmp_path / host.name)}
             with host.inside():
-                words = [*command, f"--node-rank={rank}", script, tiny_llama]
+                words = [*torchrun, f"--node-rank={rank}", script, tiny_llama]
                 nodes.append(stack.enter_context(subprocess.Popen(words, env=environment, stdout=subprocess.PIPE)))
             stack.callback(nodes[-1].terminate)
         printed = [node.communicate(timeout=400)[0].decode() for node in nodes]
@@ -192,3 +197,18 @@ def test_torchrun_across_two_hosts(hosts, tiny_llama, tmp_path):
     assert [json.loads(line) for line in printed[0].splitlines()] == [expected] * 2  # 23 tokens are all read exactly.
     assert printed[1] == ""
     assert hosts[1].bytes_sent() > 10_000
+
+
+@later
+def test_the_server_under_torchrun(tiny_chat, tmp_path):
+    log, port = tmp_path / "log", free_port()
+    words = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--no-python"]
+    words += [command("trtllm-serve"), tiny_chat, "--tp_size=2", f"--port={port}"]
+    with log.open("w") as file, subprocess.Popen([command("torchrun"), *words], stderr=file) as process:
+        try:
+            wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 300)
+            assert Server(f"http://127.0.0.1:{port}").chat("Hi", max_tokens=1).usage.completion_tokens == 1
+            alive = children_of(process)
+        finally:
+            process.terminate()
+    wait_until(lambda: not alive(), 60)

@@ -1,0 +1,101 @@
+"""Us beside llama.cpp and vLLM, in turns, with the same threads, 16-bit weights and prompts. It needs Linux.
+
+python -m benchmarks.end_to_end [--models 135M 360M 1B] [--only REGEX] [--output build/bench/results.json]
+"""
+
+import argparse
+import json
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.engines.contenders import OURS, Contender, Running, installed
+from benchmarks.engines.models import FOLDER, NAMES, Model
+from benchmarks.engines.report import draw, print_tables
+from benchmarks.timing import alternate, describe_machine, ways_to_read
+
+_PREFILL_TOKENS = 4096
+
+
+def bandwidth() -> float:
+    """Bytes a second, in the best round of the fastest way to read a gigabyte."""
+    x = torch.ones(2**29, dtype=torch.bfloat16)
+    return x.nbytes / min(map(min, alternate(ways_to_read(x), 5).values()))
+
+
+def measure(model: Model, contenders: list[Contender], args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    contexts = args.tokens or [512, 4096, *[16384] * model.is_random]
+    cases, sizes = (
+        [(batch, tokens) for tokens in contexts for batch in args.batches],
+        (max(args.batches), max(contexts)),
+    )
+    ours, *others = contenders
+    results: dict[str, list[dict[str, Any]]] = {"decode": [], "prefill": [], "processes": []}
+
+    def take_turns(
+        kind: str, engines: dict[Contender, Running], rounds: int, number: int, batch: int, tokens: int
+    ) -> None:
+        seconds = list(
+            zip(*([each.ask(kind, number) for each in engines.values()] for _ in range(rounds)), strict=True)
+        )
+        for contender, times in zip(engines, seconds, strict=True):
+            read = model.weight_bytes + model.cache_bytes(batch * tokens, contender.cache_bits)
+            case = {"model": model.name, "batch": batch, "tokens": tokens, "engine": contender.name}
+            results[kind].append(case | {"seconds": times, "ours": seconds[0], "bytes": read})
+
+    def note(contender: Contender, engine: Running) -> None:
+        figures = {"start_seconds": engine.start_seconds, "peak_bytes": engine.peak_bytes()}
+        results["processes"].append({"model": model.name, "engine": contender.name} | figures)
+
+    with Running(ours, model, *sizes) as first:
+        # The largest model's caches would not fit in memory together, so there each takes turns with ours alone.
+        for group in [[each] for each in others] if model.is_random else [others]:
+            with ExitStack() as stack:
+                engines = {ours: first} | {each: stack.enter_context(Running(each, model, *sizes)) for each in group}
+                for batch, tokens in cases:
+                    for engine in engines.values():
+                        engine.ask("fill", batch, tokens)
+                    take_turns(
+                        "decode", engines, args.rounds, max(1, 8 // batch // (1 + 3 * model.is_random)), batch, tokens
+                    )
+                if args.prefill_rounds and not model.is_random:
+                    take_turns("prefill", engines, args.prefill_rounds, _PREFILL_TOKENS, 1, _PREFILL_TOKENS)
+                for contender in group:
+                    note(contender, engines[contender])
+        note(ours, first)
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--tokens", type=int, nargs="+", help="Contexts; by default 512, 4,096 and for 1B 16,384.")
+    parser.add_argument("--only", default="", help="Beside our nvfp4, only the engines whose names match.")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--prefill-rounds", type=int, default=2, help="0 leaves it out.")
+    parser.add_argument("--output", type=Path, default=FOLDER / "results.json", help="The plot goes beside it.")
+    args = parser.parse_args()
+    contenders = [each for each in installed() if each.name == OURS or re.search(args.only, each.name)]
+
+    results: dict[str, Any] = {
+        "machine": describe_machine(),
+        "bandwidth": 0,
+        "decode": [],
+        "prefill": [],
+        "processes": [],
+    }
+    for name in args.models:
+        results["bandwidth"] = max(results["bandwidth"], bandwidth())
+        for kind, rows in measure(Model(name), contenders, args).items():
+            results[kind] += rows
+        args.output.write_text(json.dumps(results, indent=1))
+    print_tables(results)
+    draw(results, args.output.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Who takes part, and the process of each."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+
+from benchmarks.engines.models import FOLDER, Model, token_file
+from benchmarks.peers.vllm_environment import ROOT, installed_python
+
+OURS = "ours, nvfp4"
+_CACHE_BITS = {"nvfp4": 4.5, "q4_0": 4.5, "q8_0": 8.5, "fp8": 8}  # Others have 16.
+_LONGEST_READ = {False: 2**20, True: 512}  # Of ours, by whether the weights are random.
+
+
+class Contender(NamedTuple):
+    engine: str
+    cache: str
+    settings: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return ", ".join([self.engine, self.cache, *self.settings])
+
+    @property
+    def cache_bits(self) -> float:
+        return _CACHE_BITS.get(self.cache, 16)
+
+
+def installed() -> list[Contender]:
+    """docs/performance.md says how the peers' settings were chosen."""
+    found = [Contender("ours", "nvfp4"), Contender("ours", "bfloat16")]
+    if _llama_cpp():
+        found += [Contender("llama.cpp", cache, ("flash", "own", "f16")) for cache in ("q4_0", "q8_0", "f16")]
+        found.append(Contender("llama.cpp", "f16", ("plain", "own", "f16")))
+    else:
+        print("llama.cpp is left out: put conda-forge's llama.cpp=9222=cpu* on the PATH", file=sys.stderr)
+    if installed_python():
+        caches = ["auto", *["fp8"] * torch.cpu.get_capabilities().get("avx512_f", False)]
+        found += [Contender("vLLM", cache, ("compiled",)) for cache in caches]
+    else:
+        print("vLLM is left out: run `python -m benchmarks.peers.vllm_environment`", file=sys.stderr)
+    return found
+
+
+@cache
+def _llama_cpp() -> Path | None:
+    if not (tool := shutil.which("llama-batched-bench")):
+        return None
+    prefix, program = Path(tool).resolve().parents[1], FOLDER / "llama_cpp"
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined"]
+    source, libraries = Path(__file__).with_name("llama_cpp.cpp"), ["-lllama", "-lggml", "-lggml-base"]
+    subprocess.run(["c++", "-O2", "-std=c++17", source, *flags, *libraries, "-o", program], check=True)
+    return program
+
+
+def _command(contender: Contender, model: Model, batch: int, tokens: int) -> list[object]:
+    text, (engine, cache, settings) = token_file(), contender
+    if engine == "llama.cpp":
+        attention, products, weights = settings
+        return [_llama_cpp(), text, model.gguf(weights), torch.get_num_threads(), cache, attention, products]
+    if engine == "vLLM":
+        size = int(model.cache_bytes(batch * (tokens + 512), contender.cache_bits))
+        words = [text, model.folder, cache, *settings, batch, tokens, size]
+        return [installed_python(), "-m", "benchmarks.engines.with_vllm", *words]
+    words = [text, model.folder, cache, _LONGEST_READ[model.is_random], model.calibration() if cache == "nvfp4" else ""]
+    return [sys.executable, "-m", "benchmarks.engines.ours", *words]
+
+
+class Running:
+    """A contender's process, with room for `batch` sequences of `tokens`."""
+
+    def __init__(self, contender: Contender, model: Model, batch: int, tokens: int) -> None:
+        command, self._log = list(map(str, _command(contender, model, batch, tokens))), FOLDER / f"{contender.name}.log"
+        environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        started, pipes = time.perf_counter(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(command, cwd=ROOT, env=environment, stderr=log, text=True, **pipes)
+        self._answer()
+        self.start_seconds = time.perf_counter() - started
+
+    def ask(self, *words: object) -> float:
+        print(*words, file=self._process.stdin, flush=True)
+        return float(self._answer())
+
+    def peak_bytes(self) -> int:
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._process.pid}/status").read_text())[1])
+
+    def _answer(self) -> str:
+        if not (line := self._process.stdout.readline()):
+            raise RuntimeError(f"an engine has ended with status {self._process.wait()}; see {self._log}")
+        return line
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._process:
+            self._process.kill()

@@ -1,0 +1,111 @@
+"""The models of the comparison, in each engine's files. What is made here is kept in build/bench."""
+
+import json
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from benchmarks.serving import local_copy
+from tensorrt_llm.quantize import quantize
+
+FOLDER = Path(__file__).parents[2] / "build" / "bench"
+_HUB = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
+_LLAMA_3_2_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+}
+NAMES = [*_HUB, "1B"]
+
+
+@cache
+def token_file() -> Path:
+    """Python's own manual, as SmolLM2's tokens."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    token_ids = AutoTokenizer.from_pretrained(_HUB["135M"]).encode("\n".join(topics.values())[:150_000], verbose=False)
+    (file := FOLDER / "tokens.txt").write_text(" ".join(map(str, token_ids)))
+    return file
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+
+    @property
+    def is_random(self) -> bool:
+        return self.name not in _HUB
+
+    @cached_property
+    def folder(self) -> Path:
+        if not self.is_random:
+            return Path(local_copy(_HUB[self.name]))
+        if not (FOLDER / self.name / "model.safetensors").exists():
+            torch.manual_seed(0)
+            model = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_3_2_1B), dtype=torch.bfloat16)
+            model.save_pretrained(FOLDER / self.name)
+        return FOLDER / self.name
+
+    @cached_property
+    def config(self) -> LlamaConfig:
+        return LlamaConfig(**json.loads((self.folder / "config.json").read_text()))
+
+    @property
+    def weight_bytes(self) -> int:
+        return (self.folder / "model.safetensors").stat().st_size
+
+    def cache_bytes(self, tokens: int, bits: float) -> float:
+        config = self.config
+        return tokens * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * bits / 8
+
+    def calibration(self) -> Path:
+        """As `LLM` would make it. Random weights get a short one."""
+        folder = FOLDER / f"{self.name}-calibration"
+        if not folder.exists():
+            quantize(self.folder, folder, scheme="none", **({"nsamples": 4, "seqlen": 64} if self.is_random else {}))
+        return folder / "calibration.safetensors"
+
+    def gguf(self, dtype: str) -> Path:
+        file = FOLDER / f"{self.name}-{dtype}.gguf"
+        if not file.exists():
+            _write_gguf(self, file.with_suffix(".partial"), dtype)
+            file.with_suffix(".partial").rename(file)
+        return file
+
+
+def _write_gguf(model: Model, file: Path, dtype: str) -> None:
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, x in load_file(model.folder / "model.safetensors").items():
+        if ".q_proj." in name or ".k_proj." in name:  # Its RoPE pairs neighbouring channels.
+            x = x.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        theirs = names.get_name(name, [".weight"])
+        if x.ndim == 2 and dtype == "bf16":
+            writer.add_tensor(theirs, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(theirs, (x.half() if x.ndim == 2 else x.float()).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,73 @@
+"""This engine. Sequences start on a saved prompt's pages, as they do in disaggregated serving."""
+
+import time
+from dataclasses import replace
+
+import torch
+
+from benchmarks.engines import obey
+from benchmarks.stepping import Stepping
+from tensorrt_llm import LLM, DisaggregatedParams, KvCacheConfig, SamplingParams
+from tensorrt_llm._torch.distributed.transceiver import Parcel
+from tensorrt_llm._torch.pyexecutor.request import Handoff
+
+_ANSWER_TOKENS = 1024
+
+
+class Ours:
+    def __init__(self, text: list[int], model: str, cache: str, longest_read: str, calibration: str = "") -> None:
+        """Beyond `longest_read` tokens, a cache repeats the second half of those."""
+        config = KvCacheConfig(dtype=cache, enable_block_reuse=False, calibration_file=calibration or None)
+        self.llm = LLM(model, skip_tokenizer_init=True, device="cpu", kv_cache_config=config, max_batch_size=128)
+        self._text, self._longest_read = text, int(longest_read)
+        self._parcels: dict[int, Parcel] = {}
+        self._stepping: Stepping | None = None
+        self.prefill(8)
+
+    def prefill(self, tokens: int) -> float:
+        self._stop()
+        started = time.perf_counter()
+        self.llm.generate(self._text[:tokens], SamplingParams(max_tokens=1))
+        return time.perf_counter() - started
+
+    def fill(self, batch: int, tokens: int) -> int:
+        """Returns the bytes of the pages in use."""
+        self._stop()
+        parcel, engine = self._saved(tokens), self.llm._running()
+
+        def start(params: list[SamplingParams]) -> list:
+            handoffs = [Handoff(DisaggregatedParams(request_type="generation_only"), parcel) for _ in params]
+            return self._submit(tokens, params, handoffs)
+
+        self._stepping = Stepping(start, batch, _ANSWER_TOKENS)
+        return engine.executor.load.used_pages * engine.pool.geometry.page_bytes
+
+    def decode(self, steps: int) -> float:
+        return self._stepping.seconds_per_step(steps)
+
+    def _stop(self) -> None:
+        if self._stepping:
+            self._stepping.close()
+        self._stepping = None
+
+    def _submit(self, tokens: int, params: list[SamplingParams], handoffs: list[Handoff]) -> list:
+        outputs, _ = self.llm._prepare([self._text[:tokens]] * len(params), params, [None] * len(params), False)
+        for output, handoff in zip(outputs, handoffs, strict=True):
+            output._request.handoff = handoff
+        self.llm._running().executor.submit(output._request for output in outputs)
+        return outputs
+
+    def _saved(self, tokens: int) -> Parcel:
+        read, geometry = min(tokens, self._longest_read), self.llm._running().pool.geometry
+        if read not in self._parcels:
+            handoff = Handoff(DisaggregatedParams(request_type="context_only"))
+            self._submit(read, [SamplingParams(max_tokens=1)], [handoff])[0].result()
+            self._parcels[read] = handoff.parcel
+        parcel, blocks = self._parcels[read], geometry.blocks_for(read)
+        pages, more = parcel.pages.view(-1, geometry.page_bytes), geometry.blocks_for(tokens) - blocks
+        repeats = blocks // 2 + torch.arange(more) % (blocks - blocks // 2)
+        return replace(parcel, pages=torch.cat([pages[:blocks], pages[repeats], pages[blocks:]]).view(1, -1))
+
+
+if __name__ == "__main__":
+    obey(Ours)
