@@ -1,4 +1,4 @@
-"""One run's figures, as a dict and as text. docs/bench.md describes the keys."""
+"""One run's figures, as a dict and as text. docs/formats.md describes the keys."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Calibration files. docs/calibration.md describes the format."""
+"""Calibration files. docs/formats.md describes the format."""
 
 import hashlib
 from collections.abc import Mapping

@@ -38,6 +38,18 @@ def by_replica(server, name):
     return {key.split(":")[-1]: value for key, value in server.metrics().items() if key.startswith(f"{name}:")}
 
 
+def assert_ray_is_closed_to_strangers(server):
+    import grpc
+
+    ports = [x.laddr for each in children_of(server.process)() for x in each.net_connections() if x.status == "LISTEN"]
+    wide = [port for address, port in ports if address.removeprefix("::ffff:") not in ("127.0.0.1", "::1")]
+    assert len(wide) <= 2 < len(ports)
+    for port in wide:
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=20)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
 def lose_the_busy_one(server):
     name = wait_until(lambda: [each for each, n in by_replica(server, "num_requests_running").items() if n])[0]
     replicas = [each for each in children_of(server.process)() if "ServeReplica" in " ".join(each.cmdline())]
@@ -60,10 +72,7 @@ def test_two_replicas_serve_and_outlive_a_loss(isolated, tiny_chat, tmp_path):
         with pytest.raises(openai.BadRequestError) as refusal:
             server.complete("a", temperature=-1)
         assert "temperature" in refusal.value.response.text
-        listening = [
-            x for each in children_of(server.process)() for x in each.net_connections() if x.status == "LISTEN"
-        ]
-        assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} <= {"127.0.0.1", "::1"}
+        assert_ray_is_closed_to_strangers(server)
 
         with server.complete("a", max_tokens=2000, stream=True, **ENDLESS) as stream:
             next(stream)
@@ -96,7 +105,8 @@ def test_prefix_routing_hits_more_than_round_robin(isolated, tiny_chat, tmp_path
             rates[routing] = hit_rate(server.client, conversations=5, turns=4, words=25)
             assert len(by_replica(server, "requests_total:finished")) == 2
             alive = children_of(server.process)
-        wait_until(lambda alive=alive: not alive(), 60)  # Though its server was killed.
+            server.process.terminate()
+            wait_until(lambda alive=alive: not alive(), 60)
     assert rates["prefix"] > rates["round_robin"] + 0.1
 
 
@@ -122,4 +132,4 @@ def test_a_model_that_cannot_load_ends_the_command(isolated, tiny_chat):
     words = [command("trtllm-serve"), tiny_chat, "--port=0", *FLAGS, "--max_seq_len=99999"]
     result = subprocess.run(words, capture_output=True, text=True, timeout=400)
     assert result.returncode == 1
-    assert "max_seq_len is 99,999" in result.stderr.splitlines()[-1], result.stderr
+    assert "max_seq_len is 99,999" in result.stderr.splitlines()[-1]

@@ -43,7 +43,7 @@ def _configure_local(folder: Path) -> None:
     os.environ.update(
         PYTHONUSERBASE=site.getuserbase(),
         RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this makes it listen on loopback alone.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this puts its own services on loopback.
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN_PATH=str(folder / "token"),
         RAY_worker_niceness="0",

@@ -40,7 +40,10 @@ def deployed(
             replicas = deployment.bind(llm_options, replace(settings, api_key=None), logger.level)
             handle = serve.run(replicas, name=name, route_prefix=None)
         except RuntimeError as error:
-            raise ValueError(f"the replicas cannot start: {str(error).strip().splitlines()[-1]}") from error
+            status = serve.status().applications.get(name)
+            report = "".join(each.message for each in status.deployments.values()) if status else ""
+            cause = (report or str(error)).strip().splitlines()[-1]  # A traceback's last line.
+            raise ValueError(f"the replicas cannot start: {cause}") from error
         yield handle
     finally:
         serve.delete(name)
