@@ -2,17 +2,16 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import time
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
 
 from benchmarks.engines.models import FOLDER, Model, token_file
+from benchmarks.peers import llama_cpp
 from benchmarks.peers.vllm_environment import ROOT, installed_python
 
 OURS = "ours, nvfp4"
@@ -37,11 +36,11 @@ class Contender(NamedTuple):
 def installed() -> list[Contender]:
     """docs/performance.md says how the peers' settings were chosen."""
     found = [Contender("ours", "nvfp4"), Contender("ours", "bfloat16")]
-    if _llama_cpp():
-        found += [Contender("llama.cpp", cache, ("flash", "own", "f16")) for cache in ("q4_0", "q8_0", "f16")]
-        found.append(Contender("llama.cpp", "f16", ("plain", "own", "f16")))
+    if llama_cpp.PROGRAM.exists():
+        found += [Contender("llama.cpp", cache, ("flash", "f16")) for cache in ("q4_0", "q8_0", "f16")]
+        found.append(Contender("llama.cpp", "f16", ("plain", "f16")))
     else:
-        print("llama.cpp is left out: put conda-forge's llama.cpp=9222=cpu* on the PATH", file=sys.stderr)
+        print("llama.cpp is left out: run `python -m benchmarks.peers.llama_cpp`", file=sys.stderr)
     if installed_python():
         caches = ["auto", *["fp8"] * torch.cpu.get_capabilities().get("avx512_f", False)]
         found += [Contender("vLLM", cache, ("compiled",)) for cache in caches]
@@ -50,23 +49,11 @@ def installed() -> list[Contender]:
     return found
 
 
-@cache
-def _llama_cpp() -> Path | None:
-    if not (tool := shutil.which("llama-batched-bench")):
-        return None
-    prefix, program = Path(tool).resolve().parents[1], FOLDER / "llama_cpp"
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined"]
-    source, libraries = Path(__file__).with_name("llama_cpp.cpp"), ["-lllama", "-lggml", "-lggml-base"]
-    subprocess.run(["c++", "-O2", "-std=c++17", source, *flags, *libraries, "-o", program], check=True)
-    return program
-
-
 def _command(contender: Contender, model: Model, batch: int, tokens: int) -> list[object]:
     text, (engine, cache, settings) = token_file(), contender
     if engine == "llama.cpp":
-        attention, products, weights = settings
-        return [_llama_cpp(), text, model.gguf(weights), torch.get_num_threads(), cache, attention, products]
+        attention, weights = settings
+        return [llama_cpp.PROGRAM, text, model.gguf(weights), torch.get_num_threads(), cache, attention]
     if engine == "vLLM":
         size = int(model.cache_bytes(batch * (tokens + 512), contender.cache_bits))
         words = [text, model.folder, cache, *settings, batch, tokens, size]
@@ -80,7 +67,7 @@ class Running:
 
     def __init__(self, contender: Contender, model: Model, batch: int, tokens: int) -> None:
         command, self._log = list(map(str, _command(contender, model, batch, tokens))), FOLDER / f"{contender.name}.log"
-        environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+        environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads()), "GGML_NO_BACKTRACE": "1"}
         started, pipes = time.perf_counter(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(command, cwd=ROOT, env=environment, stderr=log, text=True, **pipes)

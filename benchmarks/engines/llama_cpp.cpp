@@ -1,6 +1,6 @@
 // llama.cpp, through its library. __init__.py says what it answers.
 //
-// llama_cpp TOKEN_FILE GGUF THREADS CACHE_TYPE flash|plain blas|own
+// llama_cpp TOKEN_FILE GGUF THREADS CACHE_TYPE flash|plain
 #include <llama.h>
 
 #include <algorithm>
@@ -30,6 +30,7 @@ double now() { return std::chrono::duration<double>(std::chrono::steady_clock::n
 class Stretcher {
  public:
   Stretcher(const Bytes& saved, int tokens, int stream, int streams) : in_(saved), tokens_(tokens) {
+    copy<uint64_t>();  // A magic number, and the sequence that was saved.
     require(take<uint32_t>() == 1 && take<uint32_t>() == kReadTokens, kUnknown);
     at_ += 12 * kReadTokens;  // Each cell's position, its count of sequences, and the sequence.
     put<uint32_t>(streams);
@@ -42,7 +43,7 @@ class Stretcher {
   Bytes out;
 
  private:
-  static constexpr const char* kUnknown = "this llama.cpp saves its state in another format than build 9222's";
+  static constexpr const char* kUnknown = "this llama.cpp saves its state in another format than the one that we know";
 
   void stretch(int sequence) {
     for (int position = 0; position < tokens_; ++position) put(position), put(1), put(sequence);
@@ -92,10 +93,6 @@ class Engine {
     std::ifstream file(arguments[1]);
     text_.assign(std::istream_iterator<llama_token>(file), {});
     llama_backend_init();
-    ggml_backend_load_all();
-    if (auto blas = ggml_backend_reg_by_name("BLAS"); blas && arguments[6] == std::string("own")) {
-      ggml_backend_unload(blas);
-    }
     require(model_ = llama_model_load_from_file(arguments[2], llama_model_default_params()), "cannot load the model");
     const std::map<std::string, ggml_type> types{
         {"f16", GGML_TYPE_F16}, {"q8_0", GGML_TYPE_Q8_0}, {"q4_0", GGML_TYPE_Q4_0}};

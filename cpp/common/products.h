@@ -38,24 +38,24 @@ TLLM_INLINE void outer_products(int depth, Init init, Scalar scalar, Vector vect
   for (int i = 0; i < kRows * kVectors; ++i) finish(i / kVectors, i % kVectors, acc[i / kVectors][i % kVectors]);
 }
 
-// out[q * out_stride + r] = queries[q] · rows[r], for four consecutive rows of `dim` values, a multiple of kLanes.
-// Meanwhile it prefetches as many bytes as the rows hold, from `ahead`.
-template <int kQueries, class T>
-TLLM_INLINE void dot_four_rows(const T* rows, const float* queries, int64_t dim, float* out, int64_t out_stride,
-                               const void* ahead) {
+// out[q * out_stride + r] = queries[q] · rows[r], for four rows, `stride` apart, of `dim` values, a multiple of kLanes.
+// With kPrefetch it meanwhile prefetches as many bytes as the rows hold, from `ahead`.
+template <int kQueries, bool kPrefetch = true, class T>
+TLLM_INLINE void dot_four_rows(const T* rows, int64_t stride, const float* queries, int64_t dim, float* out,
+                               int64_t out_stride, const void* ahead) {
   constexpr int kStepBytes = 4 * kLanes * sizeof(T);
   Floats acc[kQueries][4];
   TLLM_UNROLL
   for (int i = 0; i < kQueries * 4; ++i) acc[i / 4][i % 4] = splat(0);
   const char* next = static_cast<const char*>(ahead);
   for (int64_t d = 0; d < dim; d += kLanes, next += kStepBytes) {
-    prefetch_bytes<kStepBytes>(next);
+    if constexpr (kPrefetch) prefetch_bytes<kStepBytes>(next);
     Floats query[kQueries];
     TLLM_UNROLL
     for (int q = 0; q < kQueries; ++q) query[q] = load(queries + q * dim + d);
     TLLM_UNROLL
     for (int r = 0; r < 4; ++r) {
-      const Floats row = load(rows + r * dim + d);
+      const Floats row = load(rows + r * stride + d);
       TLLM_UNROLL
       for (int q = 0; q < kQueries; ++q) acc[q][r] = fma(row, query[q], acc[q][r]);
     }

@@ -14,12 +14,13 @@ namespace tllm {
 // One path's tasks. path.cpp is compiled once for each path, in a namespace of that name.
 struct Kernels {
   const char* name;
-  void (*append)(const AttentionCall&, const AppendTask&);
+  void (*append)(const AttentionCall&, const AppendTask&, bool values);
   void (*decode)(const AttentionCall&, const DecodeTask&);
   void (*merge)(const AttentionCall&, const DecodeTask&);
   void (*prefill)(const AttentionCall&, const QueryRows&);
   void (*widen_inputs)(const LinearParams&, int64_t token, float* x);
   void (*linear)(const LinearParams&, const float* x, int64_t token, int64_t feature);
+  void (*stream_linear)(const LinearParams&, const float* x, int64_t feature, int features);
   void (*widen_block)(const PackedParams&, const TokenBlock&, float* x);
   void (*packed_linear)(const PackedParams&, const TokenBlock&, const float* x, int64_t tile);
   void (*norm)(const NormParams&, int64_t token);

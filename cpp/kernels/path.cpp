@@ -12,7 +12,7 @@
 
 namespace tllm::TLLM_PATH {
 
-extern const Kernels kKernels{TLLM_PATH_NAME, append,      decode,        merge,    prefill,  widen_inputs,
-                              linear,         widen_block, packed_linear, norm_row, rope_row, gate_row};
+extern const Kernels kKernels{TLLM_PATH_NAME, append,      decode,        merge,    prefill,  widen_inputs, linear,
+                              stream_linear,  widen_block, packed_linear, norm_row, rope_row, gate_row};
 
 }  // namespace tllm::TLLM_PATH

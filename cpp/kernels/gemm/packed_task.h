@@ -17,7 +17,7 @@ void multiply_one(const WeightTile<Reader>& tile, const float* x, float* sums) {
   for (int64_t group = 0, k = 0; k < columns; ++group) {
     Floats part[kTileVectors][kChains], scale[kTileVectors];
     TLLM_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) part[v][0] = part[v][kChains - 1] = splat(0);
+    for (int v = 0; v < kTileVectors; ++v) part[v][0] = splat(0), part[v][kChains - 1] = splat(0);
     for (const int64_t end = lesser(k + group_size, columns); k < end; k += kStepColumns) {
       const uint8_t* step = tile.step(k);
       TLLM_UNROLL

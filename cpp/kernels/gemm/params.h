@@ -24,8 +24,10 @@ struct LinearParams {
   }
 };
 
-constexpr int kLinearTokens = 48;    // Tokens in one task; their floats should stay in the L2 cache.
-constexpr int kLinearFeatures = 64;  // Output features in one task.
+constexpr int kLinearTokens = 48;     // Tokens in one task; their floats should stay in the L2 cache.
+constexpr int kLinearFeatures = 64;   // Output features in one task.
+constexpr int kTokensAtOnce = 3;      // That meet a row of weights while it is in registers.
+constexpr int kStreamFeatures = 512;  // The most in one task, for so few tokens.
 // A long prompt goes in batches of this many blocks of tokens, so that its copy in floats stays small.
 constexpr int64_t kBatchBlocks = 16;
 

@@ -7,20 +7,20 @@
 
 namespace tllm::TLLM_PATH {
 
-inline void append(const AttentionCall& call, const AppendTask& task) {
+inline void append(const AttentionCall& call, const AppendTask& task, bool values) {
   const AttentionParams& p = call.params;
   const int head = task.kv_head;
   int64_t inputs[kTileTokens];
-  Slot key_slots[kTileTokens], value_slots[kTileTokens];
+  Slot slots[kTileTokens];
   for (int i = 0; i < task.count; ++i) {
     const auto [sequence, position] = task.tokens[i];
     const Layout::Tile tile = call.tile(sequence, head, position / kTileTokens);
     inputs[i] = p.sequences[sequence].token_start + position - p.sequences[sequence].past;
-    key_slots[i] = {tile.keys, position % kTileTokens}, value_slots[i] = {tile.values, position % kTileTokens};
+    slots[i] = {values ? tile.values : tile.keys, position % kTileTokens};
   }
 
   float* x = task_scratch().take<float>(task.count * greater(call.key_dim, call.value_dim));
-  const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at, const Slot* slots) {
+  const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at) {
     const int dim = Layout::padded(side.dim);
     const float* mean = of_head(side.mean, head, dim);
     for (int i = 0; i < task.count; ++i) {
@@ -43,8 +43,8 @@ inline void append(const AttentionCall& call, const AppendTask& task) {
 
   const int exact_at = head * (call.key_dim + call.value_dim);
   with_format(p.format, [&](auto format) {
-    format.write_keys(stage(p.key, p.k, p.k_stride, exact_at, key_slots));
-    format.write_values(stage(p.value, p.v, p.v_stride, exact_at + call.key_dim, value_slots));
+    if (!values) return format.write_keys(stage(p.key, p.k, p.k_stride, exact_at));
+    format.write_values(stage(p.value, p.v, p.v_stride, exact_at + call.key_dim));
   });
 }
 

@@ -60,7 +60,7 @@ void append_all(const Kernels& kernels, const Threads& threads, const AttentionC
       }
     }
   }
-  run_tasks(threads, tasks.size(), [&](int64_t i) { kernels.append(call, tasks[i]); });
+  run_tasks(threads, 2 * tasks.size(), [&](int64_t i) { kernels.append(call, tasks[i / 2], i % 2); });
 }
 
 // Later rows see more keys, so they come first and the short tasks fill the gaps at the end.

@@ -57,7 +57,7 @@ struct RowFormat {
         // Stopping at the last valid token also keeps stale subnormals, which are slow, out of the products.
         for (int token = 0; token < lesser(kTileTokens, span.valid.end - t * kTileTokens); token += 4) {
           for_chunks<3>(rows_.count, [&](auto count, int h) {
-            dot_four_rows<count>(row(span.tiles[t].keys, token, dim), rows_.queries + h * dim, dim,
+            dot_four_rows<count>(row(span.tiles[t].keys, token, dim), dim, rows_.queries + h * dim, dim,
                                  &out.at[h][t * kTileTokens + token], kSpanTokens, row(next.tiles[t].keys, token, dim));
           });
         }
