@@ -5,15 +5,16 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 USER_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 # These are about the CPU, and `LLM` would choose a GPU if it saw one.
-run bench: export CUDA_VISIBLE_DEVICES :=
+run bench bench-parts: export CUDA_VISIBLE_DEVICES :=
 STAGES := $(BIN)/python -m jenkins.run --disable-fail-fast
 PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+FORMATTED := $(CPP) benchmarks/engines/llama_cpp.cpp
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
-.PHONY: help run build test test-post-merge gpu-check lint format bench clean
+.PHONY: help run build test test-post-merge gpu-check lint format bench bench-parts clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -37,19 +38,23 @@ lint: $(VENV)/.dev ## Check style, types and the layering of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(VENV)/.dev ## Format Python and C++
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	@$(BIN)/clang-format -i $(CPP)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
-bench: $(VENV)/.built ## Measure the kernels, decoding, memory and scheduling, on an otherwise idle machine
+bench: $(VENV)/.dev ## Measure us beside each installed peer, on an idle machine; ARGS=--help lists the options
+	$(BIN)/python -m benchmarks.end_to_end $(ARGS)
+
+bench-parts: $(VENV)/.dev ## Measure the kernels, memory, scheduling, growth and start-up
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.weight_products
-	$(BIN)/python -m benchmarks.end_to_end
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scheduling
+	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.start_up
 
 clean: ## Remove the environment and the builds
 	rm -rf $(VENV) build

@@ -34,11 +34,11 @@ class Contender(NamedTuple):
 
 
 def installed() -> list[Contender]:
-    """docs/performance.md says how the peers' settings were chosen."""
+    """Each peer with every setting that may be its fastest. llama.cpp's quantized caches need flash attention."""
     found = [Contender("ours", "nvfp4"), Contender("ours", "bfloat16")]
     if llama_cpp.PROGRAM.exists():
         found += [Contender("llama.cpp", cache, ("flash", "f16")) for cache in ("q4_0", "q8_0", "f16")]
-        found.append(Contender("llama.cpp", "f16", ("plain", "f16")))
+        found += [Contender("llama.cpp", "f16", ("plain", weights)) for weights in ("f16", "bf16")]
     else:
         print("llama.cpp is left out: run `python -m benchmarks.peers.llama_cpp`", file=sys.stderr)
     if installed_python():

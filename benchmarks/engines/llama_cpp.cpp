@@ -48,6 +48,7 @@ class Stretcher {
   void stretch(int sequence) {
     for (int position = 0; position < tokens_; ++position) put(position), put(1), put(sequence);
     const uint32_t transposed = copy<uint32_t>(), layers = copy<uint32_t>();
+    copy<uint64_t>();  // The sizes of the keys' and values' rotations.
     for (uint32_t i = 0; i < 2 * layers; ++i) {
       copy<int32_t>();
       if (i < layers || !transposed) {

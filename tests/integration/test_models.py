@@ -70,7 +70,7 @@ def bf16_loss_ratio(name, llm, prompts):
     return kl(theirs[0], torch.cat([logits for _, logits in results])) / kl(*theirs)
 
 
-@real_models(models.SMOL)
+@real_models()
 def test_real_models_lose_no_more_in_bf16_than_in_transformers(name, prose, record_property):
     record_property("ratio", ratio := bf16_loss_ratio(name, LLM(name, dtype="bfloat16"), [prose[:1300], prose[1300:]]))
     assert ratio < 1.2

@@ -7,7 +7,18 @@ from tests.support.reference import relative_rms
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_against_float64(cpu_kernels, dtype):
-    shapes = [(1, 16, 4), (1, 48, 2052), (3, 32, 516), (2, 64, 65), (8, 96, 67), (17, 48, 130), (31, 80, 7), (800, 32, 129), (3, 20, 9), (2, 16, 3)]
+    shapes = [
+        (1, 16, 4),
+        (1, 48, 2052),
+        (3, 32, 516),
+        (2, 64, 65),
+        (8, 96, 67),
+        (17, 48, 130),
+        (31, 80, 7),
+        (800, 32, 129),
+        (3, 20, 9),
+        (2, 16, 3),
+    ]
     for tokens, in_features, out_features in shapes:
         x, weight = (torch.randn(1, tokens, in_features).to(dtype), torch.randn(out_features, in_features).to(dtype))
         for bias in (None, torch.randn(out_features).to(dtype)):

@@ -55,7 +55,8 @@ def test_transformers_gives_our_logits_on_a_real_model(tmp_path, scheme, prose, 
     assert loss < 0.002
 
 
-@pytest.mark.parametrize("scheme", ["NVFP4", *(pytest.param(each, marks=LONG) for each in ("W4A16", "MXFP4"))])
+@LONG
+@pytest.mark.parametrize("scheme", ["NVFP4", "W4A16", "MXFP4"])
 def test_the_search_loses_less_on_other_text(tmp_path, scheme, prose, record_property):
     token_ids = AutoTokenizer.from_pretrained(SMOL).encode(prose)
     exact, losses = their_logits(transformers_model(SMOL), token_ids), []

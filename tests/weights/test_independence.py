@@ -20,7 +20,7 @@ def attention_configs(llm):
 
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("weights", ["bfloat16", "float16", *PRESETS])
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=pytest.mark.post_merge)])
 def test_every_weight_format_generates_on_every_cache(sources, from_llmcompressor, family, weights, cache):
     folder = from_llmcompressor / f"{family}-{weights}" if weights in PRESETS else sources / family
     llm = load_tiny(folder, "auto" if weights in PRESETS else weights, {"dtype": cache}, max_num_tokens=16)

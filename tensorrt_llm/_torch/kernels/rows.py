@@ -21,7 +21,9 @@ def _check(name: str, x: Tensor | None, dtype: torch.dtype, *shape: int) -> None
 
 def _launch(kernel: str, out: Tensor, **fields: Tensor | float | None) -> Tensor:
     tokens, width = out.shape
-    native.launch(kernel, {"out": out, "dtype": native.DTYPE_IDS[out.dtype], "tokens": tokens, "width": width} | fields)
+    native.launch(
+        kernel, {"out": out, "dtype": native.DTYPE_IDS[out.dtype], "tokens": tokens, "width": width, **fields}
+    )
     return out
 
 

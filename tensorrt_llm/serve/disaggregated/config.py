@@ -36,7 +36,7 @@ class FrontConfig(StrictModel):
     context_servers: Servers
     generation_servers: Servers
     hostname: str = "localhost"
-    port: Annotated[int, Field(ge=0, le=65535, strict=True)] = 8000
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
     backend: Literal["pytorch"] = "pytorch"
 
     @classmethod
