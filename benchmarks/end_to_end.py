@@ -18,6 +18,7 @@ from benchmarks.engines.report import draw, print_tables
 from benchmarks.timing import alternate, describe_machine, ways_to_read
 
 _PREFILL_TOKENS = 4096
+_SLOW_READERS = {"plain", "q8_0"}  # Settings of llama.cpp that are for decoding, and are left out of prefill.
 
 
 def bandwidth() -> float:
@@ -42,7 +43,8 @@ def measure(model: Model, contenders: list[Contender], args: argparse.Namespace)
             zip(*([each.ask(kind, number) for each in engines.values()] for _ in range(rounds)), strict=True)
         )
         for contender, times in zip(engines, seconds, strict=True):
-            read = model.weight_bytes + model.cache_bytes(batch * tokens, contender.cache_bits)
+            read = model.weight_bytes * contender.weight_bits / 16
+            read += model.cache_bytes(batch * tokens, contender.cache_bits)
             case = {"model": model.name, "batch": batch, "tokens": tokens, "engine": contender.name}
             results[kind].append(case | {"seconds": times, "ours": seconds[0], "bytes": read})
 
@@ -62,7 +64,10 @@ def measure(model: Model, contenders: list[Contender], args: argparse.Namespace)
                         "decode", engines, args.rounds, max(1, 8 // batch // (1 + 3 * model.is_random)), batch, tokens
                     )
                 if args.prefill_rounds and not model.is_random:
-                    take_turns("prefill", engines, args.prefill_rounds, _PREFILL_TOKENS, 1, _PREFILL_TOKENS)
+                    readers = {
+                        each: x for each, x in engines.items() if not _SLOW_READERS & {each.cache, *each.settings}
+                    }
+                    take_turns("prefill", readers, args.prefill_rounds, _PREFILL_TOKENS, 1, _PREFILL_TOKENS)
                 for contender in group:
                     note(contender, engines[contender])
         note(ours, first)
@@ -75,11 +80,12 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--tokens", type=int, nargs="+", help="Contexts; by default 512, 4,096 and for 1B 16,384.")
     parser.add_argument("--only", default="", help="Beside our nvfp4, only the engines whose names match.")
+    parser.add_argument("--compile-vllm", action="store_true", help="It takes minutes for each model.")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--prefill-rounds", type=int, default=2, help="0 leaves it out.")
     parser.add_argument("--output", type=Path, default=FOLDER / "results.json", help="The plot goes beside it.")
     args = parser.parse_args()
-    contenders = [each for each in installed() if each.name == OURS or re.search(args.only, each.name)]
+    contenders = [each for each in installed(args.compile_vllm) if each.name == OURS or re.search(args.only, each.name)]
 
     results: dict[str, Any] = {
         "machine": describe_machine(),

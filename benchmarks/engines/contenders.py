@@ -15,7 +15,7 @@ from benchmarks.peers import llama_cpp
 from benchmarks.peers.vllm_environment import ROOT, installed_python
 
 OURS = "ours, nvfp4"
-_CACHE_BITS = {"nvfp4": 4.5, "q4_0": 4.5, "q8_0": 8.5, "fp8": 8}  # Others have 16.
+_CACHE_BITS = {"nvfp4": 4.5, "q4_0": 4.5, "q8_0": 8.5, "fp8": 8}  # Others have the weights'.
 _LONGEST_READ = {False: 2**20, True: 512}  # Of ours, by whether the weights are random.
 
 
@@ -29,11 +29,15 @@ class Contender(NamedTuple):
         return ", ".join([self.engine, self.cache, *self.settings])
 
     @property
+    def weight_bits(self) -> int:
+        return 32 if "float32" in self.settings else 16
+
+    @property
     def cache_bits(self) -> float:
-        return _CACHE_BITS.get(self.cache, 16)
+        return _CACHE_BITS.get(self.cache, self.weight_bits)
 
 
-def installed() -> list[Contender]:
+def installed(compile_vllm: bool) -> list[Contender]:
     """Each peer with every setting that may be its fastest. llama.cpp's quantized caches need flash attention."""
     found = [Contender("ours", "nvfp4"), Contender("ours", "bfloat16")]
     if llama_cpp.PROGRAM.exists():
@@ -42,8 +46,10 @@ def installed() -> list[Contender]:
     else:
         print("llama.cpp is left out: run `python -m benchmarks.peers.llama_cpp`", file=sys.stderr)
     if installed_python():
-        caches = ["auto", *["fp8"] * torch.cpu.get_capabilities().get("avx512_f", False)]
-        found += [Contender("vLLM", cache, ("compiled",)) for cache in caches]
+        cpu = torch.cpu.get_capabilities()
+        # Without BF16 instructions, it is faster on the same weights widened to float32.
+        settings = "bfloat16" if cpu.get("avx512_bf16") else "float32", "compiled" if compile_vllm else "eager"
+        found += [Contender("vLLM", cache, settings) for cache in ["auto", *["fp8"] * cpu.get("avx512_f", False)]]
     else:
         print("vLLM is left out: run `python -m benchmarks.peers.vllm_environment`", file=sys.stderr)
     return found

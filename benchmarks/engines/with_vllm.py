@@ -14,12 +14,15 @@ _ANSWER_TOKENS = 200
 
 
 class Vllm:
-    def __init__(self, text: list[int], model: str, cache: str, mode: str, batch: str, tokens: str, size: str) -> None:
+    def __init__(
+        self, text: list[int], model: str, cache: str, dtype: str, mode: str, batch: str, tokens: str, size: str
+    ) -> None:
         os.environ.update(SETTINGS)
         from vllm import LLM
 
         self._llm = LLM(
             model,
+            dtype=dtype,
             skip_tokenizer_init=True,
             enforce_eager=mode == "eager",
             kv_cache_dtype=cache,
@@ -60,7 +63,7 @@ class Vllm:
                 if not self._engine.has_unfinished_requests():
                     raise ValueError("the batch never ran whole; its cache is too small")
         with torch.inference_mode():
-            for layer in runner.kv_caches:  # Codes of small numbers, in FP8 as in 16 bits.
+            for layer in runner.kv_caches:  # Codes of small numbers, in any float type.
                 layer.view(torch.uint8).copy_(
                     torch.randint(48, 63, layer.shape[-1:], dtype=torch.uint8).repeat(layer.itemsize)
                 )
