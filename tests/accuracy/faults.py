@@ -5,7 +5,8 @@ from tensorrt_llm._torch.kv_cache.layout import pack, unpack
 
 def _spans(tables):
     for (_, new, past, *_), blocks, ring in zip(tables.sequences.tolist(), tables.blocks, tables.rings, strict=True):
-        yield past, past + new, blocks.long(), ring.long()
+        if new:
+            yield past, past + new, blocks.long(), ring.long()
 
 
 def value_scales_shifted(attend, layer, tables):

@@ -7,6 +7,7 @@ import pytest
 
 from tensorrt_llm import LLM
 from tensorrt_llm._torch.attention_backend.trtllm import TrtllmAttention
+from tensorrt_llm._torch.pyexecutor.cpu_replay import DecodeReplay
 from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig, QuantAlgo, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
 from tests.accuracy.accuracy_core import GSM8K, KL, MMLU, Retrieval, models_root
@@ -136,6 +137,7 @@ class TestSmolLM2_135MInstruct(SmallModel):
             return fault(attend, layer, tables) if layer.spec.format.name == "nvfp4" else attend()
 
         monkeypatch.setattr(TrtllmAttention, "_attend", faulty)
+        monkeypatch.setattr(DecodeReplay, "is_whole", False)  # A replayed step would pass the fault by.
         with pytest.raises(AssertionError, match="beyond the threshold") as failure:
             self.test_bfloat16("nvfp4", "TRTLLM", False)
         record_property("failure", str(failure.value).splitlines()[0])

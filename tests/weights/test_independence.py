@@ -89,6 +89,7 @@ def test_dummy_weights_take_the_checkpoints_formats(from_llmcompressor, name):
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_each_fused_layer_and_each_expert_runs_once_a_step(from_llmcompressor, name):
     llm, calls = load_tiny(from_llmcompressor / f"{name}-NVFP4"), []
+    llm._engine.executor._runner._replay = None  # It launches what these calls recorded, and fires no hook.
     for layer in layers_of(llm).values():
         layer.register_forward_hook(lambda module, *_: calls.append(module))
     our_logits(llm, [PROMPT], 3)

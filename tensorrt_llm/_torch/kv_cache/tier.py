@@ -142,7 +142,9 @@ def _allocate(size: int, device: torch.device) -> Tensor:
     """On a CPU the system backs this memory only once it is written."""
     if size == 0 or device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(size, dtype=torch.uint8, device=device)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Linux joins adjacent pools, and would refuse to fork a process whose reserved ones exceed the machine's memory.
+    unreserved = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | unreserved)
     try:
         memory.madvise(mmap.MADV_HUGEPAGE)  # One head's tiles are scattered, which small pages make slow.
     except OSError as error:
