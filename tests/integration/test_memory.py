@@ -1,11 +1,15 @@
 """What a byte budget holds, and how the pool is sized."""
 
+import subprocess
+
+import psutil
 import pytest
 import torch
 
 from benchmarks.memory import fill, resident_bytes
 from tensorrt_llm import KvCacheConfig
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.kv_cache.tier import _allocate
 from tensorrt_llm._torch.pyexecutor import memory
 from tests.support.models import load_tiny, save_tiny
 
@@ -29,6 +33,11 @@ def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide)
     assert packed >= 3.4 * dense
     assert 0.95 * budget < dense_bytes < 1.2 * budget
     assert 0.95 * budget < packed_bytes < 1.2 * budget
+
+
+def test_a_process_forks_though_its_pools_add_up_to_more_than_the_machine_has():
+    pools = [_allocate(psutil.virtual_memory().total // 2, CPU) for _ in range(3)]
+    assert subprocess.run(["true"], preexec_fn=lambda: pools).returncode == 0  # That argument makes it a full fork.
 
 
 def test_pages_take_memory_only_when_used(wide):

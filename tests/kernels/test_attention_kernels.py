@@ -127,6 +127,21 @@ def test_splits_merge(kernels, kind):
         assert relative_rms(outputs[-1], outputs[0]) < tolerance(kind), splits
 
 
+@pytest.mark.parametrize("held", [None, (4, 0), (4, 9)], ids=str)
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_lone_token_is_stored_and_read_alike_on_one_thread_and_several(kernels, monkeypatch, held, splits):
+    cache = Cache(make_spec("nvfp4/calibrated"), [240], group=3)
+    (_, *prompt), steps, pages = cache.random([220]), [cache.random([1]) for _ in range(20)], []
+    for threads in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        cache.forget()
+        cache.pages.fill_(0xFF)
+        cache.append(*prompt)
+        assert all(cache.error(*step, splits, held=held) < tolerance("nvfp4/calibrated") for step in steps)
+        pages.append(cache.pages.clone())
+    assert torch.equal(*pages)
+
+
 @main_kinds
 def test_results_do_not_depend_on_chunking(backend, kind):
     cache = Cache(make_spec(kind, 1), [90], group=8, backend=backend)

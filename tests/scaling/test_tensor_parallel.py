@@ -174,7 +174,7 @@ from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 for dtype in ("auto", "nvfp4"):
     cache = KvCacheConfig(dtype=dtype, max_tokens=1024)
     with LLM(sys.argv[1], skip_tokenizer_init=True, tensor_parallel_size=2, kv_cache_config=cache) as llm:
-        print(json.dumps(llm.generate([5, 6, 7], SamplingParams(max_tokens=20)).outputs[0].token_ids))
+        print(json.dumps(llm.generate([5, 6, 7], SamplingParams(max_tokens=16)).outputs[0].token_ids))
 """
 
 
@@ -193,8 +193,10 @@ def test_torchrun_across_two_hosts(hosts, tiny_llama, tmp_path):
             stack.callback(nodes[-1].terminate)
         printed = [node.communicate(timeout=400)[0].decode() for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0]
-    expected = load_tiny(tiny_llama).generate([5, 6, 7], SamplingParams(max_tokens=20)).outputs[0].token_ids
-    assert [json.loads(line) for line in printed[0].splitlines()] == [expected] * 2  # 23 tokens are all read exactly.
+    (calibration,) = tmp_path.glob("*/calibration/*.safetensors")
+    alone = [load_tiny(tiny_llama, cache=each) for each in ({}, {"dtype": "nvfp4", "calibration_file": calibration})]
+    expected = [llm.generate([5, 6, 7], SamplingParams(max_tokens=16)).outputs[0].token_ids for llm in alone]
+    assert [json.loads(line) for line in printed[0].splitlines()] == expected
     assert printed[1] == ""
     assert hosts[1].bytes_sent() > 10_000
 

@@ -29,7 +29,7 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
       for (int d = 0; mean && d < dim; d += kLanes) store(row + d, load(row + d) - load(mean + d));
     }
     change_basis(x, task.count, side.basis, head, dim);
-    for (int i = 0; call.staged && i < task.count; ++i) {
+    for (int i = 0; call.staged && task.stages && i < task.count; ++i) {
       narrow_saturating(x + i * dim, dim, call.staged + inputs[i] * call.exact_row + exact_at);
     }
     return Rows{x,
@@ -42,10 +42,10 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
   };
 
   const int exact_at = head * (call.key_dim + call.value_dim);
-  with_format(p.format, [&](auto format) {
-    if (!values) return format.write_keys(stage(p.key, p.k, p.k_stride, exact_at));
-    format.write_values(stage(p.value, p.v, p.v_stride, exact_at + call.key_dim));
-  });
+  const Rows rows =
+      values ? stage(p.value, p.v, p.v_stride, exact_at + call.key_dim) : stage(p.key, p.k, p.k_stride, exact_at);
+  if (!task.writes) return;
+  with_format(p.format, [&](auto format) { values ? format.write_values(rows) : format.write_keys(rows); });
 }
 
 }  // namespace tllm::TLLM_PATH

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kLongestSequence = 1 << 24;  // Positions are compared as floats.
 constexpr int kTasksPerThread = 4;
-constexpr int kShortestSplit = 512;
+// Each piece of a context prepares the queries and reads the exact keys again, so short ones are only for idle threads.
+constexpr int kShortestSplit = 2048, kShortestSplitIfIdle = 512;
 
 // The tables' contents change with every call and decide every address, so they are checked here.
 void check_tables(const AttentionCall& call) {
@@ -43,7 +44,7 @@ void check_tables(const AttentionCall& call) {
   }
 }
 
-void append_all(const Kernels& kernels, const Threads& threads, const AttentionCall& call) {
+std::vector<AppendTask> plan_append(const AttentionCall& call) {
   const AttentionParams& p = call.params;
   std::vector<AppendTask> tasks;
   for (int head = 0; head < p.kv_heads; ++head) {
@@ -60,7 +61,16 @@ void append_all(const Kernels& kernels, const Threads& threads, const AttentionC
       }
     }
   }
-  run_tasks(threads, 2 * tasks.size(), [&](int64_t i) { kernels.append(call, tasks[i / 2], i % 2); });
+  return tasks;
+}
+
+// A lone token gives too few decode tasks to keep the threads busy. If none of those reads the token's tile, it is
+// quantized beside them and not before.
+bool writes_late(const AttentionCall& call, int64_t threads) {
+  const AttentionParams& p = call.params;
+  if (threads == 1 || !p.q || p.tokens != 1 || p.num_sequences != 1 || p.sequences->new_tokens != 1) return false;
+  const int past = p.sequences->past;
+  return call.keys_of(*p.sequences, past).packed.end <= past / kTileTokens * kTileTokens;
 }
 
 // Later rows see more keys, so they come first and the short tasks fill the gaps at the end.
@@ -83,11 +93,12 @@ std::vector<QueryRows> plan_prefill(const AttentionCall& call) {
 std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) {
   const AttentionParams& p = call.params;
   const auto packed_keys = [&](const Sequence& s) { return call.keys_of(s, s.past).packed.size(); };
-  int64_t work = 0;
+  int64_t work = 0, contexts = 0;
   for (int i = 0; i < p.num_sequences; ++i) {
-    if (p.sequences[i].new_tokens == 1) work += packed_keys(p.sequences[i]) * p.kv_heads;
+    if (p.sequences[i].new_tokens == 1) work += packed_keys(p.sequences[i]) * p.kv_heads, contexts += p.kv_heads;
   }
-  const int64_t piece = threads > 1 ? std::max<int64_t>(kShortestSplit, work / (threads * kTasksPerThread)) : work + 1;
+  const int64_t shortest = contexts < threads ? kShortestSplitIfIdle : kShortestSplit;
+  const int64_t piece = threads > 1 ? std::max(shortest, work / (threads * kTasksPerThread)) : work + 1;
 
   std::vector<DecodeTask> tasks;
   const int heads_per_task = ceil_div(call.group(), ceil_div(call.group(), kDecodeHeads));
@@ -105,7 +116,8 @@ std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) 
   return tasks;
 }
 
-void attend_all(const Kernels& kernels, const Threads& threads, const AttentionCall& call) {
+void attend_all(const Kernels& kernels, const Threads& threads, const AttentionCall& call,
+                const std::vector<AppendTask>& late) {
   const std::vector<QueryRows> prefills = plan_prefill(call);
   std::vector<DecodeTask> decodes = plan_decode(call, threads.count), merges;
 
@@ -123,8 +135,11 @@ void attend_all(const Kernels& kernels, const Threads& threads, const AttentionC
     sums += int64_t{task.splits} * task.queries.rows.size() * call.value_dim;
   }
 
-  run_tasks(threads, prefills.size() + decodes.size(), [&](size_t i) {
-    i < prefills.size() ? kernels.prefill(call, prefills[i]) : kernels.decode(call, decodes[i - prefills.size()]);
+  run_tasks(threads, prefills.size() + decodes.size() + 2 * late.size(), [&](size_t i) {
+    if (i < prefills.size()) return kernels.prefill(call, prefills[i]);
+    if ((i -= prefills.size()) < decodes.size()) return kernels.decode(call, decodes[i]);
+    i -= decodes.size();
+    kernels.append(call, late[i / 2], i % 2);
   });
   run_tasks(threads, merges.size(), [&](int64_t i) { kernels.merge(call, merges[i]); });
 }
@@ -162,10 +177,16 @@ void run(const Kernels& kernels, const Threads& threads, const AttentionParams& 
   check_tables(call);
   Scratch staging;
   if (params.ring_table) call.staged = staging.take<Fp16>(params.tokens * call.exact_row);
-  append_all(kernels, threads, call);
+  std::vector<AppendTask> appends = plan_append(call), late;
+  if (writes_late(call, threads.count)) {
+    late = appends;
+    for (AppendTask& task : appends) task.writes = false;
+    for (AppendTask& task : late) task.stages = false;
+  }
+  run_tasks(threads, 2 * appends.size(), [&](int64_t i) { kernels.append(call, appends[i / 2], i % 2); });
   if (params.q) {
     zero_padding(params);
-    attend_all(kernels, threads, call);
+    attend_all(kernels, threads, call, late);
   }
   if (params.ring_table) update_rings(call);
 }

@@ -90,7 +90,7 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
   const Sequence& s = call.params.sequences[task.queries.sequence];
   const KeyRanges keys = call.keys_of(s, s.past);
   const Range piece = split_range(keys.packed, task.split, task.splits);
-  prefetch_start(call, task.queries, task.split == 0 ? keys.recent : Range{0, 0}, piece);
+  prefetch_start(call, task.queries, keys.recent, piece);
 
   const int count = task.queries.rows.size(), both = call.key_dim + call.value_dim;
   // Work in this thread's own memory: the results of neighbouring tasks share cache lines.
@@ -103,7 +103,8 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
 
   RunningSoftmax running(rows, softmax, call.log2_cap());
   // Exact keys go first. They usually hold most of the weight, which earns the credit to approximate the rest.
-  if (task.split == 0) read_exact(call, task.queries, keys, rows, running);
+  read_exact(call, task.queries, keys, rows, running);
+  if (task.splits > 1) running.share(task.split, task.splits);
   if (piece.size() > 0) {
     with_format(call.params.format,
                 [&](auto format) { read_pages<decltype(format)>(call, task.queries, piece, rows, running); });

@@ -33,6 +33,15 @@ class RunningSoftmax {
     reader.accumulate(span, next, weights_);
   }
 
+  // For keys that all pieces of a context have read: each gets a share of their credit, and the first keeps their sums.
+  void share(int piece, int pieces) {
+    for (int h = 0; h < rows_.count; ++h) {
+      credit_[h] /= static_cast<float>(pieces);
+      if (piece > 0) softmax_[h].total = 0;
+    }
+    if (piece > 0) memset(rows_.sums, 0, sizeof(float) * rows_.count * rows_.value_dim);
+  }
+
  private:
   // An approximate reader may move the output by this much, as relative RMS by its own estimate.
   // That estimate is cautious: the tests hold the true error under 1%.

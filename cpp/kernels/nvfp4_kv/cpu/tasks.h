@@ -30,6 +30,7 @@ struct AppendTask {
   struct {
     int sequence, position;
   } tokens[kTileTokens];
+  bool stages = true, writes = true;  // The exact copy, and the page.
 };
 
 // Row r of a sequence and KV head is its new token r / group, in the group's query head r % group.
@@ -44,7 +45,7 @@ struct Softmax {
   float offset;  // The key mean's share of each logit, where `top` leaves it out.
 };
 
-// One piece of the context of one query token. The first piece also covers the exact keys.
+// One piece of the context of one query token. The exact keys count in the first.
 struct DecodeTask {
   QueryRows queries;
   int split, splits;
