@@ -11,6 +11,14 @@ from tensorrt_llm._torch.kernels.native import release_idle_threads
 STEPS = 6
 
 
+def _has_ended(output: Any) -> bool:
+    """Raises a failed request's error."""
+    try:
+        return output.result(timeout=0.001).finished
+    except TimeoutError:
+        return False
+
+
 class Stepping:
     def __init__(self, start: Callable[[list[SamplingParams]], list[Any]], batch: int, length: int) -> None:
         """`start` submits a request for each of the params, and returns their outputs."""
@@ -21,7 +29,7 @@ class Stepping:
         params = [SamplingParams(max_tokens=length, ignore_eos=True) for _ in range(batch)]
         params[-1].logits_processor = self._on_step
         self._outputs = start(params)
-        self._paused.acquire()
+        self._wait()
 
     @classmethod
     def after_reading(cls, llm: LLM, prompts: list[list[int]], rounds: int) -> "Stepping":
@@ -42,9 +50,13 @@ class Stepping:
         self._times, self._wanted = [], steps + 1
         release_idle_threads()
         self._go.release()
-        if not self._paused.acquire(timeout=600):
-            raise RuntimeError("the batch has ended before it was timed; use fewer rounds")
+        self._wait()
         return (self._times[-1] - self._times[0]) / steps
+
+    def _wait(self) -> None:
+        while not self._paused.acquire(timeout=10):
+            if any(map(_has_ended, self._outputs)):
+                raise RuntimeError("the batch has ended before it was timed; use fewer rounds")
 
     def close(self) -> None:
         self._wanted = None

@@ -64,9 +64,12 @@ class Ours:
             self._submit(read, [SamplingParams(max_tokens=1)], [handoff])[0].result()
             self._parcels[read] = handoff.parcel
         parcel, blocks = self._parcels[read], geometry.blocks_for(read)
-        pages, more = parcel.pages.view(-1, geometry.page_bytes), geometry.blocks_for(tokens) - blocks
+        (size,) = set(geometry.slot_bytes)
+        pages, more = parcel.pages.view(len(geometry.slot_bytes), -1, size), geometry.blocks_for(tokens) - blocks
         repeats = blocks // 2 + torch.arange(more) % (blocks - blocks // 2)
-        return replace(parcel, pages=torch.cat([pages[:blocks], pages[repeats], pages[blocks:]]).view(1, -1))
+        return replace(
+            parcel, pages=torch.cat([pages[:, :blocks], pages[:, repeats], pages[:, blocks:]], 1).view(1, -1)
+        )
 
 
 if __name__ == "__main__":
