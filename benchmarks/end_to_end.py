@@ -7,6 +7,7 @@ import argparse
 import json
 import re
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from benchmarks.engines.contenders import OURS, Contender, Running, installed
 from benchmarks.engines.models import FOLDER, NAMES, Model
 from benchmarks.engines.report import draw, print_tables
 from benchmarks.timing import alternate, describe_machine, ways_to_read
+from tensorrt_llm._torch.kernels.linear import linear
 
 _PREFILL_TOKENS = 4096
 _SLOW_READERS = {"plain", "q8_0"}  # Settings of llama.cpp that are for decoding, and are left out of prefill.
@@ -24,7 +26,8 @@ _SLOW_READERS = {"plain", "q8_0"}  # Settings of llama.cpp that are for decoding
 def bandwidth() -> float:
     """Bytes a second, in the best round of the fastest way to read a gigabyte."""
     x = torch.ones(2**29, dtype=torch.bfloat16)
-    return x.nbytes / min(map(min, alternate(ways_to_read(x), 5).values()))
+    ways = ways_to_read(x) | {"read by our product": partial(linear, x[None, :2048], x.view(-1, 2048), None)}
+    return x.nbytes / min(map(min, alternate(ways, 15).values()))
 
 
 def measure(model: Model, contenders: list[Contender], args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
@@ -95,9 +98,10 @@ def main() -> None:
         "processes": [],
     }
     for name in args.models:
-        results["bandwidth"] = max(results["bandwidth"], bandwidth())
+        before = bandwidth()
         for kind, rows in measure(Model(name), contenders, args).items():
             results[kind] += rows
+        results["bandwidth"] = max(results["bandwidth"], before, bandwidth())
         args.output.write_text(json.dumps(results, indent=1))
     print_tables(results)
     draw(results, args.output.with_suffix(".png"))
