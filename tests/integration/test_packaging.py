@@ -27,8 +27,9 @@ def test_importing_beside_nvidias_package_fails_clearly(tmp_path):
 
 @pytest.mark.post_merge
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, source, tiny_chat):
+def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, source, tiny_chat, monkeypatch):
     """The git URL gives the last commit, not the working tree."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # The stages' runner puts the checkout there.
     target = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
