@@ -12,7 +12,8 @@ import torch
 
 from benchmarks.engines.models import FOLDER, Model, token_file
 from benchmarks.peers import llama_cpp
-from benchmarks.peers.vllm_environment import ROOT, installed_python
+from benchmarks.peers.environments import ROOT
+from benchmarks.peers.vllm_environment import installed_python
 
 OURS = "ours, nvfp4"
 _CACHE_BITS = {"nvfp4": 4.5, "q4_0": 4.5, "q8_0": 8.5, "fp8": 8}  # Others have the weights'.

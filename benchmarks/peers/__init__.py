@@ -2,16 +2,12 @@
 
 import json
 import subprocess
-import sys
-import sysconfig
-import venv
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from benchmarks.peers.environments import ROOT, Environment
 
-_ROOT = Path(__file__).parents[2]
 _PACKAGES = ("llmcompressor", "torchao")
 
 
@@ -23,18 +19,13 @@ def _run(*command: object, text: str = "") -> None:
 
 def _python() -> Path:
     """llmcompressor needs an older transformers. Its environment holds that, and borrows the rest from ours."""
-    pins = [line for line in (_ROOT / "constraints.txt").read_text().splitlines() if line.split("==")[0] in _PACKAGES]
-    folder = _ROOT / "build" / "peers" / "-".join(pins).replace("==", "-")
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
-    python = Path(paths["scripts"]) / Path(sys.executable).name
-    with FileLock(folder / "lock"):
-        if not (folder / "ready").exists():
-            venv.create(folder, symlinks=sys.platform != "win32")
-            (Path(paths["purelib"]) / "ours.pth").write_text(str(distribution("torch").locate_file("")))
-            _run(python, "-m", "pip", "install", "--quiet", *pins)
-            (folder / "ready").touch()
-    return python
+    pins = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line.split("==")[0] in _PACKAGES]
+
+    def install(environment: Environment) -> None:
+        (environment.packages / "ours.pth").write_text(str(distribution("torch").locate_file("")))
+        _run(environment.python, "-m", "pip", "install", "--quiet", *pins)
+
+    return Environment("-".join(pins)).make(install)
 
 
 def run_peer(script: str, jobs: list[dict[str, Any]]) -> None:

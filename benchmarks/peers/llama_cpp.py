@@ -8,8 +8,9 @@ import sys
 import tarfile
 from pathlib import Path
 
-_ROOT = Path(__file__).parents[2]
-_FOLDER = _ROOT / "build" / "peers" / "llama.cpp"
+from benchmarks.peers.environments import ROOT
+
+_FOLDER = ROOT / "build" / "peers" / "llama.cpp"
 _VERSION = "0.3.38"
 PROGRAM = _FOLDER / "llama_cpp"
 
@@ -26,7 +27,7 @@ def _fetch() -> Path:
 
 def build(source: Path) -> None:
     options = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DLLAMA_CPP_SOURCE={source.resolve()}"]
-    subprocess.run(["cmake", "-S", _ROOT / "benchmarks" / "engines", "-B", _FOLDER, *options], check=True)
+    subprocess.run(["cmake", "-S", ROOT / "benchmarks" / "engines", "-B", _FOLDER, *options], check=True)
     subprocess.run(["cmake", "--build", _FOLDER], check=True)
 
 
