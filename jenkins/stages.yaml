@@ -21,6 +21,7 @@ stages:
   - name: CPU-Sanity
     hardware: cpu
     sanity: true
+    parallel: true
     tests: [tests/unit/test_config.py, tests/unit/test_linear.py]
   - {name: CPU, hardware: cpu, parallel: true, tests: [tests]}
   - {name: CPU-vLLM, hardware: cpu, vllm: true, tests: [tests/in_vllm]}

@@ -34,10 +34,17 @@ def _marks(target):
     return [pytest.mark.post_merge] if target.build and target.build.post_merge else []
 
 
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _target(item):
+    return next((x for x in _params(item).values() if isinstance(x, targets.Target)), None)
+
+
 def pytest_collection_modifyitems(config, items):
     def applies(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        target = next((x for x in params.values() if isinstance(x, targets.Target)), None)
+        params, target = _params(item), _target(item)
         if target is None:
             return not config.getoption("--gpu")
         kind = params.get("kind", "nvfp4" if item.path.parent.name == "kernels" or "NVFP4" in item.name else "")
@@ -46,6 +53,9 @@ def pytest_collection_modifyitems(config, items):
         return not (target.is_cuda and kind == "float32")  # It is refused, which has a test.
 
     items[:] = filter(applies, items)
+    for item in items:
+        if item.get_closest_marker("post_merge_if_emulated") and _target(item).is_slow:
+            item.add_marker(pytest.mark.post_merge)
 
 
 def _target_fixture(name, doc):

@@ -23,7 +23,11 @@ def test_every_format_and_recipe(backend, kind):
 
 
 @main_kinds
-@pytest.mark.parametrize("shape", ["gaussian", "std 2", "std 3", "peaked", "sink"])
+@pytest.mark.parametrize(
+    "shape",
+    ["peaked"]
+    + [pytest.param(x, marks=pytest.mark.post_merge_if_emulated) for x in ("gaussian", "std 2", "std 3", "sink")],
+)
 def test_logit_distributions(kernels, kind, shape, record_property):
     length, dim = 2048, 128
     cache = Cache(make_spec(kind, key_dim=dim), [length + 5] * 2, group=4)

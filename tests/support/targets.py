@@ -23,6 +23,10 @@ class Target:
     def is_cuda(self):
         return self.backend == "TRTLLM" and (self.emulated_gpu is not None or self.device == "cuda")
 
+    @property
+    def is_slow(self):
+        return bool(self.emulated_gpu or (self.build and self.build.runner))
+
 
 GPU_TARGETS = (Target("gpu", device="cuda"), Target("gpu-vanilla", device="cuda", backend="VANILLA"))
 active = Target("default")
