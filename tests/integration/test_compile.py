@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm._torch.models.fused_layers import FusedLayers
 from tensorrt_llm.evaluate import KvLoss
 from tensorrt_llm.llmapi import CudaGraphConfig, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
@@ -98,13 +99,26 @@ def test_every_weight_format(tmp_path, family, scheme, inductor):
     torch.testing.assert_close(ours, logits_of(load_tiny(folder, "float32"), prompts), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", sample(FAMILIES, "gemma2", "granite_moe"))
+@pytest.mark.parametrize("family", sample(FAMILIES, "llama3", "gemma2", "granite_moe"))
 @pytest.mark.parametrize("dtype", sample(["bfloat16", "float32"], "bfloat16"))
-def test_every_family(tmp_path, family, dtype):
+def test_every_family(tmp_path, family, dtype, monkeypatch):
     folder, prompts = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1]), random_prompts(130, 1)
     with one_graph() as compiled:
         ours = logits_of(load_tiny(folder, dtype, **compiled), prompts)
+    if dtype == "bfloat16":
+        # The graph holds transformers' layers, which round to 16 bits where the fused ones keep float32.
+        monkeypatch.setattr(FusedLayers, "of", lambda decoder: None)
     torch.testing.assert_close(ours, logits_of(load_tiny(folder, dtype), prompts), atol=1e-3, rtol=0)
+
+
+@LONG
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3", "mistral", "phi3", "smollm3"])
+def test_fused_layers_round_less_than_the_compiled_ones(tmp_path, family):
+    folder, prompts = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1]), random_prompts(130, 130)
+    with one_graph() as compiled:
+        llms = (load_tiny(folder, "float32"), load_tiny(folder, "bfloat16"), load_tiny(folder, "bfloat16", **compiled))
+        exact, fused, traced = (torch.cat([logits for _, logits in our_logits(llm, prompts)]) for llm in llms)
+    assert (fused - exact).norm() < (traced - exact).norm()
 
 
 def test_cuda_graphs_record_the_compiled_step(gpu, tiny_llama):
