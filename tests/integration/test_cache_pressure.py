@@ -8,7 +8,7 @@ import torch
 
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.errors import EngineError
-from tests.support.models import FAMILIES, kl, load_tiny, random_prompts, save_tiny, their_logits, transformers_model
+from tests.support.models import kl, load_tiny, random_prompts, save_family, save_tiny, their_logits, transformers_model
 
 formats = pytest.mark.parametrize("dtype", ["float32", "fp8", "fp8_dynamic", "nvfp4"])
 
@@ -129,7 +129,7 @@ def test_an_evicted_prefix_comes_back_from_the_host_bit_for_bit(tiny_llama, dtyp
 @pytest.mark.parametrize("family", ["mistral", "gemma2"])
 @formats
 def test_pages_behind_a_window_are_freed(tmp_path, family, dtype):
-    folder = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
+    folder = save_family(tmp_path, family)
     llm = load_tiny(folder, cache={"dtype": dtype}, max_num_tokens=64, enable_iter_perf_stats=True)
     model, (prompt,) = transformers_model(folder), random_prompts(400)
     cold = llm.generate(prompt, params(40))

@@ -14,7 +14,17 @@ from tensorrt_llm.llmapi import CudaGraphConfig, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
 from tests.support import models
 from tests.support.checkpoints import WIDE
-from tests.support.models import FAMILIES, kl, load_tiny, our_logits, random_prompts, save_tiny
+from tests.support.models import (
+    FAMILIES,
+    FUSED_FAMILIES,
+    joined,
+    kl,
+    load_tiny,
+    our_logits,
+    random_prompts,
+    save_family,
+    save_tiny,
+)
 
 LONG = pytest.mark.post_merge
 INDUCTOR = pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=LONG)], ids=["traced", "inductor"])
@@ -44,7 +54,7 @@ def every_batch_size(llm):
 
 def logits_of(llm, prompts):
     """Of the batch, then of its first prompt alone, whose steps have one token."""
-    return torch.cat([logits for _, logits in our_logits(llm, prompts, 4) + our_logits(llm, prompts[:1], 3)])
+    return joined(our_logits(llm, prompts, 4) + our_logits(llm, prompts[:1], 3))
 
 
 @pytest.mark.parametrize("inductor", [False, True], ids=["traced", "inductor"])
@@ -68,7 +78,7 @@ def test_every_cache_format(tiny_llama, cache, inductor):
     exact, eager = (load_tiny(tiny_llama, cache={"dtype": each}, max_num_tokens=64) for each in ("float32", cache))
     with one_graph(inductor) as compiled:
         llms = exact, eager, load_tiny(tiny_llama, cache={"dtype": cache}, max_num_tokens=64, **compiled)
-        exact, eager, ours = (torch.cat([logits for _, logits in our_logits(llm, prompts)]) for llm in llms)
+        exact, eager, ours = (joined(our_logits(llm, prompts)) for llm in llms)
         decoded = llms[-1].generate(random_prompts(3, 40), SamplingParams(ignore_eos=True))
     assert kl(exact, ours) == pytest.approx(kl(exact, eager), rel=0.1)
     assert [each.outputs[0].length for each in decoded] == [32, 32]
@@ -102,7 +112,7 @@ def test_every_weight_format(tmp_path, family, scheme, inductor):
 @pytest.mark.parametrize("family", sample(FAMILIES, "llama3", "gemma2", "granite_moe"))
 @pytest.mark.parametrize("dtype", sample(["bfloat16", "float32"], "bfloat16"))
 def test_every_family(tmp_path, family, dtype, monkeypatch):
-    folder, prompts = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1]), random_prompts(130, 1)
+    folder, prompts = save_family(tmp_path, family), random_prompts(130, 1)
     with one_graph() as compiled:
         ours = logits_of(load_tiny(folder, dtype, **compiled), prompts)
     if dtype == "bfloat16":
@@ -112,12 +122,12 @@ def test_every_family(tmp_path, family, dtype, monkeypatch):
 
 
 @LONG
-@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3", "mistral", "phi3", "smollm3"])
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_fused_layers_round_less_than_the_compiled_ones(tmp_path, family):
-    folder, prompts = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1]), random_prompts(130, 130)
+    folder, prompts = save_family(tmp_path, family), random_prompts(130, 130)
     with one_graph() as compiled:
         llms = (load_tiny(folder, "float32"), load_tiny(folder, "bfloat16"), load_tiny(folder, "bfloat16", **compiled))
-        exact, fused, traced = (torch.cat([logits for _, logits in our_logits(llm, prompts)]) for llm in llms)
+        exact, fused, traced = (joined(our_logits(llm, prompts)) for llm in llms)
     assert (fused - exact).norm() < (traced - exact).norm()
 
 

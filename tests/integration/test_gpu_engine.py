@@ -12,11 +12,12 @@ from tensorrt_llm.llmapi import CudaGraphConfig
 from tests.support import emulator, targets
 from tests.support.models import (
     FAMILIES,
+    joined,
     kl,
     load_tiny,
     our_logits,
     random_prompts,
-    save_tiny,
+    save_family,
     their_logits,
     transformers_model,
 )
@@ -34,7 +35,7 @@ def loss_against_the_cpu(folder, cache, results, dtype="float32"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "gpu_index", lambda device: None)
         expected = our_logits(load(folder, cache, dtype, device="cpu"), [token_ids for token_ids, _ in results])
-    return kl(*(torch.cat([logits for _, logits in each]) for each in (expected, results)))
+    return kl(*(joined(each) for each in (expected, results)))
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_generating_agrees_with_the_cpu(gpu, tiny_llama, kind, replays, record_p
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_agrees_with_the_cpu(gpu, family, tmp_path, replays, caplog):
-    folder = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
+    folder = save_family(tmp_path, family)
     with caplog.at_level(logging.INFO, "tensorrt_llm"):
         results = our_logits(load(folder, "float16"), random_prompts(110, 5), 4)
     assert loss_against_the_cpu(folder, "float16", results) < 1e-4
@@ -105,7 +106,7 @@ def test_a_model_that_no_graph_can_record(gpu, tiny_llama, monkeypatch):
 
 
 def test_reuse_windows_forks_and_the_host_tier_agree_with_transformers(gpu, tmp_path):
-    folder, prompts = save_tiny(tmp_path, FAMILIES["gemma2"][0], **FAMILIES["gemma2"][1]), random_prompts(150, 150)
+    folder, prompts = save_family(tmp_path, "gemma2"), random_prompts(150, 150)
     llm = load(folder, {"dtype": "float16", "max_tokens": 224, "host_cache_size": 2**20})
     params = SamplingParams(max_tokens=14, n=3, temperature=1, seed=0, ignore_eos=True, return_generation_logits=True)
     result = [llm.generate(prompt, params) for prompt in (*prompts, prompts[0])][-1]

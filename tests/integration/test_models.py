@@ -11,6 +11,7 @@ from tensorrt_llm import LLM, KvCacheConfig
 from tests.support import models
 from tests.support.models import (
     FAMILIES,
+    joined,
     kl,
     load_tiny,
     our_logits,
@@ -67,7 +68,7 @@ def bf16_loss_ratio(name, llm, prompts):
             model.set_attn_implementation("eager")
         theirs.append(torch.cat([their_logits(model, token_ids) for token_ids, _ in results]))
         del model
-    return kl(theirs[0], torch.cat([logits for _, logits in results])) / kl(*theirs)
+    return kl(theirs[0], joined(results)) / kl(*theirs)
 
 
 @real_models()

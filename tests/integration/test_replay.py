@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensorrt_llm.quantize import quantize
-from tests.support.models import FAMILIES, load_tiny, our_logits, random_prompts, save_tiny
+from tests.support.models import FUSED_FAMILIES, joined, load_tiny, our_logits, random_prompts, save_family, save_tiny
 
 
 def assert_replay_changes_nothing(folder, dtype, cache, replays=True):
@@ -15,13 +15,13 @@ def assert_replay_changes_nothing(folder, dtype, cache, replays=True):
         assert (runner._fused is not None, runner._replay is not None) == (True, replays)
         runner._replay = runner._replay if recorded else None
         batches = our_logits(llm, prompts, 40) + our_logits(llm, prompts[:1], 3)
-        logits.append(torch.cat([rows for _, rows in batches]))
+        logits.append(joined(batches))
     assert torch.equal(*logits)
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3", "mistral", "phi3", "smollm3"])
+@pytest.mark.parametrize("family", FUSED_FAMILIES)
 def test_each_fused_family(tmp_path, family):
-    folder = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1])
+    folder = save_family(tmp_path, family)
     assert_replay_changes_nothing(folder, "bfloat16", {"dtype": "nvfp4", "recipe": "rotated"})
 
 

@@ -5,11 +5,10 @@ import random
 import threading
 
 import pytest
-import torch
 
 from tensorrt_llm import SamplingParams
 from tensorrt_llm.llmapi import RequestError
-from tests.support.models import kl, load_tiny, our_logits, random_prompts
+from tests.support.models import joined, kl, load_tiny, our_logits, random_prompts
 
 
 def inflight(stats, name):
@@ -32,10 +31,9 @@ def test_preemption_changes_no_answer(tiny_llama, cache):
 
     token_ids = [ids for ids, _ in results]
     roomy, exact = (
-        torch.cat([logits for _, logits in our_logits(load_tiny(tiny_llama, cache={"dtype": dtype}), token_ids)])
-        for dtype in (cache, "float32")
+        joined(our_logits(load_tiny(tiny_llama, cache={"dtype": dtype}), token_ids)) for dtype in (cache, "float32")
     )
-    assert kl(roomy, torch.cat([logits for _, logits in results])) < 1e-9 + 0.25 * kl(exact, roomy)
+    assert kl(roomy, joined(results)) < 1e-9 + 0.25 * kl(exact, roomy)
 
 
 def test_a_long_prompt_is_chunked_between_decode_steps(tiny_llama):

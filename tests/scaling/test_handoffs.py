@@ -11,7 +11,7 @@ import torch
 from tensorrt_llm import DisaggregatedParams, SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, TransferError
 from tensorrt_llm.quantize import quantize
-from tests.support.models import FAMILIES, load_tiny, random_prompts, save_tiny
+from tests.support.models import load_tiny, random_prompts, save_family, save_tiny
 from tests.support.server import free_port, wait_until
 
 FIRST = DisaggregatedParams(request_type="context_only")
@@ -42,7 +42,7 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize("dtype", ["bfloat16", "fp8", "fp8_dynamic", "nvfp4"])
 @pytest.mark.parametrize("family", ["llama3", "gpt_oss"])
 def test_two_halves_equal_the_whole_to_the_bit(tmp_path, family, dtype):
-    folder, cache = save_tiny(tmp_path, FAMILIES[family][0], **FAMILIES[family][1]), {"dtype": dtype}
+    folder, cache = save_family(tmp_path, family), {"dtype": dtype}
     with engine(folder, cache) as context, engine(folder, cache) as generation, engine(folder, cache) as single:
         for prompt in random_prompts(1, 31, 32, 33, 300):
             answer = generation.generate(prompt, LONG, disaggregated_params=read(context, prompt))

@@ -19,7 +19,7 @@ from tensorrt_llm._torch.pyexecutor import follower
 from tensorrt_llm.errors import EngineError, UnsupportedError
 from tensorrt_llm.llmapi import TorchCompileConfig
 from tensorrt_llm.quantize import quantize
-from tests.support.models import FAMILIES, GPT2, GRANITE, kl, load_tiny, our_logits, random_prompts, save_tiny
+from tests.support.models import FAMILIES, GPT2, GRANITE, joined, kl, load_tiny, our_logits, random_prompts, save_tiny
 from tests.support.server import Server, children_of, command, free_port, process_server, wait_until
 
 SMALL = {"max_tokens": 1024}
@@ -43,7 +43,7 @@ def one_follower(_crew, monkeypatch):
 
 def logits_of(folder, size, prompts, cache=SMALL, new_tokens=1, **options):
     with load_tiny(folder, "float32", cache, tensor_parallel_size=size, **options) as llm:
-        return torch.cat([logits for _, logits in our_logits(llm, prompts, new_tokens)])
+        return joined(our_logits(llm, prompts, new_tokens))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

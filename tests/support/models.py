@@ -58,6 +58,7 @@ FAMILIES = {
     "gpt_neox": ("gpt_neox", {}),
     "gpt2": ("gpt2", {}),
 }
+FUSED_FAMILIES = ["llama3", "qwen2", "qwen3", "mistral", "phi3", "smollm3"]
 
 
 def tiny_config(model_type, **settings):
@@ -74,6 +75,11 @@ def save_tiny(folder, model_type, **settings):
                 weight.normal_(0, 2 if "sinks" in name else 0.15)
     model.save_pretrained(folder)
     return folder
+
+
+def save_family(folder, family):
+    model_type, settings = FAMILIES[family]
+    return save_tiny(folder, model_type, **settings)
 
 
 def load_tiny(folder, dtype="auto", cache=None, **options):
@@ -101,6 +107,11 @@ def our_logits(llm, prompts, new_tokens=1):
         )
         for each in llm.generate(prompts, params)
     ]
+
+
+def joined(results):
+    """The logits of all of `our_logits`' prompts, as [positions, vocab]."""
+    return torch.cat([logits for _, logits in results])
 
 
 def kl(reference, logits):
