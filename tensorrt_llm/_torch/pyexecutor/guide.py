@@ -3,10 +3,9 @@
 import json
 import math
 import threading
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-import llguidance
-import llguidance.hf
 import torch
 from torch import Tensor
 
@@ -14,15 +13,17 @@ from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.config.sampling_params import GuidedDecodingParams
 from tensorrt_llm.errors import InvalidRequestError
 
+if TYPE_CHECKING:
+    import llguidance
+
 # With free white space, a weak model can fill its whole answer with it.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
 class Guide:
     """How far one answer has come in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, own_end: int, end_ids: frozenset[int]) -> None:
+    def __init__(self, matcher: "llguidance.LLMatcher", own_end: int, end_ids: frozenset[int]) -> None:
         """llguidance ends an answer with `own_end`, but the request says which tokens do."""
         self._matcher, self._own_end, self._end_ids = matcher, own_end, end_ids
 
@@ -55,7 +56,11 @@ class Guides:
         self._lock = threading.Lock()
         self._vocabulary: llguidance.LLTokenizer | None = None
 
-    def vocabulary(self) -> llguidance.LLTokenizer:
+    def vocabulary(self) -> "llguidance.LLTokenizer":
+        if find_spec("llguidance") is None:
+            raise InvalidRequestError("guided decoding needs llguidance, which is missing; pip install llguidance")
+        import llguidance.hf
+
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise InvalidRequestError("this request needs the bytes of each token, so the model needs a tokenizer.json")
         with self._lock:
@@ -67,8 +72,11 @@ class Guides:
 
     def compile(self, params: GuidedDecodingParams, end_ids: frozenset[int]) -> Guide:
         vocabulary = self.vocabulary()
+        import llguidance
+
+        limits = llguidance.LLParserLimits(verbose_errors=False)
         try:
-            matcher = llguidance.LLMatcher(vocabulary, _grammar(params), log_level=0, limits=_LIMITS)
+            matcher = llguidance.LLMatcher(vocabulary, _grammar(params), log_level=0, limits=limits)
             if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
                 raise ValueError(problem)
         except (ValueError, TypeError, RecursionError) as error:
@@ -82,6 +90,8 @@ def embedded_schema(schema: dict[str, Any]) -> str:
 
 
 def _grammar(params: GuidedDecodingParams) -> str:
+    import llguidance
+
     if params.regex is not None:
         return llguidance.grammar_from("regex", params.regex)
     if params.grammar is not None:
