@@ -1,12 +1,16 @@
 """How a request's tokens are chosen, and what it returns."""
 
 import math
+import operator
 import os
+import reprlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from tensorrt_llm.errors import UnsupportedError
@@ -14,26 +18,33 @@ from tensorrt_llm.errors import UnsupportedError
 # (request id, logits [1, 1, vocab], [prompt and output token ids], stream pointer, client id). It edits the logits.
 LogitsProcessor = Callable[[int, Tensor, list[list[int]], int | None, int | None], object]
 
-# The kind and the closed range of each number. None is always allowed, except for n.
+_MOST_ANSWERS = 4096
+_MOST_LOGPROBS = 1024
+_MOST_TOKEN_IDS = 2**20
+_MOST_PENALTY = 1e20  # Times a count or a logit, it is still finite in float32.
+_LEAST_TEMPERATURE = 1e-30  # Below it decoding is greedy: a GPU multiplies by the reciprocal, which could overflow.
+_WORDS = {"stop": (1024, 1024), "bad": (4096, 256)}  # The most strings, and the most characters in one.
+
+# The type and the closed range of each number. None is always allowed, except for n.
 _NUMBERS: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 1, math.inf),
-    "n": (Integral, 1, math.inf),
-    "best_of": (Integral, 1, math.inf),
-    "temperature": (Real, 0, math.inf),
-    "top_k": (Integral, 0, math.inf),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "seed": (Integral, -math.inf, math.inf),
-    "min_tokens": (Integral, 0, math.inf),
-    "repetition_penalty": (Real, 1e-6, math.inf),
-    "presence_penalty": (Real, -math.inf, math.inf),
-    "frequency_penalty": (Real, -math.inf, math.inf),
-    "length_penalty": (Real, -math.inf, math.inf),
-    "end_id": (Integral, -1, math.inf),
-    "pad_id": (Integral, -1, math.inf),
-    "logprobs": (Integral, 0, math.inf),
-    "prompt_logprobs": (Integral, 0, math.inf),
-    "truncate_prompt_tokens": (Integral, 1, math.inf),
+    "max_tokens": (int, 1, math.inf),
+    "n": (int, 1, _MOST_ANSWERS),
+    "best_of": (int, 1, _MOST_ANSWERS),
+    "temperature": (float, 0, math.inf),
+    "top_k": (int, 0, math.inf),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -math.inf, math.inf),
+    "min_tokens": (int, 0, math.inf),
+    "repetition_penalty": (float, 1e-6, _MOST_PENALTY),
+    "presence_penalty": (float, -_MOST_PENALTY, _MOST_PENALTY),
+    "frequency_penalty": (float, -_MOST_PENALTY, _MOST_PENALTY),
+    "length_penalty": (float, -_MOST_PENALTY, _MOST_PENALTY),
+    "end_id": (int, -1, math.inf),
+    "pad_id": (int, -1, math.inf),
+    "logprobs": (int, 0, _MOST_LOGPROBS),
+    "prompt_logprobs": (int, 0, _MOST_LOGPROBS),
+    "truncate_prompt_tokens": (int, 1, math.inf),
 }
 
 
@@ -49,6 +60,9 @@ class GuidedDecodingParams:
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.json, self.regex, self.grammar)) + self.json_object != 1:
             raise ValueError("GuidedDecodingParams takes exactly one of json, regex, grammar and json_object")
+        for name in ("regex", "grammar"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ValueError(f"{name} is {reprlib.repr(value)} but must be a string")
 
 
 @dataclass(kw_only=True, slots=True)
@@ -90,20 +104,33 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     exclude_input_from_output: bool = True
+    # The answer is decoded as a text of its own, as a chat message is, and not as the prompt's continuation.
+    _starts_text: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high) in _NUMBERS.items():
-            value = getattr(self, name)
-            if value is None and name != "n":
-                continue
-            if not (isinstance(value, kind) and low <= value <= high and abs(value) != math.inf):  # type: ignore[operator, arg-type]
-                noun = "an integer" if kind is Integral else "a finite number"
-                limits = (
-                    f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
-                )
-                raise ValueError(f"{name} is {value!r} but must be {noun}{limits}")
-        if not isinstance(self.guided_decoding, GuidedDecodingParams | None):
+        """Turns every value into a plain Python one, and copies the lists, so the engine meets no other types."""
+        for name in ("logprobs", "prompt_logprobs"):
+            if isinstance(wanted := getattr(self, name), bool | np.bool_):
+                setattr(self, name, 0 if wanted else None)
+        for name, limits in _NUMBERS.items():
+            if (value := getattr(self, name)) is not None or name == "n":
+                setattr(self, name, _number(name, value, *limits))
+        for name in _FLAGS:
+            setattr(self, name, _flag(name, getattr(self, name)))
+        self.stop, self.bad = _words("stop", self.stop), _words("bad", self.bad)
+        self.stop_token_ids = _integers("stop_token_ids", self.stop_token_ids)
+        self.bad_token_ids = _integers("bad_token_ids", self.bad_token_ids)
+        if isinstance(self.logits_processor, list | tuple):
+            self.logits_processor = list(self.logits_processor)
+        if not all(map(callable, as_list(self.logits_processor))):
+            raise ValueError(f"logits_processor is {self.logits_processor!r} but must be a callable or a list of them")
+        if isinstance(self.guided_decoding, GuidedDecodingParams):
+            self.guided_decoding.__post_init__()  # It may have been edited.
+        elif self.guided_decoding is not None:
             raise ValueError(f"guided_decoding is {self.guided_decoding!r} but must be a GuidedDecodingParams")
+        self._check_together()
+
+    def _check_together(self) -> None:
         if self.use_beam_search:
             raise UnsupportedError("use_beam_search is not supported; sample with n or best_of instead")
         self.best_of = self.best_of or self.n
@@ -116,16 +143,60 @@ class SamplingParams:
             )
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise ValueError(f"min_tokens is {self.min_tokens} but max_tokens is {self.max_tokens}; raise max_tokens")
-        for name in ("stop", "bad"):
-            if not all(isinstance(word, str) and word for word in as_list(getattr(self, name))):
-                raise ValueError(f"{name} is {getattr(self, name)!r} but must be a non-empty string or a list of them")
-        if not all(map(callable, as_list(self.logits_processor))):
-            raise ValueError(f"logits_processor is {self.logits_processor!r} but must be a callable or a list of them")
 
     @property
     def _greedy(self) -> bool:
-        unset = self.temperature is None and self.top_k is None and self.top_p is None
-        return unset or self.temperature == 0 or self.top_k == 1 or self.top_p == 0
+        if self.temperature is None and self.top_k is None and self.top_p is None:
+            return True
+        cold = self.temperature is not None and self.temperature < _LEAST_TEMPERATURE
+        return cold or self.top_k == 1 or self.top_p == 0
+
+
+_FLAGS = [each.name for each in fields(SamplingParams) if each.type is bool]
+
+
+def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    try:
+        valid = isinstance(value, Integral if kind is int else Real) and math.isfinite(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} is too large for a float; give a number under 1e308") from error
+    if not (valid and low <= kind(value) <= high):
+        noun = "an integer" if kind is int else "a finite number"
+        limits = f" from {low:,} to {high:,}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
+        raise ValueError(f"{name} is {reprlib.repr(value)} but must be {noun}{limits}")
+    return kind(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, Integral | np.bool_ | None):
+        raise ValueError(f"{name} is {reprlib.repr(value)} but must be True or False")
+    return bool(value)
+
+
+def _words(name: str, value: str | list[str] | None) -> str | list[str] | None:
+    words, (most, longest) = as_list(value), _WORDS[name]
+    if len(words) > most:
+        raise ValueError(f"{name} has {len(words):,} strings but the limit is {most:,}; give fewer")
+    for word in words:
+        if not (isinstance(word, str) and word):
+            raise ValueError(f"{name} is {reprlib.repr(value)} but must be a non-empty string or a list of them")
+        if len(word) > longest:
+            raise ValueError(
+                f"{name} has a string of {len(word):,} characters but the limit is {longest:,}; shorten it"
+            )
+    return words if isinstance(value, list | tuple) else value
+
+
+def _integers(name: str, values: Any) -> list[int] | None:
+    if values is None:
+        return None
+    try:
+        integers = [operator.index(value) for value in islice(values, _MOST_TOKEN_IDS + 1)]
+    except TypeError as error:
+        raise ValueError(f"{name} must be a list of integers: {error}") from error
+    if len(integers) > _MOST_TOKEN_IDS:
+        raise ValueError(f"{name} has over {_MOST_TOKEN_IDS:,} ids, which is the limit; give each id once")
+    return integers
 
 
 T = TypeVar("T")

@@ -1,19 +1,27 @@
 """Checks a prompt and its parameters, and turns them into a request. Nothing invalid reaches the engine."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import reprlib
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
 from tensorrt_llm._torch.distributed.transceiver import STATE_BYTES
+from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
 from tensorrt_llm._torch.pyexecutor.engine import Engine
+from tensorrt_llm._torch.pyexecutor.penalties import Penalties
 from tensorrt_llm._torch.pyexecutor.request import Handoff, Request
+from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.sampling_params import SamplingParams, as_list
 from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.llmapi.tokenizing import check_prompt_length, encode_text
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
+_LONGEST_SALT = 4096
 
 
 def is_batch(inputs: object) -> bool:
@@ -32,25 +40,45 @@ def make_request(
     """Also returns the prompt's text, if it came as text."""
     if not isinstance(params, SamplingParams | None):
         raise InvalidRequestError(f"sampling_params is a {type(params).__name__} but must be a SamplingParams")
-    # The copy is checked again, and is safe from the caller's later edits.
-    params = params or SamplingParams()
-    params = replace(params, stop_token_ids=_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
+    try:  # The copy is checked again, and is safe from the caller's later edits.
+        params = replace(params or SamplingParams())
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from error
     if streaming and params.best_of != params.n:
         raise InvalidRequestError("the best answers are known only at the end, so best_of above n cannot stream")
     if engine.tokenizer is None and (params.stop or params.bad):
         raise InvalidRequestError("stop and bad need a tokenizer; use stop_token_ids and bad_token_ids")
 
-    if salt is not None and not (isinstance(salt, str) and salt):
-        raise InvalidRequestError(f"cache_salt is {salt!r} but must be a non-empty string, or None")
+    if salt is not None and not (isinstance(salt, str) and 0 < len(salt) <= _LONGEST_SALT):
+        raise InvalidRequestError(
+            f"cache_salt is {reprlib.repr(salt)} but must be a non-empty string of up to {_LONGEST_SALT:,} characters, "
+            "or None"
+        )
 
     text, token_ids = _read_prompt(prompt, params, engine)
-    if params.truncate_prompt_tokens:
-        token_ids = token_ids[-params.truncate_prompt_tokens :]
     handoff = None if half is None else _handoff(half, request_id, params, engine)
     max_tokens = _output_limit(len(token_ids), 1 if handoff and handoff.sends else params.max_tokens, engine)
-    end_ids, bad_words = _end_ids(params, engine), _bad_words(params, engine)
-    guide = engine.guides.compile(params.guided_decoding, end_ids) if params.guided_decoding else None
-    return text, Request(request_id, token_ids, params, max_tokens, end_ids, bad_words, streaming, salt, guide, handoff)
+    end_ids = _end_ids(params, engine)
+    stop_ids = frozenset(_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
+    stop_strings, detokenizer = _stop_strings(params, engine), _detokenizer(token_ids, params, engine)
+    grammar_ends = end_ids | _special_stops(stop_ids, params, engine) if params.guided_decoding else frozenset()
+    penalties = Penalties(params, token_ids, _bad_words(params, engine), end_ids | stop_ids | grammar_ends)
+    guide = engine.guides.compile(params.guided_decoding, grammar_ends) if params.guided_decoding else None
+    return text, Request(
+        id=request_id,
+        prompt=token_ids,
+        params=params,
+        max_tokens=max_tokens,
+        end_ids=end_ids,
+        stop_ids=stop_ids,
+        stop_strings=stop_strings,
+        penalties=penalties,
+        detokenizer=detokenizer,
+        streaming=streaming,
+        cache_salt=salt,
+        guide=guide,
+        handoff=handoff,
+    )
 
 
 def _handoff(half: DisaggregatedParams, request_id: int, params: SamplingParams, engine: Engine) -> Handoff | None:
@@ -116,49 +144,40 @@ def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tupl
     else:
         raise InvalidRequestError(f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}")
 
+    keep_last = params.truncate_prompt_tokens
     if token_ids is None:
-        token_ids = _encode(text, params.add_special_tokens, engine) if text else []
-    checked = _token_ids("the prompt", token_ids, engine)
+        token_ids = encode_text(engine, text, params.add_special_tokens, keep_last) if text else []
+    checked = _token_ids("the prompt", _kept_ids(token_ids, keep_last, engine), engine)
     if not checked:
         raise InvalidRequestError("the prompt is empty; give at least one token")
     return text, checked
 
 
-def _encode(text: str, add_special_tokens: bool, engine: Engine) -> list[int]:
-    if engine.tokenizer is None:
-        raise InvalidRequestError("this LLM has no tokenizer (skip_tokenizer_init); give the prompt as token ids")
+def _kept_ids(token_ids: Any, keep_last: int | None, engine: Engine) -> list[Any]:
+    """Too many are refused before any is looked at."""
+    most = engine.decoder.max_seq_len
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"the text is not valid Unicode: {error}") from error
-    token_ids: list[int] = engine.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-    return token_ids
+        if keep_last is not None and keep_last < most:
+            kept = list(deque(token_ids, keep_last))
+        else:
+            if isinstance(token_ids, Sized):
+                check_prompt_length(min(len(token_ids), keep_last or len(token_ids)), engine)
+            kept = list(islice(token_ids, most))
+    except TypeError as error:
+        raise InvalidRequestError(f"the prompt must be a list of integers: {error}") from error
+    check_prompt_length(len(kept), engine, exact=len(kept) < most)
+    return kept
 
 
 def _output_limit(prompt_tokens: int, max_tokens: int | None, engine: Engine) -> int:
     """The model's length cuts an answer short. A pool that is too small refuses it, as it can be made larger."""
-    args, pool = engine.args, engine.pool
-    has = f"prompt has {prompt_tokens:,} tokens"
-    room = engine.decoder.max_seq_len - prompt_tokens
-    if room < 1:
-        raise InvalidRequestError(
-            f"{has} but max_seq_len is {engine.decoder.max_seq_len:,}, which must leave room for one more; "
-            "raise max_seq_len or set truncate_prompt_tokens"
-        )
-    if args.max_input_len and prompt_tokens > args.max_input_len:
-        raise InvalidRequestError(
-            f"{has} but max_input_len is {args.max_input_len:,}; raise it or set truncate_prompt_tokens"
-        )
-    if not args.enable_chunked_prefill and prompt_tokens > args.max_num_tokens:
-        raise InvalidRequestError(
-            f"{has} but max_num_tokens is {args.max_num_tokens:,}; raise it or set enable_chunked_prefill"
-        )
+    pool, room = engine.pool, engine.decoder.max_seq_len - prompt_tokens
     capacity = pool.geometry.tokens_in(pool.num_pages)
     fits = capacity + 1 - prompt_tokens  # The last token is never cached.
     wanted = min(room, max(fits, 1) if max_tokens is None else max_tokens)
     if wanted > fits:
         raise InvalidRequestError(
-            f"{has} and may grow by {wanted:,}, but the KV cache holds {capacity:,}; "
+            f"prompt has {prompt_tokens:,} tokens and may grow by {wanted:,}, but the KV cache holds {capacity:,}; "
             "raise the limits in kv_cache_config, or shorten the prompt or max_tokens"
         )
     return wanted
@@ -176,7 +195,40 @@ def _end_ids(params: SamplingParams, engine: Engine) -> frozenset[int]:
 
 def _bad_words(params: SamplingParams, engine: Engine) -> list[list[int]]:
     words = [[token_id] for token_id in _token_ids("bad_token_ids", params.bad_token_ids or (), engine)]
+    # Most tokenizers join a word to the space before it, and SentencePiece puts a space before every text. So a word
+    # is also tokenized after a line break, where it gets none.
+    line_break = encode_text(engine, "\n") if params.bad else []
     for word in as_list(params.bad):
-        # Inside a text, most tokenizers join a word to the space before it.
-        words += [_token_ids("bad", _encode(form, False, engine), engine) for form in {word, " " + word.lstrip(" ")}]
-    return [word for word in words if word]
+        words += [encode_text(engine, form) for form in {word, " " + word.lstrip(" ")}]
+        if (on_new_line := encode_text(engine, "\n" + word))[: len(line_break)] == line_break:
+            words.append(on_new_line[len(line_break) :])
+    return [_token_ids("bad", word, engine) for word in words if word]
+
+
+def _stop_strings(params: SamplingParams, engine: Engine) -> StopStrings:
+    stops, is_special = sorted(set(as_list(params.stop))), engine.executor.vocabulary.is_special
+    return StopStrings(tuple(stops), tuple(each for each in stops if any(map(is_special, encode_text(engine, each)))))
+
+
+def _special_stops(stop_ids: frozenset[int], params: SamplingParams, engine: Engine) -> set[int]:
+    """A grammar describes only text, so it treats a special token that stops the answer as it does an end token."""
+    if engine.tokenizer is None:
+        return set()
+    spelled = {token_ids[0] for each in as_list(params.stop) if len(token_ids := encode_text(engine, each)) == 1}
+    vocabulary = engine.executor.vocabulary
+    spelled = {each for each in spelled if vocabulary.bytes_of(each).decode(errors="replace") in as_list(params.stop)}
+    return set(filter(vocabulary.is_special, stop_ids | spelled))
+
+
+def _detokenizer(prompt: list[int], params: SamplingParams, engine: Engine) -> Detokenizer | None:
+    if engine.tokenizer is None or not (params.detokenize or params.stop):
+        return None
+    detokenizer = Detokenizer(engine.executor.vocabulary, params.skip_special_tokens)
+    if not params.exclude_input_from_output:
+        for token_id in prompt:
+            detokenizer.push(token_id)
+    elif not params._starts_text:
+        detokenizer.follow(prompt)
+    if params.guided_decoding:  # The grammar sees every byte, so none may be dropped.
+        detokenizer.at_start = False
+    return detokenizer

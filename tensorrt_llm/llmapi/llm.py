@@ -55,6 +55,8 @@ class LLM:
         }
         if tokenizer_mode != "auto":  # transformers has one tokenizer for each model, so this gets a log line.
             named["tokenizer_mode"] = tokenizer_mode
+        if kwargs.get("max_num_tokens") is None:  # Setting it fixes the size of prefill chunks.
+            kwargs.pop("max_num_tokens", None)
         args = LlmArgs.model_validate(named | kwargs)
         loaded = load_model(args)
         try:

@@ -1,6 +1,8 @@
 """What a request returns. An output changes only while its reader waits on it or iterates over it."""
 
 import asyncio
+import math
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Logprob, Request, Update
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
-from tensorrt_llm.errors import RequestError
+from tensorrt_llm.errors import EngineError, RequestError
 
 
 @dataclass
@@ -31,6 +33,8 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     disaggregated_params: DisaggregatedParams | None = None
     _logits: list[Tensor] = field(default_factory=list, repr=False, compare=False)
+    _spans: list[range] = field(default_factory=list, repr=False, compare=False)  # Of each token, in `text`.
+    _generated: int = field(default=0, repr=False, compare=False)
     _seen: tuple[int, int, int] = field(default=(0, 0, 0), repr=False, compare=False)
 
     @property
@@ -63,8 +67,10 @@ class CompletionOutput:
         self.text += update.text
         self.prompt_logprobs += update.prompt_logprobs
         self.finish_reason, self.stop_reason = update.finish_reason, update.stop_reason
+        self._generated = max(self._generated, update.generated)
         for token in update.tokens:
             self.token_ids.append(token.id)
+            self._spans.append(token.span)
             if token.logprob is not None:
                 self.cumulative_logprob = (self.cumulative_logprob or 0.0) + token.logprob
             if token.logprobs is not None:
@@ -80,6 +86,7 @@ class _Inbox:
         self.updates: deque[Update] = deque()
         self._lock = threading.Lock()
         self._waiters: list[Future[None]] = []
+        self._pid = os.getpid()
 
     def put(self, update: Update) -> None:
         with self._lock:
@@ -92,6 +99,10 @@ class _Inbox:
     def ready(self) -> Future[None]:
         """Done once an update is there."""
         waiter: Future[None] = Future()
+        if self._pid != os.getpid():  # Nothing more will come, and the engine's thread may have held the lock.
+            self._pid, self._lock = os.getpid(), threading.Lock()
+            error = EngineError("this process was forked while the request ran; wait for it in the parent process")
+            self.updates.append(Update(0, error=error))
         with self._lock:
             if self.updates:
                 waiter.set_result(None)
@@ -127,6 +138,11 @@ class RequestOutput:
             f"RequestOutput(request_id={self.request_id}, prompt={self.prompt!r}, "
             f"prompt_token_ids={self.prompt_token_ids}, outputs={self.outputs}, finished={self.finished})"
         )
+
+    @property
+    def generated_tokens(self) -> int:
+        """Of all `best_of` answers, with the tokens that a stop cut off."""
+        return sum(each._generated for each in self._candidates)
 
     def abort(self) -> None:
         """Ends the request after the step under way. What it has generated stays, as "cancelled"."""
@@ -206,7 +222,8 @@ class RequestOutput:
             for index, output in enumerate(self.outputs):
                 output.index = index
 
-    def _score(self, output: CompletionOutput) -> float:
-        params = self._request.params
-        length = output.length - (0 if params.exclude_input_from_output else len(self.prompt_token_ids))
-        return float((output.cumulative_logprob or 0.0) / max(length, 1) ** (params.length_penalty or 0.0))
+    def _score(self, output: CompletionOutput) -> tuple[float, float]:
+        """Orders as log probability over length^length_penalty does, but in logarithms, which cannot overflow."""
+        logprob, penalty = output.cumulative_logprob or 0.0, self._request.params.length_penalty or 0.0
+        length = max(len(output._spans), 1)
+        return (penalty * math.log(length) - math.log(-logprob) if logprob < 0 else math.inf), logprob

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from copy import copy
 
 
 class BlockNames:
@@ -11,6 +12,12 @@ class BlockNames:
         """The list may grow."""
         self._token_ids, self._size = token_ids, tokens_per_block
         self._names = [hashlib.sha256(ascii(salt).encode()).digest()]
+
+    def branch(self, token_ids: list[int]) -> "BlockNames":
+        """For a sequence that has the same tokens so far, which need not be hashed again."""
+        names = copy(self)
+        names._token_ids, names._names = token_ids, list(self._names)
+        return names
 
     def __getitem__(self, block: int) -> bytes:
         for start in range((len(self._names) - 1) * self._size, (block + 1) * self._size, self._size):

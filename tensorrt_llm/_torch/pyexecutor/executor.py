@@ -1,6 +1,7 @@
 """The step loop. It runs in a thread of its own for as long as there is work."""
 
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -13,20 +14,24 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.distributed.transceiver import Parcel
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.native import release_idle_threads
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
+from tensorrt_llm._torch.pyexecutor.pacing import Pacer
 from tensorrt_llm._torch.pyexecutor.request import Handoff, Request, Update
-from tensorrt_llm._torch.pyexecutor.sampler import advance
+from tensorrt_llm._torch.pyexecutor.sampler import GPU_ERRORS, sample, score_prompt
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm._torch.pyexecutor.stats import Load, step_stats
+from tensorrt_llm._torch.pyexecutor.vocabulary import Vocabulary
 from tensorrt_llm.config.llm_args import LlmArgs
-from tensorrt_llm.errors import EngineError, GpuError
+from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
 
 _KEPT_STATS = 1000
+_FORK_REMEDY = "load a new LLM here, or start the process with 'spawn'"
 
 
 class Executor:
@@ -39,9 +44,15 @@ class Executor:
     def __init__(self, runner: ModelRunner, pool: ReusingPool, tokenizer: Any, args: LlmArgs) -> None:
         self._runner = runner
         self._pool = pool
-        self._tokenizer = tokenizer
+        self.vocabulary = Vocabulary(tokenizer)
         self._args = args
-        self._scheduler = Scheduler(pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill)
+        on_cpu = runtime.gpu_index(pool.memory.device) is None
+        paces = on_cpu and args.enable_chunked_prefill and "max_num_tokens" not in args.model_fields_set
+        self._pacer = Pacer() if paces else None
+        self._scheduler = Scheduler(
+            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill, self._pacer
+        )
+        self._submissions = itertools.count()
         self._sequence_ids = itertools.count()
         self._iterations = itertools.count()
         self._unfinished: dict[Request, list[Sequence]] = {}
@@ -61,7 +72,8 @@ class Executor:
         return self._failure or (self._runner.failure and _obituary(f"RankError: {self._runner.failure}"))
 
     def submit(self, requests: Iterable[Request]) -> None:
-        arrivals = {request: self._sequences_of(request) for request in requests}
+        submission = next(self._submissions)
+        arrivals = {request: self._sequences_of(request, submission) for request in requests}
         with self._lock:
             if self._closed:
                 raise RuntimeError("this LLM has been shut down; make a new one")
@@ -94,13 +106,21 @@ class Executor:
         if thread is not None and thread is not threading.current_thread():
             thread.join()
 
-    def _sequences_of(self, request: Request) -> list[Sequence]:
+    def _sequences_of(self, request: Request, submission: int) -> list[Sequence]:
         count, cache = request.params.best_of or 1, self._args.kv_cache_config
-        sequences = [Sequence(next(self._sequence_ids), request, index, self._tokenizer) for index in range(count)]
+        sequences = [Sequence(next(self._sequence_ids), request, index, submission) for index in range(count)]
         sequences[0].followers = sequences[1:]
-        for sequence in sequences if cache.enable_block_reuse else ():
-            sequence.names = BlockNames(sequence.token_ids, cache.tokens_per_block, request.cache_salt)
+        if cache.enable_block_reuse:
+            sequences[0].names = BlockNames(sequences[0].token_ids, cache.tokens_per_block, request.cache_salt)
         return sequences
+
+    def _after_fork(self) -> None:
+        """In the child process, which has none of the other threads. An idle engine on one rank needs none."""
+        self._lock, self._thread = threading.Condition(), None
+        if self._unfinished or self._arrivals:
+            self._failure = "this process was forked while the LLM ran a request; " + _FORK_REMEDY
+        elif self._args.tensor_parallel_size > 1 or self._args.cache_transceiver_config:
+            self._failure = "this process was forked, and the LLM's connections are its parent's; " + _FORK_REMEDY
 
     def _loop(self) -> None:
         try:
@@ -147,20 +167,24 @@ class Executor:
         started = time.perf_counter()
         batch = self._scheduler.schedule()
         self.load = self._measure()
+        spans = [chunk.span for chunk in batch.contexts]
         logits = self._run(batch) if batch.sequences else {}
         for sequence in batch.restored:
             assert sequence.parcel is not None
             logits[sequence] = sequence.parcel.logits[None].to(self._pool.memory.device)
         sequences = [each for each in batch.sequences if each not in logits] + self._sample(logits)
+        seconds = time.perf_counter() - started
+        if self._pacer and batch.sequences:
+            self._pacer.note_step(spans, len(batch.generations), seconds)
         if self._args.enable_iter_perf_stats:
-            self._record(batch, time.perf_counter() - started)
+            self._record(batch, seconds)
         self._deliver(sequences)
 
     def _run(self, batch: Batch) -> dict[Sequence, Tensor]:
         """Each sequence's logits, or none if the step fails."""
         try:
             logits = self._runner.run(batch)
-        except (GpuError, torch.AcceleratorError):  # A GPU stays in error.
+        except GPU_ERRORS:
             raise
         except Exception as error:
             if self._runner.failure:
@@ -174,38 +198,47 @@ class Executor:
 
     def _sample(self, logits: dict[Sequence, Tensor]) -> list[Sequence]:
         """Also returns the followers of those that have just read their prompts, which draw from the same logits."""
-        forks = {}
-        for leader, rows in list(logits.items()):
-            if leader.uncached == 0 and leader.generated == 0:
+        forks, last_rows = {}, {}
+        for leader, rows in logits.items():
+            if leader.scoring and len(rows):
+                score_prompt(leader, rows, self._fail)
+            if leader.uncached or leader.finished:
+                continue
+            last_rows[leader] = rows[-1]
+            if leader.generated == 0:
                 forks[leader], leader.followers = leader.followers, []
                 for follower in forks[leader]:
                     follower.catch_up(leader)
-                    logits[follower] = rows if follower.scoring else rows[-1:].clone()
+                    last_rows[follower] = rows[-1]
                 if (handoff := leader.request.handoff) and handoff.sends:
                     pages, exact_from = self._pool.export(leader.id)
                     handoff.parcel = Parcel(pages, rows[-1].to("cpu", copy=True), exact_from, leader.update.reused)
-        advance(list(logits), list(logits.values()), self._fail)
+        sample(last_rows, self._fail)
         for leader, followers in forks.items():
             self._scheduler.fork(leader, (each for each in followers if not each.finished))
             if handoff := leader.request.handoff:
                 _pass_on(handoff, [leader, *followers])
-        return list(logits)
+        return list(logits | last_rows)
 
     def _deliver(self, sequences: list[Sequence]) -> None:
-        """Frees first, so that whoever sees an answer end finds its pages free."""
+        """Frees first, so that whoever sees an answer end finds its pages free and the books up to date."""
+        ended = []
         for sequence in sequences:
             if sequence.finished:
                 self._scheduler.remove(sequence)
         for sequence in sequences:
-            if sequence.finished or self._streams_now(sequence):
-                sequence.send()
             if sequence.finished:
                 siblings = self._unfinished[sequence.request]
                 siblings.remove(sequence)
                 if not siblings:
                     del self._unfinished[sequence.request]
-                    if sequence.request.handoff:
-                        sequence.request.handoff.let_go()
+                    ended.append(sequence.request)
+        for sequence in sequences:
+            if sequence.finished or self._streams_now(sequence):
+                sequence.send()
+        for request in ended:
+            if request.handoff:
+                request.handoff.let_go()
 
     def _streams_now(self, sequence: Sequence) -> bool:
         generated = sequence.generated
@@ -250,3 +283,12 @@ def shut_down_all() -> None:
     """A thread still inside torch when the interpreter ends would abort the process."""
     for executor in list(_executors):
         executor.shutdown()
+
+
+def _after_fork() -> None:
+    for executor in _executors:
+        executor._after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+    os.register_at_fork(after_in_child=_after_fork)

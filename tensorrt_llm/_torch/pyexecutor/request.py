@@ -8,7 +8,10 @@ from typing import Literal
 from torch import Tensor
 
 from tensorrt_llm._torch.distributed.transceiver import Parcel
+from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
 from tensorrt_llm._torch.pyexecutor.guide import Guide
+from tensorrt_llm._torch.pyexecutor.penalties import Penalties
+from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import RequestError
@@ -22,7 +25,7 @@ class Logprob:
     rank: int | None = None  # From 1.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Token:
     """A generated token, with what the request asked to know about it."""
 
@@ -30,6 +33,7 @@ class Token:
     logprob: float | None = None
     logprobs: dict[int, Logprob] | None = None
     logits: Tensor | None = None
+    span: range = range(0)  # The characters of the answer's text that it has bytes in.
 
 
 @dataclass(slots=True)
@@ -39,6 +43,7 @@ class Update:
     index: int
     tokens: list[Token] = field(default_factory=list)
     text: str = ""
+    generated: int = 0  # Tokens so far, with those that are held back or were cut off.
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     context_logits: list[Tensor] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -75,7 +80,10 @@ class Request:
     params: SamplingParams
     max_tokens: int
     end_ids: frozenset[int]
-    bad_words: list[list[int]]
+    stop_ids: frozenset[int]
+    stop_strings: StopStrings
+    penalties: Penalties
+    detokenizer: Detokenizer | None  # At the prompt's end. Each answer goes on with a copy of it.
     streaming: bool
     cache_salt: str | None = None
     guide: Guide | None = None  # Each answer follows a copy of it.

@@ -1,4 +1,4 @@
-"""From a step's logits to each sequence's next token and log probabilities."""
+"""From a step's logits to each sequence's next token and log probabilities. A failure ends only its own request."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,67 +8,102 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.pyexecutor.draw import Ballot, choose_tokens
+from tensorrt_llm._torch.pyexecutor.draw import Draw, choose_tokens
 from tensorrt_llm._torch.pyexecutor.request import Logprob, Token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm.config.sampling_params import as_list
+from tensorrt_llm.errors import GpuError, InvalidRequestError
+
+GPU_ERRORS = (GpuError, torch.AcceleratorError)  # A GPU stays in error, so these are no one request's.
+_ROWS_AT_ONCE = 64  # Bounds the memory of the copies of logits, and of the float64 weights.
+
+Fail = Callable[[Sequence, BaseException], None]
 
 
-def advance(sequences: list[Sequence], logits: list[Tensor], fail: Callable[[Sequence, BaseException], None]) -> None:
-    """logits: for each sequence [rows, vocab], of its last cached positions. It may edit them."""
-
-    @contextmanager
-    def alone(sequence: Sequence) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:  # noqa: BLE001 - this runs users' code, and its request gets the error.
-            fail(sequence, error)
-
-    processed, ballots = {}, {}
-    for sequence, rows in zip(sequences, logits, strict=True):
-        if len(rows) and sequence.uncached == 0:
-            with alone(sequence):
-                last = processed[sequence] = _processed(sequence, rows[-1].clone() if sequence.scoring else rows[-1])
-                ballots[sequence] = Ballot(
-                    _penalized(sequence, last), sequence.request.params, sequence.random.random()
-                )
-    choices = dict(zip(ballots, choose_tokens(list(ballots.values())), strict=True))
-    for sequence, rows in zip(sequences, logits, strict=True):
-        if len(rows) and not sequence.finished:
-            with alone(sequence):
-                token = _token(sequence, processed[sequence], *choices[sequence]) if sequence in choices else None
-                if sequence.scoring:
-                    _score_prompt(sequence, rows, token)
-                if token:
-                    sequence.append(token)
+@contextmanager
+def _failing_only(sequence: Sequence, fail: Fail) -> Iterator[None]:
+    try:
+        yield
+    except GPU_ERRORS:
+        raise
+    except BaseException as error:  # noqa: BLE001 - this runs users' code, and its request gets the error.
+        fail(sequence, error)
 
 
-def _score_prompt(sequence: Sequence, logits: Tensor, token: Token | None) -> None:
-    request = sequence.request
-    if request.params.prompt_logprobs is not None:
-        targets = request.prompt[sequence.scored + 1 : sequence.cached + 1] + ([token.id] if token else [])
-        sequence.update.prompt_logprobs += _logprobs(logits, targets, request.params.prompt_logprobs)
-    if sequence.wants_context_logits:
-        sequence.update.context_logits.append(logits.to("cpu", copy=True))
-    sequence.scored = sequence.cached
+def score_prompt(sequence: Sequence, logits: Tensor, fail: Fail) -> None:
+    """logits: [rows, vocab], of the cached positions that are not yet scored.
+
+    The prompt's last position scores the first generated token, so each answer does that one when it samples.
+    """
+    request, top = sequence.request, sequence.request.params.prompt_logprobs
+    with _failing_only(sequence, fail):
+        targets = request.prompt[sequence.scored + 1 : sequence.cached + 1]
+        for at in range(0, len(targets), _ROWS_AT_ONCE) if top is not None else ():
+            some = targets[at : at + _ROWS_AT_ONCE]
+            sequence.update.prompt_logprobs += _logprobs(logits[at : at + len(some)], some, top or 0)
+        if sequence.wants_context_logits:
+            sequence.update.context_logits.append(logits.to("cpu", copy=True))
+        sequence.scored = sequence.cached
+
+
+def sample(logits: dict[Sequence, Tensor], fail: Fail) -> None:
+    """Gives each sequence its next token. logits: [vocab] each, which stay as they are."""
+    sequences = list(logits)
+    for at in range(0, len(sequences), _ROWS_AT_ONCE):
+        processed, draws = {}, {}
+        for sequence in sequences[at : at + _ROWS_AT_ONCE]:
+            with _failing_only(sequence, fail):
+                processed[sequence] = _processed(sequence, logits[sequence])
+                scores = _constrained(sequence, processed[sequence])
+                draws[sequence] = Draw(scores, sequence.request.params, sequence.random.random())
+        for sequence, choice in _choose(draws, fail).items():
+            with _failing_only(sequence, fail):
+                token, top = _token(sequence, processed[sequence], *choice), sequence.request.params.prompt_logprobs
+                if top is not None and not sequence.generated:
+                    sequence.update.prompt_logprobs += _logprobs(logits[sequence][None], [token.id], top)
+                sequence.append(token)
+
+
+def _choose(draws: dict[Sequence, Draw], fail: Fail) -> dict[Sequence, tuple[int, float]]:
+    """All are drawn together. If that fails, each is drawn alone, to find those at fault."""
+    try:
+        return dict(zip(draws, choose_tokens(list(draws.values())), strict=True))
+    except GPU_ERRORS:
+        raise
+    except Exception:  # noqa: BLE001 - it is raised again below, for the request that caused it.
+        choices = {}
+        for sequence, draw in draws.items():
+            with _failing_only(sequence, fail):
+                (choices[sequence],) = choose_tokens([draw])
+        return choices
 
 
 def _processed(sequence: Sequence, logits: Tensor) -> Tensor:
     """Log probabilities and logits are reported after the logits processors, and before all else."""
-    for processor in as_list(sequence.request.params.logits_processor):
-        gpu = runtime.gpu_index(logits.device)
-        stream = None if gpu is None else runtime.current_stream(gpu)
+    if not (processors := as_list(sequence.request.params.logits_processor)):
+        return logits
+    logits, gpu = logits.clone(), runtime.gpu_index(logits.device)
+    stream = None if gpu is None else runtime.current_stream(gpu)
+    for processor in processors:
         processor(sequence.request.id, logits.view(1, 1, -1), [list(sequence.token_ids)], stream, None)
     return logits
 
 
+def _constrained(sequence: Sequence, logits: Tensor) -> Tensor:
+    logits = sequence.request.penalties.apply(logits, sequence.token_ids, sequence.counts)
+    return sequence.guide.masked(logits) if sequence.guide else logits
+
+
 def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float) -> Token:
     params = sequence.request.params
+    if best_score == -math.inf:
+        raise InvalidRequestError(
+            "every token is ruled out by bad words, min_tokens, guided decoding or a logits processor; loosen one"
+        )
     if not math.isfinite(best_score):
         raise ValueError(
-            "every token is ruled out by bad words, min_tokens, guided decoding or a logits processor"
-            if best_score < 0
-            else "the logits hold NaN or infinity; if the model overflows, try dtype='bfloat16' or 'float32'"
+            "the logits hold NaN or infinity; if values overflow float16, try dtype='bfloat16' or 'float32' for the "
+            "model, and KvCacheConfig(dtype='bfloat16') for the cache"
         )
     token_id, logprobs = token_id if sequence.given_token is None else sequence.given_token, None
     if params.logprobs is not None or (params.best_of or 1) > 1:
@@ -79,26 +114,6 @@ def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float)
         logprobs if params.logprobs is not None else None,
         logits.to("cpu", copy=True) if params.return_generation_logits else None,
     )
-
-
-def _penalized(sequence: Sequence, logits: Tensor) -> Tensor:
-    request, params, history = sequence.request, sequence.request.params, sequence.token_ids
-
-    def ids(token_ids: list[int]) -> Tensor:
-        return runtime.upload(torch.tensor(token_ids, dtype=torch.long), logits.device)
-
-    if params.repetition_penalty not in (None, 1):
-        seen = ids(history)
-        logits = logits.index_put((seen,), logits[seen] * params.repetition_penalty ** -logits[seen].sign())
-    if params.presence_penalty or params.frequency_penalty:
-        counts = ids(history[len(request.prompt) :]).bincount(minlength=len(logits))
-        logits = logits - counts * (params.frequency_penalty or 0) - (counts > 0) * (params.presence_penalty or 0)
-    banned = [word[-1] for word in request.bad_words if len(word) == 1 or history[1 - len(word) :] == word[:-1]]
-    if sequence.guide:
-        logits = sequence.guide.masked(logits)
-    if sequence.generated < (params.min_tokens or 0):
-        banned += [*request.end_ids, *(params.stop_token_ids or ())]
-    return logits.index_fill(0, ids(banned), -math.inf) if banned else logits
 
 
 def _logprobs(logits: Tensor, targets: list[int], top: int) -> list[dict[int, Logprob]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
+from tensorrt_llm._torch.pyexecutor.pacing import CHUNK_UNIT, PREFILL_SECONDS, Pacer, Span
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 
 # Scoring a prompt takes a row of the vocabulary for each token, so a step scores at most this many.
@@ -19,6 +20,11 @@ class Chunk(NamedTuple):
 
     sequence: Sequence
     tokens: int
+
+    @property
+    def span(self) -> Span:
+        """Until the chunk has run."""
+        return Span(self.sequence.cached, self.tokens, self.sequence.scoring)
 
 
 class Batch(NamedTuple):
@@ -33,8 +39,11 @@ class Batch(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pool: ReusingPool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool) -> None:
+    def __init__(
+        self, pool: ReusingPool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool, pacer: Pacer | None
+    ) -> None:
         self._pool = pool
+        self._pacer = pacer
         self._max_running = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._chunked_prefill = chunked_prefill
@@ -52,14 +61,21 @@ class Scheduler:
         self._pool.release(sequence.id)
 
     def schedule(self) -> Batch:
-        """Every decoding sequence advances. Prompts share what is left of the budget."""
+        """Every decoding sequence advances. Prompts share what is left of the budget.
+
+        With a pacer they also share a time, while another call's sequences decode. So the chunks of a call that has
+        the engine to itself never depend on a clock.
+        """
         preempted = self._make_room()
         generations = [Chunk(s, 1) for s in self.running if s.decoding]
         prefilling = deque(s for s in self.running if not s.decoding)
         contexts: list[Chunk] = []
         restored: list[Sequence] = []
         budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
-        while budget > 0 and scoring_budget > 0:
+        # However slow the step is, prompts get a share of it that grows with the batch, or the batch could not refill.
+        seconds, owed = PREFILL_SECONDS, max(CHUNK_UNIT, 2 * len(generations))
+        submissions = {each.sequence.submission for each in generations}
+        while budget > 0 and scoring_budget > 0 and (seconds > 0 or owed > 0):
             # After a preemption, any newcomer would only be the next to go.
             sequence = prefilling.popleft() if prefilling else None if preempted else self._admit(budget)
             if sequence is None:
@@ -70,6 +86,12 @@ class Scheduler:
             tokens = min(sequence.uncached, budget, self._pool.geometry.lookahead)
             if sequence.scoring:
                 tokens = min(tokens, scoring_budget)
+            if self._pacer and any(each != sequence.submission for each in submissions):
+                span = Chunk(sequence, tokens).span
+                tokens = min(tokens, max(self._pacer.tokens_within(span, seconds), owed, CHUNK_UNIT))
+                seconds = seconds - self._pacer.seconds_for(span) if tokens == span.tokens else 0
+                owed -= tokens
+            if sequence.scoring:
                 scoring_budget -= tokens
             (generations if sequence.decoding else contexts).append(Chunk(sequence, tokens))
             budget -= tokens

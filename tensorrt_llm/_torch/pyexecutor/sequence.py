@@ -1,22 +1,24 @@
 """One answer in the making: its tokens, when it ends, and what its caller has not seen yet."""
 
 import random
-from bisect import bisect_left
-from typing import Any
+import traceback
 
 from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
+from tensorrt_llm._torch.pyexecutor.penalties import TokenCounts
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Token, Update
-from tensorrt_llm.errors import RequestError
+from tensorrt_llm.errors import InvalidRequestError, RequestError
 
 
 class Sequence:
-    def __init__(self, sequence_id: int, request: Request, index: int, tokenizer: Any) -> None:
+    def __init__(self, sequence_id: int, request: Request, index: int, submission: int) -> None:
         params = request.params
         self.id = sequence_id
         self.request = request
-        self.token_ids = list(request.prompt)
+        self.submission = submission  # The same for requests that came in one call.
+        self.token_ids = list(request.prompt) if index == 0 else request.prompt  # The others copy it in `catch_up`.
+        self.counts = TokenCounts()
         self.cached = 0  # Tokens whose keys and values are in the pool.
         self.finished = False
         self.names: BlockNames | None = None  # If it shares prefixes.
@@ -32,10 +34,7 @@ class Sequence:
 
         self._tokens: list[Token] = []
         self._sent_tokens = self._sent_text = 0
-        self._detokenizer = None
-        if tokenizer is not None and (params.detokenize or params.stop):
-            prefix = [] if params.exclude_input_from_output else request.prompt
-            self._detokenizer = Detokenizer(tokenizer, params, prefix)
+        self._detokenizer = request.detokenizer.branch(request.stop_strings) if request.detokenizer else None
 
     @property
     def generated(self) -> int:
@@ -68,32 +67,45 @@ class Sequence:
     def catch_up(self, leader: "Sequence") -> None:
         """Takes over what another answer has made of the prompt."""
         self.cached, self.scored, self.admitted = leader.cached, leader.scored, True
+        self.token_ids = list(leader.token_ids)
+        self.names = leader.names.branch(self.token_ids) if leader.names else None
         self.update.prompt_logprobs = list(leader.update.prompt_logprobs)
 
     def append(self, token: Token) -> None:
-        params = self.request.params
+        request = self.request
         self.token_ids.append(token.id)
-        is_stop_token = token.id in (params.stop_token_ids or ())
-        if not is_stop_token or params.include_stop_str_in_output:
+        self.counts.add(token.id)
+        is_stop_token = token.id in request.stop_ids
+        if not is_stop_token or request.params.include_stop_str_in_output:
             self._tokens.append(token)
-            if self._detokenizer and (stop := self._find_stop(self._detokenizer, token)):
+            if self._detokenizer and (stop := self._add_text(self._detokenizer, token)):
                 return self.finish("stop", stop)
-        if is_stop_token or token.id in self.request.end_ids:
+        if is_stop_token or token.id in request.end_ids:
             return self.finish("stop", token.id if is_stop_token else None)
         if self.guide and self.guide.ends_with(token.id):
-            return self.finish("stop")
-        if self.generated >= self.request.max_tokens:
+            return self._end_with_grammar()
+        if self.generated >= request.max_tokens:
             return self.finish("length")
         return None
 
-    def _find_stop(self, detokenizer: Detokenizer, token: Token) -> str | None:
-        detokenizer.push(token.id)
-        if self.generated <= (self.request.params.min_tokens or 0):
-            detokenizer.skip_search()
-        stop = detokenizer.cut_at_stop()
-        if stop is not None:
-            del self._tokens[bisect_left(detokenizer.starts, len(detokenizer.text)) :]
-        return stop
+    def _add_text(self, detokenizer: Detokenizer, token: Token) -> str | None:
+        """Returns the stop string that ends the answer here, if one does."""
+        request, params = self.request, self.request.params
+        # A grammar allows an end token only after its last character, so that token's text would not match it.
+        beyond_grammar = bool(self.guide) and token.id in request.end_ids and params.skip_special_tokens
+        token.span, match = detokenizer.push(token.id, hide=beyond_grammar), detokenizer.match
+        if match is None or self.generated <= (params.min_tokens or 0):
+            return None
+        detokenizer.cut(match.end if params.include_stop_str_in_output else match.start)
+        while not params.include_stop_str_in_output and self._tokens and self._tokens[-1].span.start >= match.start:
+            self._tokens.pop()
+        return match.stop
+
+    def _end_with_grammar(self) -> None:
+        if self.generated < (least := self.request.params.min_tokens or 0):
+            problem = f"guided decoding allows nothing after token {self.generated:,} but min_tokens is {least:,}"
+            return self.fail(InvalidRequestError(f"{problem}; lower min_tokens, or let the grammar go on"))
+        return self.finish("stop")
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         self.finished = True
@@ -103,7 +115,11 @@ class Sequence:
 
     def fail(self, cause: BaseException) -> None:
         self.finished = True
-        self.update.error = RequestError(f"request {self.request.id} failed: {type(cause).__name__}: {cause}")
+        if isinstance(cause, InvalidRequestError):
+            self.update.error = InvalidRequestError(f"request {self.request.id} failed: {cause}")
+        else:  # Unlike str, this copes with an exception that cannot print itself.
+            description = "".join(traceback.format_exception_only(cause)).strip()
+            self.update.error = RequestError(f"request {self.request.id} failed: {description}")
         self.update.error.__cause__ = cause
 
     def send(self) -> None:
@@ -112,10 +128,11 @@ class Sequence:
         if self._detokenizer:
             text = len(self._detokenizer.text) if self.finished else self._detokenizer.settled()
             if self.request.params.stop and not self.finished:
-                tokens = bisect_left(self._detokenizer.starts, text)
+                while tokens > self._sent_tokens and self._tokens[tokens - 1].span.start >= text:
+                    tokens -= 1
             if self.request.params.detokenize:
                 update.text, self._sent_text = self._detokenizer.text[self._sent_text : text], text
         update.tokens, self._sent_tokens = self._tokens[self._sent_tokens : tokens], tokens
         if update.tokens or update.text or self.finished:
-            self.update = Update(update.index)
+            update.generated, self.update = self.generated, Update(update.index)
             self.request.deliver(update)
