@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from tensorrt_llm._torch.distributed.launch import torchrun_rank
+from tensorrt_llm._torch.distributed.launch import ignore_stop_signals, torchrun_rank
 from tensorrt_llm.llmapi.llm import LLM
 from tensorrt_llm.serve.app import make_app
 from tensorrt_llm.serve.hosting import bind, host_app
@@ -17,6 +17,7 @@ def load(llm_options: dict[str, Any]) -> LLM:
 
 def serve(llm_options: dict[str, Any], settings: ServerSettings) -> None:
     if torchrun_rank(llm_options.get("tensor_parallel_size", 1)):
+        ignore_stop_signals()
         load(llm_options)  # A follower takes no port. It exits in here, when its leader does.
     with bind(settings.host, settings.port) as listener, load(llm_options) as llm:
         asyncio.run(host_app(make_app(llm, settings), listener, settings))

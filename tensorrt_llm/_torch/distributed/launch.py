@@ -1,6 +1,7 @@
 """Where the ranks come from: processes that the leader starts on this machine, or those that torchrun has started."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -86,11 +87,18 @@ def start_crew(size: int, module: str, on_cpu: bool) -> Crew:
     return Crew(ranks, lambda _: dismissal.close())
 
 
+def ignore_stop_signals() -> None:
+    """For a follower. systemd and torchrun signal every rank, and the leader needs the others while it drains."""
+    for stopping in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(stopping, signal.SIG_IGN)
+
+
 def join_leader() -> Group:
     def end_with_leader() -> None:
         os.read(sys.stdin.fileno(), 1)  # Nothing is written to it. It closes however the leader ends.
         os._exit(1)
 
+    ignore_stop_signals()
     threading.Thread(target=end_with_leader, daemon=True).start()
     path, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     store = dist.FileStore(path, -1)
