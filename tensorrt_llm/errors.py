@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_SIMILAR = 0.75  # Two swapped letters in a name of four give this ratio.
 
 
 class RequestError(RuntimeError):
@@ -18,7 +19,11 @@ class RequestError(RuntimeError):
 
 
 class InvalidRequestError(RequestError, ValueError):
-    """A request was refused before it started."""
+    """A request was refused before it started. `param` is the field at fault, where that is known."""
+
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param
 
 
 class EngineError(RequestError):
@@ -58,5 +63,7 @@ def choose(what: str, name: str, choices: Mapping[str, T]) -> T:
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a key that is not one of `known`."""
-    nearest = get_close_matches(str(name).lower()[:100], list(known), n=1, cutoff=0)
-    return f"{what} {name!r} is unknown or not supported; the nearest valid one is {nearest[0]!r}"
+    shown = str(name)[:100]
+    similar = get_close_matches(shown.lower(), list(known), n=1, cutoff=_SIMILAR)
+    remedy = f"the nearest valid one is {similar[0]!r}" if similar else "leave it out"
+    return f"{what} {shown!r} is unknown or not supported; {remedy}"

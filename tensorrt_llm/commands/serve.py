@@ -1,6 +1,7 @@
 """trtllm-serve"""
 
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tensorrt_llm.commands.common import (
 )
 from tensorrt_llm.serve.settings import ServerSettings
 
+Command = Callable[..., None]
 _DEFAULTS = ServerSettings()
 
 
@@ -38,10 +40,22 @@ _api_key_flag = click.option(
     callback=_not_empty,
     help="Required on every route but /health.",
 )
-_body_flag = click.option("--max_body_bytes", default=_DEFAULTS.max_body_bytes, type=POSITIVE, help="Beyond it, 413.")
-_drain_flag = click.option(
-    "--drain_seconds", default=_DEFAULTS.drain_seconds, type=POSITIVE, help="For requests to end after SIGTERM."
-)
+
+
+def _limit_flag(name: str, meaning: str) -> Callable[[Command], Command]:
+    return click.option(f"--{name}", default=getattr(_DEFAULTS, name), type=POSITIVE, help=meaning)
+
+
+def _connection_flags(function: Command) -> Command:
+    """Those that a front has too."""
+    for flag in (
+        _limit_flag("drain_seconds", "For requests to end after SIGTERM."),
+        _limit_flag("client_timeout", "Seconds for a client to send its request, or to take more of its reply."),
+        _limit_flag("max_total_body_bytes", "Of all unfinished requests. Beyond it, large ones get 429."),
+        _limit_flag("max_body_bytes", "Beyond it, 413."),
+    ):
+        function = flag(function)
+    return function
 
 
 @click.command(context_settings=HELP, epilog="See also `trtllm-serve disaggregated --help`.")
@@ -63,12 +77,10 @@ _drain_flag = click.option(
     type=_choice("auto", "none", "hermes", "qwen3", "deepseek-r1"),
     help="Whether text in <think> becomes reasoning_content.",
 )
-@_body_flag
-@click.option("--max_n", default=_DEFAULTS.max_n, type=POSITIVE, help="Answers to one request. Beyond it, 400.")
-@click.option(
-    "--max_queue_size", default=_DEFAULTS.max_queue_size, type=POSITIVE, help="Waiting prompts. Beyond it, 429."
-)
-@_drain_flag
+@_limit_flag("max_n", "Answers to one request. Beyond it, 400.")
+@_limit_flag("max_reply_tokens", "Tokens that one reply lists, with echo or logprobs. Beyond it, 400.")
+@_limit_flag("max_queue_size", "Waiting prompts. Beyond it, 429.")
+@_connection_flags
 @click.option("--num_replicas", type=POSITIVE, help="Runs so many copies of the model on Ray Serve.")
 @click.option("--ray_address", help="An existing cluster for the replicas: auto, or its head's host:port.")
 @click.option("--routing", type=_choice("prefix", "round_robin"), help="Among the replicas; prefix by default.")
@@ -97,8 +109,7 @@ def command(model: str, num_replicas: int | None, ray_address: str | None, routi
 @click.option("-t", "--server_start_timeout", default=180, type=POSITIVE, help="Seconds for all of them to be ready.")
 @click.option("--silence_timeout", default=30, type=POSITIVE, help="Seconds after which a silent one counts as lost.")
 @_api_key_flag
-@_body_flag
-@_drain_flag
+@_connection_flags
 @log_level_flag
 def disaggregated(config_file: Path, server_start_timeout: int, silence_timeout: int, **own: Any) -> None:
     """Serves OpenAI's routes on servers that read prompts and others that generate."""

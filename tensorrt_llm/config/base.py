@@ -25,9 +25,8 @@ class StrictModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, values: object) -> object:
-        for name in values if isinstance(values, Mapping) else ():
-            if name not in cls.model_fields:
-                raise ValueError(unknown_name("the option", name, cls.model_fields))
+        if isinstance(values, Mapping) and (unknown := [name for name in values if name not in cls.model_fields]):
+            raise ValueError("; ".join(unknown_name("the option", name, cls.model_fields) for name in unknown))
         return values
 
     @model_validator(mode="after")

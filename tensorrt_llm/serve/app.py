@@ -1,37 +1,55 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
 
 from tensorrt_llm import __version__
 from tensorrt_llm.config.sampling_params import SamplingParams
-from tensorrt_llm.errors import EngineError, RequestError
+from tensorrt_llm.errors import EngineError, InvalidRequestError, RequestError
 from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.serve.bodies import Limits
 from tensorrt_llm.serve.chat import ChatReply
 from tensorrt_llm.serve.chat_template import ChatTemplate
 from tensorrt_llm.serve.completions import CompletionReply
 from tensorrt_llm.serve.errors import error_response
 from tensorrt_llm.serve.guard import guarded_app
-from tensorrt_llm.serve.protocol import ChatRequest, CompletionRequest
+from tensorrt_llm.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from tensorrt_llm.serve.service import Service
 from tensorrt_llm.serve.settings import ServerSettings
+from tensorrt_llm.serve.validation import R, read_body, validate
+
+_REFERENCE = "#/components/schemas/{model}"
 
 
 def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
-    service, template = Service(llm, settings), ChatTemplate(llm.tokenizer, settings.chat_template)
+    service, limits = Service(llm, settings), Limits.of(settings.max_body_bytes)
+    template = ChatTemplate(llm.tokenizer, settings.chat_template, limits)
     executor, started = service.engine.executor, int(time.time())
     app = guarded_app(settings)
 
-    @app.post("/v1/completions")
-    async def completions(request: CompletionRequest) -> Response:
-        return CompletionReply(service, request)
+    async def reply(http: Request, model: type[R], make: Callable[[R, int], Response]) -> Response:
+        """FastAPI would parse the body itself, on the event loop and without bounds."""
+        try:
+            body = await read_body(http)
+            return make(await service.workers.run_if_large(len(body), validate, model, body, limits), len(body))
+        except (InvalidRequestError, HTTPException):
+            service.metrics.requests.labels("refused").inc()
+            raise
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: ChatRequest) -> Response:
-        return ChatReply(service, template, request)
+    @app.post("/v1/completions", openapi_extra=_body_schema(CompletionRequest))
+    async def completions(http: Request) -> Response:
+        return await reply(http, CompletionRequest, partial(CompletionReply, service))
+
+    @app.post("/v1/chat/completions", openapi_extra=_body_schema(ChatRequest))
+    async def chat_completions(http: Request) -> Response:
+        return await reply(http, ChatRequest, partial(ChatReply, service, template))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -65,4 +83,11 @@ def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     async def prometheus_metrics() -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
+    bodies = [(model, "validation") for model in (CompletionRequest, ChatRequest)]
+    app.openapi()["components"] = {"schemas": models_json_schema(bodies, ref_template=_REFERENCE)[1]["$defs"]}  # type: ignore[arg-type]
     return app
+
+
+def _body_schema(model: type[GenerationRequest]) -> dict[str, Any]:
+    schema = {"$ref": _REFERENCE.format(model=model.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

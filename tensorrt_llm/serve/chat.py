@@ -1,20 +1,20 @@
 """POST /v1/chat/completions"""
 
-import asyncio
 import uuid
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from tensorrt_llm.config.sampling_params import GuidedDecodingParams
+from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.chat_template import ChatTemplate, text_of
 from tensorrt_llm.serve.logprobs import TokenNames, chat_logprobs
 from tensorrt_llm.serve.protocol import ChatRequest, Function, NamedTool
-from tensorrt_llm.serve.reply import Reply
+from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.reply_parser import END_THINK, THINK, Conventions, ReplyParser
 from tensorrt_llm.serve.sampling import sampling_params
-from tensorrt_llm.serve.service import Generation, Progress, Service
+from tensorrt_llm.serve.service import Progress, Service
 from tensorrt_llm.serve.tool_calls import CONVENTIONS, Call, convention_of, forcing_grammar
 
 
@@ -22,17 +22,19 @@ class ChatReply(Reply):
     id_prefix = "chatcmpl"
     object_names = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, template: ChatTemplate, request: ChatRequest) -> None:
-        super().__init__(service, request, 1, request.n)
+    def __init__(self, service: Service, template: ChatTemplate, request: ChatRequest, body_bytes: int) -> None:
+        super().__init__(service, request, body_bytes, 1, request.n)
+        self.has_grammar |= request.tool_choice not in ("none", "auto")
+        self.top_logprobs = request.top_logprobs if request.logprobs else None
         self._template, self._request = template, request
         self._conventions = Conventions()
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(self._conventions))
         self._calls: Counter[int] = Counter()
         self._names: TokenNames | None = None
 
-    async def start(self, generation: Generation) -> None:
+    def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
         request, engine = self._request, self._service.engine
-        text, token_ids = await asyncio.to_thread(self._template.render, request)
+        text, token_ids = self._template.render(request)
         own: dict[str, Any] = {"max_tokens": request.max_completion_tokens or request.max_tokens}
         functions, forced = _callable_functions(request)
         if forced:
@@ -47,9 +49,9 @@ class ChatReply(Reply):
             self._conventions = replace(self._conventions, hidden=special)
             own |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
         if request.logprobs:
-            own["logprobs"], self._names = request.top_logprobs, await asyncio.to_thread(TokenNames, engine)
+            own["logprobs"], self._names = request.top_logprobs, TokenNames(engine)
         params = sampling_params(request, engine.decoder.vocab_size, **own)
-        await generation.start([request.prompt_token_ids or token_ids], params, request)
+        return [request.prompt_token_ids or token_ids], params
 
     def _reasoning(self, prompt: str) -> Literal["off", "may open", "open"]:
         parser = self._service.settings.reasoning_parser
@@ -68,7 +70,7 @@ class ChatReply(Reply):
 
     def piece(self, progress: Progress) -> dict[str, Any] | None:
         request, answer, index = self._request, progress.answer, progress.index
-        parsed = self._parsers[index].feed(answer.text_diff, final=answer.finish_reason is not None)
+        parsed = self._parsers[index].feed(progress.text, final=answer.finish_reason is not None)
         if progress.is_first and request.echo and request.messages[-1].role == "assistant":
             parsed.content = text_of(request.messages[-1]) + parsed.content
         calls = parsed.calls if request.parallel_tool_calls else parsed.calls[: 1 - self._calls[index]]
@@ -80,8 +82,9 @@ class ChatReply(Reply):
         }
         self._calls[index] += len(calls)
         delta, logprobs = {name: part for name, part in parts.items() if part}, None
-        if self._names:
-            logprobs = chat_logprobs(self._names, answer.token_ids_diff, answer.logprobs_diff, request.top_logprobs)
+        if names := self._names:
+            slices = in_slices(progress.token_ids, progress.logprobs)
+            logprobs = (chat_logprobs(names, ids, positions, request.top_logprobs) for ids, positions in slices)
         if not (delta or logprobs or answer.finish_reason):
             return None
         reason = "tool_calls" if answer.finish_reason == "stop" and self._calls[index] else answer.finish_reason
@@ -93,12 +96,12 @@ class ChatReply(Reply):
             "stop_reason": answer.stop_reason,
         }
 
-    def whole(self, choice: dict[str, Any]) -> dict[str, Any]:
-        message = choice.pop("delta")
+    def whole(self, piece: dict[str, Any]) -> dict[str, Any]:
+        message = piece.pop("delta")
         for call in message.get("tool_calls", ()):
             del call["index"]
         message.setdefault("content", None if "tool_calls" in message else "")
-        return choice | {"message": message}
+        return piece | {"message": message}
 
 
 def _callable_functions(request: ChatRequest) -> tuple[list[Function], bool]:

@@ -1,7 +1,7 @@
 """From a conversation to a prompt's tokens. What users wrote stays text, even if it spells a special token."""
 
 import inspect
-import json
+import re
 import uuid
 from copy import deepcopy
 from functools import cached_property
@@ -10,13 +10,20 @@ from typing import Any
 from jinja2 import TemplateError
 
 from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.serve.bodies import Limits, count_values, parse_counted
+from tensorrt_llm.serve.cpu_limit import cpu_limit
 from tensorrt_llm.serve.protocol import ChatRequest, Message
 from tensorrt_llm.serve.reply_parser import any_of
 
+_RENDER_SECONDS = 3  # Some templates take time quadratic in the number of messages.
+_MOST_SPELLED_TOKENS = 16_384
+_MOST_REPEATED_CHARACTERS = 2**23
+_TEMPLATE_ERRORS = TemplateError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError
+
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, override: str | None) -> None:
-        self._tokenizer, self._override = tokenizer, override
+    def __init__(self, tokenizer: Any, override: str | None, limits: Limits) -> None:
+        self._tokenizer, self._override, self._limits = tokenizer, override, limits
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
         self.special_tokens = frozenset(token.content for token in added if token.special)
         self._special = any_of(self.special_tokens)
@@ -25,47 +32,63 @@ class ChatTemplate:
 
     def render(self, request: ChatRequest) -> tuple[str, list[int]]:
         """The prompt's text and its tokens."""
-        if self._tokenizer is None or not self.text:
-            raise InvalidRequestError("the model has no chat template; start the server with --chat_template FILE")
-        reserved = {"messages", "self", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
-        if taken := sorted(reserved & request.chat_template_kwargs.keys()):
-            raise InvalidRequestError(
-                f"chat_template_kwargs cannot set {taken[0]!r}, which is no variable of the template"
-            )
-        if request.tools and "tools" not in self.text:
-            raise InvalidRequestError("the chat template shows the model no tools; start with another --chat_template")
-        stand_ins: dict[str, str] = {}
+        self._check(request)
+        stand_ins = _StandIns(self._special)
+        given = {"conversation": [_as_dict(each) for each in request.messages], **request.chat_template_kwargs}
+        if request.tools:
+            given["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools]
+        given = stand_ins.put_into(given)
         try:
-            given = {"conversation": [_as_dict(each) for each in request.messages], **request.chat_template_kwargs}
-            if request.tools:
-                given["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools]
-            text: str = self._tokenizer.apply_chat_template(
-                **self._disguised(given, stand_ins),
-                chat_template=self._override,
-                add_generation_prompt=request.add_generation_prompt and not request.continue_final_message,
-                continue_final_message=request.continue_final_message,
-                tokenize=False,
-            )
+            with cpu_limit(_RENDER_SECONDS):
+                text: str = self._tokenizer.apply_chat_template(
+                    **given,
+                    chat_template=self._override,
+                    add_generation_prompt=request.add_generation_prompt and not request.continue_final_message,
+                    continue_final_message=request.continue_final_message,
+                    tokenize=False,
+                )
             text.encode()
-        except (TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except TimeoutError as error:
+            raise InvalidRequestError(
+                f"the chat template takes over {_RENDER_SECONDS} s for this request; send fewer messages or tools"
+            ) from error
+        except _TEMPLATE_ERRORS as error:
             raise InvalidRequestError(f"the chat template cannot take these messages: {error}") from error
-        if not stand_ins:
-            return text, self._tokenizer.encode(text, add_special_tokens=False)
         token_ids = []
-        for index, part in enumerate(self._special.split(text)):
-            for token, stand_in in stand_ins.items():
-                part = part.replace(stand_in, token)
-            token_ids += (self._tokenizer if index % 2 else self._literal_tokenizer).encode(
+        for part, is_literal in stand_ins.segments(text):
+            token_ids += (self._literal_tokenizer if is_literal else self._tokenizer).encode(
                 part, add_special_tokens=False
             )
         return text, token_ids
 
-    def _disguised(self, value: Any, stand_ins: dict[str, str]) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(lambda found: stand_ins.setdefault(found[0], uuid.uuid4().hex), value)
-        if isinstance(value, dict):
-            return {self._disguised(key, stand_ins): self._disguised(each, stand_ins) for key, each in value.items()}
-        return [self._disguised(each, stand_ins) for each in value] if isinstance(value, list) else value
+    def _check(self, request: ChatRequest) -> None:
+        if self._tokenizer is None or not self.text:
+            raise InvalidRequestError("the model has no chat template; start the server with --chat_template FILE")
+        if taken := sorted(self._reserved & request.chat_template_kwargs.keys()):
+            raise InvalidRequestError(
+                f"chat_template_kwargs cannot set {taken[0]!r}, which is no variable of the template",
+                param="chat_template_kwargs",
+            )
+        if request.tools and "tools" not in self.text:
+            raise InvalidRequestError(
+                "the chat template shows the model no tools; start with another --chat_template", param="tools"
+            )
+        calls = [call for message in request.messages for call in message.tool_calls]
+        if calls:
+            arguments = b",".join(_utf8(call.function.arguments) for call in calls)
+            self._limits.check(count_values(arguments, self._limits, "the calls' JSON"), 0, "the calls' JSON")
+        # A template may write a variable, such as eos_token, once for each of these.
+        turns, size = len(request.messages) + len(calls) + len(request.tools), len(str(request.chat_template_kwargs))
+        if turns * size > _MOST_REPEATED_CHARACTERS:
+            raise InvalidRequestError(
+                f"chat_template_kwargs has {size:,} characters but with {turns:,} messages, calls and tools the limit "
+                f"is {_MOST_REPEATED_CHARACTERS // turns:,}; put long text in a message",
+                param="chat_template_kwargs",
+            )
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        return {"messages", "self", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
 
     @cached_property
     def _literal_tokenizer(self) -> Any:
@@ -75,8 +98,45 @@ class ChatTemplate:
         return tokenizer
 
 
+class _StandIns:
+    """While the template runs, a random word stands for each special token that a user spelled."""
+
+    def __init__(self, special: re.Pattern[str]) -> None:
+        self._special, self._prefix = special, uuid.uuid4().hex[:16]
+        self._spelled: dict[str, str] = {}  # By their stand-ins.
+
+    def put_into(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(self._stand_in, value)
+        if isinstance(value, dict):
+            return {self.put_into(key): self.put_into(each) for key, each in value.items()}
+        return [self.put_into(each) for each in value] if isinstance(value, list) else value
+
+    def segments(self, text: str) -> list[tuple[str, bool]]:
+        """Each piece of the text, and whether it is a user's spelling of a special token."""
+        if not self._spelled:
+            return [(text, False)]
+        pieces = re.split(f"({self._prefix}[0-9]{{5}})", text)
+        return [(self._spelled.get(piece, piece), piece in self._spelled) for piece in pieces if piece]
+
+    def _stand_in(self, found: re.Match[str]) -> str:
+        if len(self._spelled) == _MOST_SPELLED_TOKENS:
+            raise InvalidRequestError(
+                f"the request's text spells special tokens, such as {found[0]!r}, over {_MOST_SPELLED_TOKENS:,} times; "
+                "remove them"
+            )
+        stand_in = f"{self._prefix}{len(self._spelled):05}"
+        self._spelled[stand_in] = found[0]
+        return stand_in
+
+
 def text_of(message: Message) -> str:
     return message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
+
+
+def _utf8(text: str) -> bytes:
+    """Half a surrogate pair is passed on, for the parser to refuse."""
+    return text.encode(errors="surrogatepass")
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
@@ -84,9 +144,7 @@ def _as_dict(message: Message) -> dict[str, Any]:
     result = message.model_dump(exclude_none=True, exclude={"tool_calls"})
     result |= {"content": text_of(message), "role": "system" if message.role == "developer" else message.role}
     for call in message.tool_calls:
-        try:
-            function = {"name": call.function.name, "arguments": json.loads(call.function.arguments or "{}")}
-        except ValueError as error:
-            raise ValueError(f"the arguments of tool call {call.id!r} are not JSON ({error})") from error
+        text, what = _utf8(call.function.arguments or "{}"), f"the arguments field of tool call {call.id[:100]!r}"
+        function = {"name": call.function.name, "arguments": parse_counted(text, what)}
         result.setdefault("tool_calls", []).append({"id": call.id, "type": call.type, "function": function})
     return result

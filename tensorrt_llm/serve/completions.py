@@ -1,15 +1,16 @@
 """POST /v1/completions"""
 
-import asyncio
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
+from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
-from tensorrt_llm.llmapi.inputs import is_batch
 from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.serve.logprobs import CompletionLogprobs, Position, TokenNames
 from tensorrt_llm.serve.protocol import CompletionRequest
-from tensorrt_llm.serve.reply import Reply
+from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.sampling import sampling_params
 from tensorrt_llm.serve.service import Generation, Progress, Service
 
@@ -18,18 +19,17 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     object_names = "text_completion", "text_completion"
 
-    def __init__(self, service: Service, request: CompletionRequest) -> None:
-        self._inputs: Any = request.prompt if is_batch(request.prompt) else [request.prompt]
-        super().__init__(service, request, len(self._inputs), request.best_of or request.n)
+    def __init__(self, service: Service, request: CompletionRequest, body_bytes: int) -> None:
+        super().__init__(service, request, body_bytes, len(request.prompts), request.best_of or request.n)
         if request.stream and (request.best_of or 0) > request.n:
             raise InvalidRequestError("the best answers are known only at the end, so best_of above n cannot stream")
         if request.echo and service.engine.tokenizer is None:
             raise InvalidRequestError("echo needs a tokenizer, and this server has none")
-        self._request = request
+        self._request, self.echoes_prompt, self.top_logprobs = request, request.echo, request.logprobs
         self._only_echoes = request.echo and request.max_tokens == 0
         self._logprobs: dict[int, CompletionLogprobs] | None = None
 
-    async def start(self, generation: Generation) -> None:
+    def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
         request, engine = self._request, self._service.engine
         params = sampling_params(
             request,
@@ -41,23 +41,26 @@ class CompletionReply(Reply):
             add_special_tokens=request.add_special_tokens,
         )
         if request.logprobs is not None:
-            names = await asyncio.to_thread(TokenNames, engine)
+            names = TokenNames(engine)
             self._logprobs = defaultdict(lambda: CompletionLogprobs(names))
-        await generation.start(self._inputs, params, request)
+        return request.prompts, params
 
     def piece(self, progress: Progress) -> dict[str, Any] | None:
         answer = progress.answer
-        text, token_ids, ending = answer.text_diff, answer.token_ids_diff, (answer.finish_reason, answer.stop_reason)
-        positions: list[Position | None] = [*answer.logprobs_diff]
+        text, token_ids, ending = progress.text, progress.token_ids, (answer.finish_reason, answer.stop_reason)
+        positions: list[Position | None] = [*progress.logprobs]
         if self._only_echoes:
             text, token_ids, positions, ending = "", [], [], ("length", None)
         if self._request.echo and progress.is_first:
             text, token_ids = self._prompt_text(progress.result) + text, progress.result.prompt_token_ids + token_ids
             positions = [None, *answer.prompt_logprobs[:-1], *positions]
+        logprobs = None
+        if self._logprobs is not None:
+            logprobs = starmap(self._logprobs[progress.index].add, in_slices(token_ids, positions))
         piece = {
             "index": progress.index,
             "text": text,
-            "logprobs": None if self._logprobs is None else self._logprobs[progress.index].add(token_ids, positions),
+            "logprobs": logprobs,
             "finish_reason": ending[0],
             "stop_reason": ending[1],
         }

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from tensorrt_llm.errors import EngineError, InvalidRequestError, RequestError, TransferError
@@ -21,11 +21,12 @@ _TYPES = {
 }
 _STATUSES = {InvalidRequestError: 400, TransferError: 502, EngineError: 503}
 _LONGEST_MESSAGE = 2000  # One that quotes its request could be as long as that.
+_ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 
 def to_json(content: Any) -> str:
     """In ASCII, since half a surrogate pair has no UTF-8."""
-    return json.dumps(content, allow_nan=False, separators=(",", ":"))
+    return _ENCODER.encode(content)
 
 
 class Json(JSONResponse):
@@ -33,17 +34,25 @@ class Json(JSONResponse):
         return to_json(content).encode()
 
 
-def error_body(status: int, message: str) -> dict[str, Any]:
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    """Upstream's keys are at the top. OpenAI's clients read them under `error`, where the code is a string."""
     kind = _TYPES.get(status, "BadRequestError")
-    return {"object": "error", "message": message[:_LONGEST_MESSAGE], "type": kind, "param": None, "code": status}
+    fields = {"object": "error", "message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": status}
+    return fields | {"error": fields | {"code": str(status)}}
 
 
 def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> Json:
     return Json(error_body(status, message), status, headers)
 
 
-def status_of(error: RequestError) -> int:
+def status_of(error: Exception) -> int:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def body_of(error: Exception) -> dict[str, Any]:
+    if not isinstance(error, RequestError):
+        return error_body(500, f"the server has failed with {type(error).__name__}; its log says why")
+    return error_body(status_of(error), str(error), error.param if isinstance(error, InvalidRequestError) else None)
 
 
 def handle_errors(app: FastAPI) -> None:
@@ -51,15 +60,11 @@ def handle_errors(app: FastAPI) -> None:
     async def refused(_: Request, error: HTTPException) -> Json:
         return error_response(error.status_code, error.detail, error.headers)
 
-    @app.exception_handler(RequestError)
-    async def failed(_: Request, error: RequestError) -> Json:
-        return error_response(status_of(error), str(error))
+    @app.exception_handler(ClientDisconnect)
+    async def cut_short(_: Request, __: ClientDisconnect) -> Json:
+        return error_response(400, "the connection was closed before the body's end")
 
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> Json:
-        if isinstance(error.body, bytes):
-            problems = ["the body must be JSON, sent with the header Content-Type: application/json"]
-        else:
-            problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5]]
-        body = error_body(400, "; ".join(problems))
-        return Json(body | {"error": body["message"]}, 400)
+    @app.exception_handler(RequestError)
+    @app.exception_handler(Exception)  # Starlette raises these again afterwards, so they are logged.
+    async def failed(_: Request, error: Exception) -> Json:
+        return Json(body_of(error), status_of(error))

@@ -1,5 +1,6 @@
-"""What a request must pass before its body is parsed: the API key and the limit on its size."""
+"""What a request must pass before its body is parsed: the API key, and the limits on its size and time."""
 
+import asyncio
 import hmac
 from typing import Any
 
@@ -12,31 +13,63 @@ from tensorrt_llm import __version__
 from tensorrt_llm.serve.errors import Json, error_response, handle_errors
 from tensorrt_llm.serve.settings import ServerSettings
 
+_SLOWEST_BYTES_PER_SECOND = 16 * 2**10  # A body that comes faster than this is never late.
+_ALWAYS_TAKEN_BYTES = 64 * 2**10  # So that large requests cannot keep ordinary ones out.
+
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
-        self._app, self._key, self._limit = app, settings.api_key, settings.max_body_bytes
-        self._too_large = f"the body is over {self._limit:,} bytes; send less, or raise the server's --max_body_bytes"
+        self._app, self._settings, self._key = app, settings, settings.api_key
+        self._held = 0  # Bytes in the bodies of all unfinished requests.
+        self._too_large = (
+            f"the body is over {settings.max_body_bytes:,} bytes; send less, or raise the server's --max_body_bytes"
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received = Headers(scope=scope), 0
+        headers, received, more_body = Headers(scope=scope), 0, True
+        deadline = asyncio.get_running_loop().time() + self._settings.client_timeout
 
         async def counted() -> Message:
             """A chunked body states no length."""
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._limit:
-                raise HTTPException(413, self._too_large)
+            nonlocal received, more_body
+            if not more_body:
+                return await receive()
+            message = await self._by(deadline + received / _SLOWEST_BYTES_PER_SECOND, receive)
+            size, more_body = len(message.get("body", b"")), message.get("more_body", False)
+            received += size
+            self._held += size
+            self._check_size(received)
             return message
 
         app = self._app
         if scope["path"] != "/health" and not self._authorized(headers):
             message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
             app = error_response(401, message, {"WWW-Authenticate": "Bearer"})
-        elif int(headers.get("content-length", 0)) > self._limit:
+        elif int(headers.get("content-length", 0)) > self._settings.max_body_bytes:
             app = error_response(413, self._too_large)
-        await app(scope, counted, send)
+        try:
+            await app(scope, counted, send)
+        finally:
+            self._held -= received
+
+    async def _by(self, deadline: float, receive: Receive) -> Message:
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await receive()
+        except TimeoutError as error:
+            seconds = self._settings.client_timeout
+            message = f"the body has not come in {seconds} s; send it faster, or raise the server's --client_timeout"
+            raise HTTPException(408, message, {"Connection": "close"}) from error
+
+    def _check_size(self, received: int) -> None:
+        if received > self._settings.max_body_bytes:
+            raise HTTPException(413, self._too_large)
+        if received > _ALWAYS_TAKEN_BYTES and self._held - received > (limit := self._settings.max_total_body_bytes):
+            message = (
+                f"unfinished requests hold over {limit:,} bytes already; "
+                "try again later, or raise the server's --max_total_body_bytes"
+            )
+            raise HTTPException(429, message, {"Retry-After": "1"})
 
     def _authorized(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -58,6 +58,8 @@ class Metrics:
         self.per_token = seconds("time_per_output_token", "A request's mean time between later tokens")
         self.latency = seconds("e2e_request_latency", "From a request's arrival to its end")
         self.requests = counter("requests", "Requests to generate, by how they ended", "outcome")
+        for outcome in ("finished", "refused", "failed", "disconnected"):  # increase() misses a series' first sample.
+            self.requests.labels(outcome)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests")
         self.generation_tokens = counter("generation_tokens", "Generated tokens of finished requests")
 

@@ -3,19 +3,68 @@
 import base64
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from functools import cache
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic_core import PydanticCustomError
 
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.errors import unknown_name
 
+T = TypeVar("T")
 _MOST_LOGPROBS = 20
-TokenId = Annotated[int, Field(ge=0, strict=True)]
+_MOST_NAMED_FIELDS = 5  # In the error about unknown ones.
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """pydantic's max_length may validate every item before it looks at their number."""
+
+    def check(value: object) -> object:
+        if isinstance(value, list | dict) and len(value) > limit:
+            raise ValueError(f"it has {len(value):,} items but the limit is {limit:,}; send fewer")
+        return value
+
+    return BeforeValidator(check)
+
+
+def _shape(value: object) -> str:
+    return "<list>" if isinstance(value, list) else "<one>"
+
+
+def _prompt_shape(value: object) -> str:
+    if not isinstance(value, list):
+        return "<one>"
+    return "<texts>" if isinstance(value[0], str) else "<lists>" if isinstance(value[0], list) else "<list>"
+
+
+def _has_a_prompt(value: object) -> object:
+    if value == []:
+        raise ValueError("the prompt is empty; give at least one token")
+    return value
+
+
+# A union without a discriminator would validate a value once for each member, and report the errors of all.
+# A tag is in angle brackets, so that it can be told from a field's name in an error's location.
+One = Annotated[T, Tag("<one>")]
+Several = Annotated[T, Tag("<list>")]
+ByShape = Discriminator(_shape)
+Items = Annotated[list[T], Field(fail_fast=True)]  # Without this, each bad item gets an error of its own.
+TokenIds = Items[Annotated[int, Field(ge=0, strict=True)]]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Prompts = Annotated[
+    One[str] | Several[TokenIds] | Annotated[Items[str], Tag("<texts>")] | Annotated[Items[TokenIds], Tag("<lists>")],
+    Discriminator(_prompt_shape),
+    BeforeValidator(_has_a_prompt),
+]
+
+
+@cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 class Body(BaseModel):
@@ -26,10 +75,11 @@ class Body(BaseModel):
     def _known_and_set(cls, values: object) -> object:
         if not isinstance(values, Mapping):
             return values
-        known = [field.alias or name for name, field in cls.model_fields.items()]
+        known = _field_names(cls)
         given = {name: value for name, value in values.items() if value is not None}
         if unknown := [name for name in given if name not in known]:
-            raise ValueError(unknown_name("the field", unknown[0], known))
+            problem = "; ".join(unknown_name("the field", name, known) for name in unknown[:_MOST_NAMED_FIELDS])
+            raise PydanticCustomError("unknown_field", "{problem}", {"problem": problem, "name": unknown[0]})
         return given
 
 
@@ -60,10 +110,10 @@ class Half(Body):
     """`DisaggregatedParams` as JSON."""
 
     request_type: Literal["context_only", "generation_only", "context_and_generation"]
-    first_gen_tokens: list[TokenId] | None = None
+    first_gen_tokens: TokenIds | None = None
     ctx_request_id: int | None = None
     encoded_opaque_state: Annotated[str, Field(pattern=r"^([A-Za-z0-9+/]{4})*$", max_length=256)] = ""
-    draft_tokens: list[TokenId] | None = None
+    draft_tokens: TokenIds | None = None
     disagg_request_id: int | None = None
 
     @classmethod
@@ -85,10 +135,10 @@ class GenerationRequest(Body):
     temperature: Annotated[float, Field(ge=0)] = 1
     top_p: Annotated[float, Field(ge=0, le=1)] = 1
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Annotated[One[Stop] | Several[Items[Stop]], ByShape, _at_most(16)] = []
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    logit_bias: Annotated[dict[Count, Annotated[float, Field(ge=-100, le=100)]], _at_most(1024)] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     echo: bool = False
     stream: bool = False
@@ -100,13 +150,13 @@ class GenerationRequest(Body):
     min_tokens: Count = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
     ignore_eos: bool = False
-    stop_token_ids: list[TokenId] = Field([], max_length=256)
+    stop_token_ids: Annotated[TokenIds, _at_most(256)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Positive | None = None
     cache_salt: str | None = None
     use_beam_search: Literal[False] = False
-    disaggregated_params: Half | list[Half] | None = None  # A list has one for each prompt.
+    disaggregated_params: Annotated[One[Half] | Several[Items[Half]], ByShape] | None = None  # Or one for each prompt.
 
     @model_validator(mode="after")
     def _streams_if_it_has_options(self) -> "GenerationRequest":
@@ -114,12 +164,23 @@ class GenerationRequest(Body):
             raise ValueError("stream_options needs stream=true")
         return self
 
+    def count_token_ids(self) -> int:
+        """Of the prompts that are given as ids."""
+        raise NotImplementedError
+
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | Annotated[list[TokenId] | list[str] | list[list[TokenId]], Field(min_length=1)]
+    prompt: Prompts
     best_of: Positive | None = None
     logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
     add_special_tokens: bool = True
+
+    @property
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+
+    def count_token_ids(self) -> int:
+        return sum(len(prompt) for prompt in self.prompts if isinstance(prompt, list))
 
 
 class TextPart(Body):
@@ -141,10 +202,10 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: Annotated[One[str] | Several[Items[TextPart]], ByShape, _at_most(1024)] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[Items[ToolCall], _at_most(1024)] = []
     tool_call_id: str | None = None
 
 
@@ -170,17 +231,20 @@ class NamedTool(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: Annotated[Items[Message], Field(min_length=1), _at_most(8192)]
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] = 0
-    tools: list[Tool] = Field([], max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tools: Annotated[Items[Tool], _at_most(128)] = []
+    tool_choice: Annotated[
+        One[Literal["none", "auto", "required"]] | Annotated[NamedTool, Tag("<object>")],
+        Discriminator(lambda value: "<object>" if isinstance(value, dict) else "<one>"),
+    ] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    prompt_token_ids: list[TokenId] = []  # In place of those that the messages come to.
+    prompt_token_ids: TokenIds = []  # In place of those that the messages come to.
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "ChatRequest":
@@ -189,3 +253,6 @@ class ChatRequest(GenerationRequest):
         if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
             raise ValueError("max_tokens and max_completion_tokens differ; give only one")
         return self
+
+    def count_token_ids(self) -> int:
+        return len(self.prompt_token_ids)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal
 
 from tensorrt_llm.serve.protocol import Function
@@ -35,7 +37,14 @@ class Parsed:
 
 def any_of(markers: Collection[str]) -> re.Pattern[str]:
     """Finds the longest marker at a place, and keeps it when splitting. With no markers it finds nothing."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True))) or '(?!)'})")
+    return re.compile(f"({_trie_pattern(sorted(markers))})" if markers else "((?!))")
+
+
+def _trie_pattern(words: list[str]) -> str:
+    """`re` tries alternatives one by one, and a tokenizer can have thousands of special tokens that begin alike."""
+    groups = groupby(filter(None, words), itemgetter(0))
+    branches = [re.escape(first) + _trie_pattern([word[1:] for word in group]) for first, group in groups]
+    return f"(?:{'|'.join(branches)}){'?' if '' in words else ''}" if branches else ""
 
 
 class _Splitter:

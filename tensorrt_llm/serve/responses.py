@@ -9,13 +9,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tensorrt_llm.errors import RequestError
-from tensorrt_llm.serve.errors import error_body, status_of, to_json
+from tensorrt_llm.logger import logger
+from tensorrt_llm.serve.errors import body_of, to_json
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Part(NamedTuple):
-    """A whole response, or whole events of a stream. Only the first part's status and headers count."""
+    """A response, whole events of a stream, or a piece of long JSON. Only the first part's status and headers count."""
 
     status: int
     headers: list[tuple[bytes, bytes]]
@@ -30,8 +31,10 @@ def event(data: str, last: bool = False) -> Part:
     return Part(200, _EVENT_HEADERS, f"data: {data}\n\n".encode(), last)
 
 
-def whole(response: Response) -> Part:
-    return Part(response.status_code, response.raw_headers, bytes(response.body))
+def json_part(text: str, last: bool = True, is_whole: bool = False) -> Part:
+    body = text.encode()
+    length = [(b"content-length", b"%d" % len(body))] if is_whole else []
+    return Part(200, [(b"content-type", b"application/json"), *length], body, last)
 
 
 class PartsResponse(Response):
@@ -48,7 +51,7 @@ class PartsResponse(Response):
         finally:
             gone.cancel()
             answering.cancel()
-        await asyncio.wait([answering])
+            await asyncio.wait([answering])
         if not answering.cancelled():
             answering.result()
 
@@ -64,8 +67,10 @@ class PartsResponse(Response):
                         ending = part
                     else:
                         await send({"type": "http.response.body", "body": part.body, "more_body": True})
-        except RequestError as error:
+        except Exception as error:
             if not begun:
                 raise
-            ending = ending or event(to_json({"error": error_body(status_of(error), str(error))}))
+            if not isinstance(error, RequestError):
+                logger.exception("A reply has failed after its start")
+            ending = ending or event(to_json(body_of(error)))
         await send({"type": "http.response.body", "body": ending.body if ending else b""})

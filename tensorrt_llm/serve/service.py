@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
+from tensorrt_llm._torch.pyexecutor.request import Logprob
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 from tensorrt_llm.llmapi.llm import LLM
@@ -17,6 +18,14 @@ from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
 from tensorrt_llm.serve.metrics import Metrics
 from tensorrt_llm.serve.protocol import GenerationRequest
 from tensorrt_llm.serve.settings import ServerSettings
+from tensorrt_llm.serve.workers import Workers
+
+
+class Prepared(NamedTuple):
+    """A request's prompts, checked and tokenized."""
+
+    results: list[RequestOutput]
+    submit: Callable[[], None]
 
 
 class Service:
@@ -26,6 +35,8 @@ class Service:
         self.llm, self.engine, self.settings = llm, llm._running(), settings
         self.model_name = settings.served_model_name or llm.args.model
         self.metrics = Metrics(self.engine)
+        self.workers = Workers()
+        self.grammar_workers = Workers()  # A grammar can take seconds to compile, whatever its size.
         self._prompts = 0  # Accepted and not yet answered.
 
     def check(self, request: GenerationRequest, answers: int) -> None:
@@ -34,7 +45,38 @@ class Service:
         if answers > self.settings.max_n:
             raise InvalidRequestError(
                 f"the request asks for {answers:,} answers (prompts times n or best_of) but the limit is "
-                f"{self.settings.max_n}; split it, or raise the server's --max_n"
+                f"{self.settings.max_n}; split it, or raise the server's --max_n",
+                param="n",
+            )
+
+    def prepare(self, prompts: Sequence[Any], params: SamplingParams, request: GenerationRequest) -> Prepared:
+        """For a worker thread. If one prompt is invalid, none starts.
+
+        The engine streams also if the client does not, so that the time of the first token is known.
+        """
+        count, streaming, given = len(prompts), params.best_of == params.n, request.disaggregated_params
+        halves = (
+            [half.as_params() for half in given] if isinstance(given, list) else given.as_params() if given else None
+        )
+        return Prepared(*self.llm._prepare(prompts, [params] * count, [request.cache_salt] * count, streaming, halves))
+
+    def limit_reply(self, results: Sequence[RequestOutput], echo: bool, top_logprobs: int | None) -> None:
+        """Refuses a reply that could list too many tokens. With no max_tokens, answers end where the reply is full."""
+        if not echo and top_logprobs is None:
+            return
+        requests, limit = [result._request for result in results], self.settings.max_reply_tokens
+        params = requests[0].params
+        weight = (params.best_of or 1) * (1 if top_logprobs is None else top_logprobs + 2)
+        echoed = sum(len(request.prompt) for request in requests) if echo else 0
+        if params.max_tokens is None:
+            room = max((limit // weight - echoed) // len(requests), params.min_tokens or 1)
+            for request in requests:
+                request.max_tokens = min(request.max_tokens, room)
+        if (listed := weight * (echoed + sum(request.max_tokens for request in requests))) > limit:
+            raise InvalidRequestError(
+                f"the reply could list {listed:,} tokens (those echoed and generated in all answers, times "
+                f"logprobs + 2 with logprobs) but the limit is {limit:,}; lower n, logprobs or max_tokens, "
+                "split the request, or raise the server's --max_reply_tokens"
             )
 
     @contextmanager
@@ -53,12 +95,15 @@ class Service:
 
 @dataclass(frozen=True)
 class Progress:
-    """One answer has grown or ended. The `_diff` properties of `answer` hold what is new."""
+    """What one answer has gained."""
 
     index: int  # Among all answers to all prompts.
     result: RequestOutput
     answer: CompletionOutput
     is_first: bool
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]]
 
 
 class Generation:
@@ -89,18 +134,26 @@ class Generation:
         if (longest := max(answer.length for result in self._results for answer in result.outputs)) > 1:
             metrics.per_token.observe((now - self._first_token) / (longest - 1))
 
-    async def start(self, prompts: Sequence[Any], params: SamplingParams, request: GenerationRequest) -> None:
-        """Tokenizing and compiling a grammar take time, so a thread does them. If one is invalid, none starts.
+    def start(self, prepared: Prepared) -> None:
+        self._results = prepared.results
+        prepared.submit()
 
-        The engine streams also if the client does not, so that both kinds of answer are made of the same pieces.
-        """
-        count, streaming, given = len(prompts), params.best_of == params.n, request.disaggregated_params
-        halves = (
-            [half.as_params() for half in given] if isinstance(given, list) else given.as_params() if given else None
-        )
-        arguments = prompts, [params] * count, [request.cache_salt] * count, streaming, halves
-        self._results, submit = await asyncio.to_thread(self._service.llm._prepare, *arguments)
-        submit()
+    async def finish(self) -> list[Progress]:
+        """All answers, whole. If one fails, leaving the `with` ends the wait for the others."""
+
+        async def wait_for(result: RequestOutput) -> None:
+            if result._request.streaming:
+                await anext(result)
+                self._note_token()
+            await result.aresult()
+            self._note_token()
+
+        await asyncio.gather(*map(wait_for, self._results))
+        return [
+            Progress(index, result, answer, True, answer.text, answer.token_ids, answer.logprobs)
+            for at, result in enumerate(self._results)
+            for index, answer in enumerate(result.outputs, at * len(result.outputs))
+        ]
 
     async def progress(self) -> AsyncGenerator[Progress, None]:
         waiting = {asyncio.ensure_future(self._next(result)): at for at, result in enumerate(self._results)}
@@ -112,13 +165,12 @@ class Generation:
                 for task in done:
                     if error := task.result():
                         raise error
-                    if self._first_token is None:
-                        self._first_token = time.perf_counter()
-                        self._service.metrics.first_token.observe(self._first_token - self._arrived)
+                    self._note_token()
                     result = self._results[at := waiting.pop(task)]
                     for index, answer in enumerate(result.outputs, at * len(result.outputs)):
                         if index not in ended and (answer.token_ids_diff or answer.text_diff or answer.finish_reason):
-                            yield Progress(index, result, answer, index not in started)
+                            diffs = answer.text_diff, answer.token_ids_diff, answer.logprobs_diff
+                            yield Progress(index, result, answer, index not in started, *diffs)
                             started.add(index)
                             ended.update([index] if answer.finish_reason else [])
                     if not result.finished:
@@ -127,11 +179,16 @@ class Generation:
             for task in waiting:
                 task.cancel()
 
+    def _note_token(self) -> None:
+        if self._first_token is None:
+            self._first_token = time.perf_counter()
+            self._service.metrics.first_token.observe(self._first_token - self._arrived)
+
     @staticmethod
     async def _next(result: RequestOutput) -> RequestError | None:
         """Of several that fail together, only the first is raised."""
         try:
-            await (anext(result) if result._request.streaming else result.aresult())
+            await anext(result)
         except RequestError as error:
             return error
         return None

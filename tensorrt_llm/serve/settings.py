@@ -15,6 +15,9 @@ class ServerSettings:
     tool_parser: str = "auto"
     reasoning_parser: str = "auto"
     max_body_bytes: int = 4 * 2**20
+    max_total_body_bytes: int = 128 * 2**20
     max_n: int = 128
+    max_reply_tokens: int = 2**20
     max_queue_size: int = 1024
+    client_timeout: int = 30
     drain_seconds: int = 60

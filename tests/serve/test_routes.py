@@ -206,7 +206,7 @@ def test_the_models_name_and_a_body_that_is_not_json(tiny):
     assert tiny.client.completions.create(model="tiny", prompt="a", max_tokens=1, suffix=None).model == "org/tiny"
     with pytest.raises(openai.NotFoundError, match="ask for 'org/tiny'"):
         tiny.client.completions.create(model="other", prompt="a")
-    assert "Content-Type: application/json" in tiny.http.post("/v1/completions", data={"prompt": "a"}).json()["error"]
+    assert "Content-Type: application/json" in tiny.http.post("/v1/completions", data={"prompt": "a"}).text
 
 
 def test_the_routes_that_report(tiny):

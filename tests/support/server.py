@@ -14,12 +14,11 @@ import openai
 import psutil
 import tokenizers
 import transformers
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.serving import front_flags, serving
 from tensorrt_llm.serve.app import make_app
-from tensorrt_llm.serve.hosting import bind
+from tensorrt_llm.serve.hosting import bind, make_server
 from tensorrt_llm.serve.settings import ServerSettings
 from tests.support.models import save_tiny
 
@@ -123,10 +122,9 @@ def front_server(folder, context, generation, *flags, key="unused"):
 
 @contextmanager
 def thread_server(llm, **settings):
-    server = uvicorn.Server(
-        uvicorn.Config(make_app(llm, ServerSettings(**settings)), log_level="warning", lifespan="off")
-    )
-    with llm, bind("localhost", 0) as listener:
+    server_settings = ServerSettings(**settings)
+    server = make_server(make_app(llm, server_settings), server_settings)
+    with llm, bind("127.0.0.1", 0) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
