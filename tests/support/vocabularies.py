@@ -15,8 +15,10 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{# <think> #}"
 )
 VOCAB = 1024  # The model's, which is larger than any of the tokenizers'.
-_TIKTOKEN_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+_TIKTOKEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 def _trained(pre_tokenizer, alphabet):
@@ -67,3 +69,18 @@ def save_with_tokenizer(folder, kind, **settings):
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names).save_pretrained(folder)
     return save_tiny(folder, "llama", **{"head_dim": 32, "vocab_size": VOCAB, "num_hidden_layers": 1} | settings)
+
+
+def saying(token_ids, prompt_tokens):
+    """A logits processor that makes the model say these tokens where it may, and else the likeliest that it may."""
+
+    def processor(request_id, logits, history, stream, client_id):
+        logits[..., token_ids[min(len(history[0]) - prompt_tokens, len(token_ids) - 1)]] += 1e3
+
+    return processor
+
+
+def random_text(draw, pieces=12):
+    """Words, runs of spaces, characters that are split over tokens, and added and special tokens."""
+    choices = ["a", " b", " red", "fox", " the", " ", "  ", "\n", ".", "12345", "é", "你好", "😀", "ß🌍", "\ufffd"]
+    return "".join(draw.choices(choices + ADDED + SPECIAL[1:], k=draw.randint(1, pieces)))
