@@ -20,7 +20,7 @@ enum class DType : int64_t { kFloat32, kBfloat16, kFloat16 };
 
 constexpr float kE2m1Max = 6.0f;
 constexpr float kE4m3Max = 448.0f;
-constexpr float kFp16Max = 65504.0f;
+constexpr float kFp16Overflow = 65520.0f;  // The least that rounds to infinity.
 constexpr int kE4m3MaxCode = 0x7E;
 // An E4M3 code moved left by 7 bits is a float16 that is this many times too small.
 constexpr float kE4m3ShiftFactor = 256.0f;
@@ -60,7 +60,9 @@ TLLM_INLINE float to_float(Fp16 x) {
   return bit_cast<float>((magnitude < 0x400u ? subnormal : normal) | (uint32_t{x.bits & 0x8000u} << 16));
 }
 
-// The two NaN codes read as ±480, as they do in the SIMD layers.
+TLLM_INLINE bool is_nan(E4m3 x) { return (x.bits & 0x7F) == 0x7F; }
+
+// The two NaN codes read as ±480, as they do in the SIMD layers. Whoever may meet one asks `is_nan`.
 TLLM_INLINE float to_float(E4m3 x) {
   const auto half = static_cast<uint16_t>((x.bits & 0x80) << 8 | (x.bits & 0x7F) << 7);
   return to_float(Fp16{half}) * kE4m3ShiftFactor;

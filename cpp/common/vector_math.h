@@ -11,6 +11,7 @@
 namespace tllm::TLLM_PATH {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr int kCacheLine = 64;
 
 TLLM_INLINE Floats abs(Floats x) { return and_bits(x, 0x7FFFFFFFu); }
@@ -65,6 +66,13 @@ TLLM_INLINE float max_magnitude(const float* x, int count) {
   return maximum(top);
 }
 
+// Whether all of `count` floats, a multiple of kLanes, have a magnitude under `limit`. NaN has not.
+TLLM_INLINE bool all_under(const float* x, int count, float limit) {
+  Floats over = splat(0);
+  for (int i = 0; i < count; i += kLanes) over = select_less(abs(load(x + i)), splat(limit), over, splat(1));
+  return sum(over) == 0;
+}
+
 // Converts `count` values to float and multiplies them by `factor`.
 template <class T>
 TLLM_INLINE void widen(const T* from, int64_t count, float* to, float factor = 1) {
@@ -77,13 +85,6 @@ TLLM_INLINE void widen(const T* from, int64_t count, float* to, float factor = 1
 template <class T>
 TLLM_INLINE void narrow(const float* from, int64_t count, T* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(from[i]);
-}
-
-// For the cache, where a large finite value must not become infinity.
-template <class T>
-TLLM_INLINE void narrow_saturating(const float* from, int64_t count, T* to) {
-  constexpr float kLimit = std::is_same_v<T, Fp16> ? kFp16Max : kInfinity;
-  for (int64_t i = 0; i < count; ++i) to[i] = from_float<T>(clamp(from[i], -kLimit, kLimit));
 }
 
 // `widen` and `narrow` for elements [offset, offset + count) of a tensor whose type is known only at run time.

@@ -8,6 +8,7 @@ E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 _E4M3_SMALLEST = 2.0**-9
 _E4M3_MAX_CODE = 0x7E
+_NAN_SCALE = 0xFF  # Of E4M3's two NaN codes, the one that the kernels read as NaN.
 _SEARCHED_CODES = (-4, 11)
 
 
@@ -99,7 +100,7 @@ def quantize(
         else:
             scale = _nearest_scale(x[..., block], factor)
             code = to_e2m1(x[..., block] / (from_e4m3(scale) * factor))
-        scales.append(scale)
+        scales.append(scale.where(x[..., block].isfinite().all(-1, keepdim=True), _NAN_SCALE))
         codes.append(code)
         if feedback is not None:
             error = x[..., block] - from_e2m1(code) * (from_e4m3(scale) * factor)

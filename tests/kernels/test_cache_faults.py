@@ -1,5 +1,7 @@
 """Kinds of fault that quantized KV caches have shipped, each as a test of every format and kernel path."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -54,12 +56,38 @@ def test_zero_and_tiny_blocks(backend, kind):
 
 
 @pytest.mark.parametrize("kind", [*MAIN_KINDS, "float16", "nvfp4/rotated"])
-@pytest.mark.parametrize("size", [1e4, 6e4])
-def test_large_keys_stay_finite(backend, kind, size):
+@pytest.mark.parametrize("size", [1e4, 6e4, 7e4])
+def test_large_keys_stay_finite_unless_they_overflow_float16(backend, kind, size):
     cache = Cache(make_spec(kind), [81, 85], backend=backend)
+    overflows = size > {"float16": 65504, "nvfp4/rotated": 2e4, "nvfp4/calibrated": 2e4}.get(kind, torch.inf)
     for counts in ([80, 80], [1, 5]):
         q, k, v = cache.random(counts)
-        assert torch.cat(cache.step(q, [x.sign() * size for x in k], v)).isfinite().all()
+        out = torch.cat([each[-1:] for each in cache.step(q, [x.sign() * size for x in k], v)])
+        assert out.isnan().all() if overflows else out.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [*MAIN_KINDS, "float16", "fp8/calibrated"])
+def test_one_nan_or_infinity_reaches_every_later_query(backend, kind):
+    """Each sequence has its own fault: in a key or a value, too far back for the ring, and read by either kernel."""
+    cases = list(itertools.product([0, 1], [torch.nan, torch.inf, -torch.inf], [1, 2]))
+    cache = Cache(make_spec(kind, 2, 32), [60] * len(cases), group=1, backend=backend)
+    _, *sides = cache.random([58] * len(cases))
+    for index, (side, poison, _) in enumerate(cases):
+        sides[side][index][9 + index, 0, 21] = poison
+    cache.append(*sides)
+    for case, out in zip(cases, cache.step(*cache.random([new for *_, new in cases])), strict=True):
+        poisoned, other_head = out.chunk(2, 1)
+        assert poisoned.isnan().any(1).all(), case
+        assert other_head.isfinite().all(), case
+
+
+@main_kinds
+def test_a_nan_query_gives_nan(backend, kind):
+    cache = Cache(make_spec(kind, 1, 32), [42, 42], group=1, backend=backend).fill([40, 40])
+    q, k, v = cache.random([1, 2])
+    for each in q:
+        each[-1, 0, 21] = torch.nan
+    assert all(out[-1].isnan().all() and out[:-1].isfinite().all() for out in cache.step(q, k, v))
 
 
 def test_calibration_loses_nothing_to_a_key_bias(backend):

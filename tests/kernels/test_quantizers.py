@@ -58,7 +58,7 @@ def test_plain_append_writes_the_same_pages_everywhere(kernels, kind, global_sca
 def test_conversions_round_as_torch_does(kernels, kind):
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
     halves = halves[halves.isfinite()].sort().values
-    x = torch.cat([halves, halves[1:] / 2 + halves[:-1] / 2, torch.tensor([1e6])]).view(-1, 1, 256)
+    x = torch.cat([halves, halves[1:] / 2 + halves[:-1] / 2, torch.tensor([65519.0])]).view(-1, 1, 256)
     cache = Cache(make_spec(kind, 1, 256, tokens_per_block=16), [len(x)], 1)
     cache.append([x], [x])
     element = cache.spec.format.element

@@ -131,9 +131,7 @@ class Cache:
         sides = self.spec.key, self.spec.value
         packed, exact = list(map(reference.from_stored, self.stored(index), sides)), None
         if self.spec.recipe.has_ring:
-            ring = [
-                x.clamp(-65504, 65504).half().double() for x in map(reference.to_stored, self.originals(index), sides)
-            ]
+            ring = [x.half().double() for x in map(reference.to_stored, self.originals(index), sides)]
             exact = list(map(reference.from_stored, ring, sides))
         if held:
             options["held"] = held[0], len(self.keys[index]) - len(q) - held[1]

@@ -46,6 +46,12 @@ FAULTS = {
     "missing barrier in append": ("format_nvfp4.h", "sync_block();  // Other threads", "//", written_pages),
     "missing wait for copies": ("sources.h", "wait_copies<kStages - 1>", "wait_copies<kStages>", formats()),
     "unmasked tail in decode": ("decode.h", "source.holds(index, Span::token(m))", "true", stale_bytes("nvfp4")),
+    "stale scales left in a tile": (
+        "format_nvfp4.h",
+        "token > slot.token && slot.is_last",
+        "false",
+        stale_bytes("nvfp4"),
+    ),
     "unmasked tail of rows": ("sources.h", "position(span, token) < range.end", "true", stale_bytes("bfloat16")),
     "wrong fragment lane in decode": (
         "decode.h",

@@ -50,8 +50,10 @@ inline Floats load(const T* p) {
 }
 // E4M3 loads as its value over kE4m3ShiftFactor; callers fold that into a scale they apply anyway.
 inline Floats load(const E4m3* p) { return TLLM_FLOATS(to_float(p[i]) * (1 / kE4m3ShiftFactor)); }
-// The same, for codes known to be positive. A negative code gives garbage.
-inline Floats load_positive(const E4m3* p) { return load(p); }
+// The same, for codes known to be positive. The code 0xFF gives NaN, and other negative ones garbage.
+inline Floats load_positive(const E4m3* p) {
+  return TLLM_FLOATS(to_float(Fp16{static_cast<uint16_t>(p[i].bits << 7)}));
+}
 inline void store(float* p, Floats a) { memcpy(p, a.v, sizeof a.v); }
 
 inline Floats operator+(Floats a, Floats b) { return TLLM_FLOATS(a.v[i] + b.v[i]); }

@@ -79,6 +79,12 @@ struct Layout {
 
   TLLM_INLINE int group() const { return static_cast<int>(params.heads) / static_cast<int>(params.kv_heads); }
 
+  // A key or value with a channel that is not under this magnitude is stored as all NaN. Saturating it would give a
+  // wrong answer, and a softmax can lose an infinite key.
+  TLLM_INLINE float overflow() const {
+    return params.format == CacheFormat::kFloat16 || params.ring_table ? kFp16Overflow : bit_cast<float>(0x7F800000u);
+  }
+
   // The soft cap in log2 units, or 0. A cap acts on whole logits, so under one they include the key mean's share.
   TLLM_INLINE float log2_cap() const { return static_cast<float>(params.soft_cap) * kLog2E; }
 

@@ -20,6 +20,9 @@ TLLM_INLINE E4m3* tile_scales(uint8_t* tile, int dim, int block) {
 // Where in a word code i of its eight begins.
 TLLM_INLINE constexpr int code_shift(int i) { return i % 4 * 8 + (i & 4); }
 
+// Every scale of a vector of NaN. Readers widen a scale by one shift, which turns this code into float16's NaN.
+constexpr uint8_t kNanScale = 0xFF;
+
 // The scale that maps the block's largest value to 6. As in ModelOpt it is never 0, and 1 for a block of zeros.
 TLLM_INLINE E4m3 nearest_scale(float amax, float global) {
   const float wanted = amax / (kE2m1Max * global);

@@ -68,7 +68,7 @@ class _Sequence:
         positions = self._range(self.past, self.past + len(q))
         keys, values = self._to_stored(k, self.key), self._to_stored(v, self.value)
         self._write_pages(keys, values)
-        exact = saturating_cast(torch.cat([keys, values], -1), torch.float16).transpose(0, 1)
+        exact = torch.cat([keys, values], -1).half().transpose(0, 1)
         pieces = zip(q.split(_QUERIES_AT_ONCE), positions.split(_QUERIES_AT_ONCE), strict=True)
         out = torch.cat([self._attend(queries, at, exact) for queries, at in pieces])
         if self.spec.recipe.has_ring:
@@ -81,11 +81,15 @@ class _Sequence:
         return torch.arange(begin, end, device=self.pages.device)
 
     def _to_stored(self, x: Tensor, side: SideSpec) -> Tensor:
-        """[tokens, kv_heads * dim] -> [kv_heads, tokens, padded dim], centred and in the stored basis."""
+        """[tokens, kv_heads * dim] -> [kv_heads, tokens, padded dim], centred and in the stored basis.
+
+        A vector that is not finite, or overflows the float16 that it is kept in, becomes all NaN.
+        """
         x = pad(x.float().unflatten(1, (-1, side.dim)).transpose(0, 1), (0, side.padded_dim - side.dim))
-        if side.transform is None:
-            return x.contiguous()
-        return (x if side.transform.mean is None else x - side.transform.mean[:, None]) @ side.transform.basis
+        if side.transform is not None:
+            x = (x if side.transform.mean is None else x - side.transform.mean[:, None]) @ side.transform.basis
+        kept = x.half() if self.spec.recipe.has_ring or self.spec.format.element == torch.float16 else x
+        return x.where(kept.isfinite().all(-1, keepdim=True), torch.nan).contiguous()
 
     def _write_pages(self, keys: Tensor, values: Tensor) -> None:
         spec, count = self.spec, keys.shape[1]

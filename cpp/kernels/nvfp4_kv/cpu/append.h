@@ -29,8 +29,10 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
       for (int d = 0; mean && d < dim; d += kLanes) store(row + d, load(row + d) - load(mean + d));
     }
     change_basis(x, task.count, side.basis, head, dim);
-    for (int i = 0; call.staged && task.stages && i < task.count; ++i) {
-      narrow_saturating(x + i * dim, dim, call.staged + inputs[i] * call.exact_row + exact_at);
+    for (int i = 0; i < task.count; ++i) {
+      float* row = x + i * dim;
+      if (!all_under(row, dim, call.overflow())) widen(row, dim, row, kNan);
+      if (call.staged && task.stages) narrow(row, dim, call.staged + inputs[i] * call.exact_row + exact_at);
     }
     return Rows{x,
                 slots,

@@ -42,7 +42,8 @@ inline void load_queries(const AttentionCall& call, const QueryRows& task, float
       store(q + d, load(q + d) * scale);
       if (mean) offset = fma(load(q + d), load(mean + d), offset);
     }
-    softmax[r] = {std::numeric_limits<float>::lowest(), 0, sum(offset)};
+    // A reader that rounds the query to integers would lose a NaN, so the total carries it.
+    softmax[r] = {std::numeric_limits<float>::lowest(), all_under(q, dim, kInfinity) ? 0 : kNan, sum(offset)};
   }
   change_basis(queries, task.rows.size(), p.key.reader, task.kv_head, dim);
 }

@@ -59,6 +59,10 @@ TLLM_INLINE E4m3 search_scale(const float* x, float global, const float* within,
 // The scale of the block at channel d of a row. `scaled` gets the values to round, in its steps.
 inline E4m3 choose_scale(const Rows& rows, int row, int d, float* scaled) {
   const float* x = rows.x + row * rows.dim + d;
+  if (std::isnan(x[0])) {
+    memset(scaled, 0, sizeof(float) * kBlockChannels);
+    return {kNanScale};
+  }
   if (rows.search) {
     return rows.feedback ? search_scale<true>(x, rows.scale, rows.feedback + d * rows.dim + d, rows.dim, scaled)
                          : search_scale<false>(x, rows.scale, nullptr, 0, scaled);
@@ -146,7 +150,9 @@ struct Format {
   static void expand_values(uint8_t* tile, int dim, float scale, float* out) {
     for (int b = 0; b < dim / kBlockChannels; ++b, out += kBlockChannels) {
       float steps[kTileTokens];
-      widen(tile_scales(tile, dim, b), kTileTokens, steps, scale / 2);
+      for (int token = 0; token < kTileTokens; token += kLanes) {
+        store(steps + token, load_positive(tile_scales(tile, dim, b) + token) * splat(scale * kCodeFactor));
+      }
       for (int c = 0; c < kBlockChannels; c += kLanes) {
         for_each_code(tile + b * kBlockBytes, c,
                       [&](int token, Floats code) { store(out + token * dim + c, code * splat(steps[token])); });

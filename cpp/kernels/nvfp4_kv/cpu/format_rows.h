@@ -16,6 +16,12 @@ struct RowFormat {
     return reinterpret_cast<float*>(row(tile, kTileTokens, dim));
   }
 
+  // E4M3's NaN loads as a number. Append makes a whole row NaN or none of it, so its first code tells.
+  static TLLM_INLINE bool hides_nan(uint8_t* tile, int token, int dim) {
+    if constexpr (kFp8) return is_nan(*row(tile, token, dim));
+    return false;
+  }
+
   static void write_keys(const Rows& rows) {
     for (int r = 0; r < rows.count; ++r) {
       float* x = rows.x + r * rows.dim;
@@ -28,7 +34,7 @@ struct RowFormat {
         }
         for (int d = 0; d < rows.dim; d += kLanes) store(x + d, load(x + d) / splat(scale));
       }
-      narrow_saturating(x, rows.dim, row(slot.tile, slot.token, rows.dim));
+      narrow(x, rows.dim, row(slot.tile, slot.token, rows.dim));
     }
   }
   static void write_values(const Rows& rows) { write_keys(rows); }
@@ -37,7 +43,8 @@ struct RowFormat {
   static constexpr bool kKeysByChannel = false;
   static void expand_keys(uint8_t* tile, int dim, float scale, float* out) {
     for (int token = 0; token < kTileTokens; ++token) {
-      widen(row(tile, token, dim), dim, out + token * dim, kDynamic ? scales(tile, dim)[token] : scale);
+      const float factor = kDynamic ? scales(tile, dim)[token] : scale;
+      widen(row(tile, token, dim), dim, out + token * dim, hides_nan(tile, token, dim) ? kNan : factor);
     }
   }
   static void expand_values(uint8_t* tile, int dim, float scale, float* out) { expand_keys(tile, dim, scale, out); }
@@ -101,6 +108,10 @@ struct RowFormat {
             float* x = &values.at[h][t * kTileTokens + token];
             store(x, load(x) * factor);
           }
+        }
+        for (int token = 0; token < kTileTokens; ++token) {
+          if (!hides_nan(tile, token, dim)) continue;
+          for (int h = 0; h < rows_.count; ++h) values.at[h][t * kTileTokens + token] = kNan;
         }
       }
     }

@@ -194,9 +194,10 @@ class Reader {
       const Floats u = load(p + h * kSpanTokens + v * kLanes) * largest[v];
       tops[h] = v ? max(tops[h], u) : u, totals[h] = v ? totals[h] + u : u;
     }
-    const Floats step = max(max(maxima(tops[0], tops[1], tops[2], tops[3]) * splat(1 / kLargestWeight),
-                                sums(totals[0], totals[1], totals[2], totals[3]) * splat(1 / kWeightSum)),
-                            splat(0x1p-100f));
+    // `max` keeps a NaN in its second argument, so a valid token's NaN scale reaches the sums through the step.
+    const Floats step =
+        max(splat(0x1p-100f), max(maxima(tops[0], tops[1], tops[2], tops[3]) * splat(1 / kLargestWeight),
+                                  sums(totals[0], totals[1], totals[2], totals[3]) * splat(1 / kWeightSum)));
     float to_steps[kLanes], steps[kLanes];
     store(to_steps, splat(kTokenUnit) / step);
     store(steps, step * splat(value_factor_));

@@ -49,7 +49,7 @@ class Prefill {
       const int source = lesser(r, count_ - 1);
       float* query = in_panels(queries_, r, dim);
       for (int d = 0; d < dim; ++d) query[d * kPanelRows] = by_row_[source * dim + d];
-      top_[r] = softmax_[source].top, total_[r] = 0, offset_[r] = softmax_[source].offset;
+      top_[r] = softmax_[source].top, total_[r] = softmax_[source].total, offset_[r] = softmax_[source].offset;
     }
     memset(sums_, 0, sizeof(float) * panels_ * kPanelRows * call_.value_dim);
   }

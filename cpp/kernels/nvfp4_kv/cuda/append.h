@@ -67,7 +67,7 @@ TLLM_INLINE void keep_exact(const Call& call, TokenPlace place, int offset, Head
   if (stays_exact(place.position, s.past + s.new_tokens)) ring = call.ring_row(place.sequence, place.position) + offset;
   const bool displaces = ring && s.new_tokens > 1 && place.position >= kRingTokens;
   for (int d = own_channel(); d < dim; d += kBlockChannels) {
-    const Fp16 exact = saturate<Fp16>(x.get(own_row(), d));
+    const Fp16 exact = from_float<Fp16>(x.get(own_row(), d));
     staged[d] = exact;
     if (displaces) call.displaced_by(s, place.position)[offset + d] = ring[d];
     if (ring) ring[d] = exact;
@@ -101,7 +101,9 @@ TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, boo
   const bool real = place.sequence >= 0;
   if (own_channel() == 0) {
     const Layout::Tile tile = real ? call.tile(place.sequence, kv_head, place.position / kTileTokens) : Layout::Tile{};
-    const Slot slot{are_keys ? tile.keys : tile.values, place.position % kTileTokens, 0};
+    const Sequence s = real ? p.sequences[place.sequence] : Sequence{};
+    const Slot slot{are_keys ? tile.keys : tile.values, place.position % kTileTokens,
+                    place.position + 1 == s.past + s.new_tokens};
     store_shared(rows.slots + own_row() * sizeof(Slot), slot);
   }
   if (!real && !are_keys && p.out && token < p.tokens) zero_output(call, token, kv_head);
@@ -109,6 +111,7 @@ TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, boo
   const int64_t first = token * (are_keys ? p.k_stride : p.v_stride) + kv_head * side.dim;
   load_rows(p.dtype, are_keys ? p.k : p.v, real ? first : -1, side.dim, of_head(side.mean, kv_head, dim),
             of_head(side.basis, kv_head, dim * dim));
+  mark_overflow(rows.x, dim, call.overflow());
   if (kMayHaveRing && real && p.ring_table) {
     keep_exact(call, place, kv_head * (call.key_dim + call.value_dim) + (are_keys ? 0 : call.key_dim), rows.x, dim);
   }

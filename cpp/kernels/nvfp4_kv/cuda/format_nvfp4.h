@@ -96,7 +96,12 @@ class Nvfp4Writer {
     store_shared(code_at(row, channel), static_cast<uint8_t>(code));
     gain_.set(row, own_channel(), rounded * step - x);
     const Slot slot = rows_.slot(row);
-    if (slot.tile && own_channel() == 0) tile_scales(slot.tile, rows_.dim, block)[slot.token] = scale;
+    if (slot.tile == nullptr) return;
+    // Readers give unused slots a weight of zero, which a stale kNanScale would survive. So those are cleared.
+    E4m3* scales = tile_scales(slot.tile, rows_.dim, block);
+    const int token = own_channel();
+    if (token == slot.token) scales[token] = x != x ? E4m3{kNanScale} : scale;
+    if (token > slot.token && slot.is_last) scales[token] = {0};
   }
 
   // Neighbouring threads take neighbouring tokens, whose words are neighbours too.

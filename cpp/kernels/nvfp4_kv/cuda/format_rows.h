@@ -103,6 +103,11 @@ struct WideSpan : TokenMajor<kTiles, 2> {
 TLLM_INLINE uint32_t odd_e4m3(uint32_t codes) { return pick_bits(codes, codes >> 1, 0x80008000u) & 0xBF80BF80u; }
 TLLM_INLINE uint32_t even_e4m3(uint32_t codes) { return odd_e4m3(codes << 8); }
 
+// The same, but a NaN code gives NaN. Append makes a whole row NaN or none of it, so a few of its channels are enough.
+TLLM_INLINE uint32_t odd_e4m3_or_nan(uint32_t codes) {
+  return odd_e4m3(codes) | (((codes & 0x7F007F00u) + 0x01000100u) >> 1 & 0x40004000u);
+}
+
 template <bool kDynamic, int kTiles>
 struct Fp8Span : TokenMajor<kTiles, 1> {
   using Rows = TokenMajor<kTiles, 1>;
@@ -145,7 +150,8 @@ struct Fp8Span : TokenMajor<kTiles, 1> {
       TLLM_UNROLL
       for (int b = 0; b < 2; ++b) {
         const uint32_t upper = codes[2 * b], lower = codes[2 * b + 1];
-        const Words<4> keys{{even_e4m3(upper), even_e4m3(lower), odd_e4m3(upper), odd_e4m3(lower)}};
+        const auto odd = [&](uint32_t x) { return first + b ? odd_e4m3(x) : odd_e4m3_or_nan(x); };
+        const Words<4> keys{{even_e4m3(upper), even_e4m3(lower), odd(upper), odd(lower)}};
         mma(Fp16{}, logits[tile], keys, query[first + b][0], query[first + b][1]);
       }
     }
@@ -161,7 +167,8 @@ struct Fp8Span : TokenMajor<kTiles, 1> {
       TLLM_UNROLL
       for (int b = 0; b < 2; ++b) {
         const uint32_t early = codes[2 * b], late = codes[2 * b + 1];
-        const Words<4> values{{even_e4m3(early), odd_e4m3(early), even_e4m3(late), odd_e4m3(late)}};
+        const auto odd = [&](uint32_t x) { return first + b ? odd_e4m3(x) : odd_e4m3_or_nan(x); };
+        const Words<4> values{{even_e4m3(early), odd(early), even_e4m3(late), odd(late)}};
         mma(Fp16{}, sums[first + b], values, weights[2 * tile], weights[2 * tile + 1]);
       }
     }
@@ -179,7 +186,10 @@ struct Fp8Span : TokenMajor<kTiles, 1> {
       const auto codes = load_shared<Words<2>>(this->key(row, channel));
       Words<4> pairs;
       TLLM_UNROLL
-      for (int i = 0; i < 4; ++i) pairs[i] = odd_e4m3(pick_bytes(codes[i / 2], 0, i % 2 ? 0x3020 : 0x1000));
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t two = pick_bytes(codes[i / 2], 0, i % 2 ? 0x3020 : 0x1000);
+        pairs[i] = i ? odd_e4m3(two) : odd_e4m3_or_nan(two);
+      }
       store_shared(wide.key(row, 2 * channel), pairs);
     }
     sync<kThreads>();
@@ -195,7 +205,7 @@ TLLM_INLINE void write_rows(const NewRows& rows) {
   T* tile = reinterpret_cast<T*>(slot.tile);
   for (int d = own_channel(); d < rows.dim; d += kBlockChannels) {
     const float x = rows.x.get(own_row(), d);
-    tile[slot.token * rows.dim + d] = saturate<T>(sizeof(T) == 1 ? x / scale : x);
+    tile[slot.token * rows.dim + d] = from_float<T>(sizeof(T) == 1 ? x / scale : x);
   }
   if (kDynamic && own_channel() == 0) reinterpret_cast<float*>(tile + kTileTokens * rows.dim)[slot.token] = scale;
 }

@@ -15,7 +15,7 @@ TLLM_INLINE int own_channel() { return thread_index() & 15; }
 struct alignas(16) Slot {
   uint8_t* tile;  // Null if the row is padding.
   int token;      // Within the tile.
-  int unused;
+  int is_last;    // Of its sequence, so that the rest of the tile is unused.
 };
 
 struct NewRows {
@@ -36,14 +36,13 @@ TLLM_INLINE float largest_in_row(HeadRows x, int dim) {
   return max_lanes<1, kBlockChannels>(amax);
 }
 
-// For the cache, where a large finite value must not become infinity.
-template <class T>
-TLLM_INLINE T saturate(float x) {
-  return from_float<T>(x);
-}
-template <>
-TLLM_INLINE Fp16 saturate<Fp16>(float x) {
-  return from_float<Fp16>(clamp(x, -kFp16Max, kFp16Max));
+// Makes this half warp's row all NaN, unless every magnitude in it is under `limit`.
+TLLM_INLINE void mark_overflow(HeadRows x, int dim, float limit) {
+  int over = 0;
+  for (int d = own_channel(); d < dim; d += kBlockChannels) over |= !(fabsf(x.get(own_row(), d)) < limit);
+  over = sum_lanes<1, kBlockChannels>(over);
+  for (int d = own_channel(); over && d < dim; d += kBlockChannels) x.set(own_row(), d, bit_cast<float>(0x7FC00000u));
+  sync_warp();
 }
 
 }  // namespace tllm::gpu

@@ -29,9 +29,9 @@ TLLM_INLINE uint32_t join_halves(uint32_t a, int from_a, uint32_t b, int from_b)
   return pick_bytes(a, b, 0x5410 + 0x22 * from_a + 0x2200 * from_b);
 }
 
-// Scales a and b of eight as a pair, kE4m3ShiftFactor times too small. Whatever a stale byte holds, it is finite.
+// Scales a and b of eight as a pair, kE4m3ShiftFactor times too small. kNanScale gives NaN.
 TLLM_INLINE uint32_t scale_pair(Words<2> scales, int a, int b) {
-  constexpr uint32_t kFloat16Bits = 0x3F803F80u;
+  constexpr uint32_t kFloat16Bits = 0x7F807F80u;
   if (b == a + 2 && a % 4 < 2) return (a % 2 ? scales[a / 4] >> 1 : scales[a / 4] << 7) & kFloat16Bits;
   return (pick_bytes(scales[0], scales[1], a + (b << 8)) << 7) & kFloat16Bits;
 }
@@ -71,7 +71,7 @@ struct Nvfp4Span {
     return start + kCodeBytes + 16 * ((side * kBlocks + block) * kTiles + tile);
   }
 
-  // Any bytes unpack to finite numbers, so those of tokens past the end need no care here.
+  // Tokens past the end need no care here: any code is finite, and append has cleared their scales.
   template <int kThreads>
   TLLM_INLINE void fetch(const PagedSource<kTiles>& source, int span) const {
     constexpr int kChunks = 8 * kBlocks;  // In one side of one tile.
