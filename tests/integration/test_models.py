@@ -121,6 +121,24 @@ def test_a_long_request_does_not_change_its_neighbours_rope(tmp_path, model_type
     assert kl(at_full_length[:20], alone) < 1e-5
 
 
+def test_longrope_that_stretches_nothing_is_as_precise_as_plain_rope_in_bfloat16(tmp_path):
+    ones = {"short_factor": [1.0] * 8, "long_factor": [1.0] * 8, "attention_factor": 1.0}
+    prompts, logits = random_prompts(100), []
+    for rope in ({"rope_type": "default"}, {"rope_type": "longrope", **ones}):
+        folder = save_tiny(tmp_path / rope["rope_type"], "phi3", rope_parameters={"rope_theta": 1e4, **rope})
+        logits.append(joined(our_logits(load_tiny(folder, "bfloat16"), prompts)))
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("with_base", [True, False])
+def test_an_adapter_is_refused_by_name(tmp_path, with_base):
+    if with_base:
+        save_tiny(tmp_path, "llama")
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "base_model_name_or_path": "."}))
+    with pytest.raises(ValueError, match=r"holds an adapter \(adapter_config.json\).*merge it"):
+        load_tiny(tmp_path)
+
+
 def test_dummy_weights_need_only_a_config(tmp_path):
     models.tiny_config("llama").save_pretrained(tmp_path)
     first, second = (our_logits(load_tiny(tmp_path, load_format="dummy"), [[5, 6]])[0][1] for _ in range(2))

@@ -19,6 +19,8 @@ from tensorrt_llm.quantization.checkpoint.configs import read_json, read_plan
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.checkpoint.shards import INDEX_FILE, SINGLE_FILE, Shards
 
+_ADAPTER_FILE = "adapter_config.json"
+
 
 @contextmanager
 def reading(what: str, source: object, remedy: str) -> Iterator[None]:
@@ -78,6 +80,11 @@ def open_checkpoint(args: LlmArgs) -> Checkpoint:
     if not Path(source).is_dir() and (Path(source).is_absolute() or source.startswith(".") or Path(source).exists()):
         raise ValueError(f"the model {args.model!r} is not a folder; {remedy}")
     with reading("config", args.model, remedy):
+        if _find(source, args.revision, _ADAPTER_FILE):
+            raise CheckpointError(
+                f"{args.model} holds an adapter ({_ADAPTER_FILE}), and adapters are not supported; merge it into its "
+                "base model with PEFT's merge_and_unload(), or remove that file to use the base weights alone"
+            )
         if not _find(source, args.revision, "config.json") and _find(source, args.revision, "model_index.json"):
             raise ValueError("it is a diffusion model, and only causal language models are supported")
         config = AutoConfig.from_pretrained(source, revision=args.revision, trust_remote_code=args.trust_remote_code)

@@ -38,13 +38,14 @@ class FixedRope(nn.Module):
         super().__init__()
         self.rope = rope
         self.max_seq_len = max_seq_len
-        self._tables: dict[str | None, tuple[Tensor, ...]] = {}
+        self._tables: dict[tuple[str | None, torch.dtype], tuple[Tensor, ...]] = {}
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
-        if layer_type not in self._tables:
+        key = layer_type, x.dtype  # `rope` rounds to x's dtype, and the fused layers ask in float32.
+        if key not in self._tables:
             everywhere = torch.arange(self.max_seq_len, device=x.device)[None]
-            self._tables[layer_type] = self.rope(x, everywhere, *([layer_type] if layer_type else []))
-        return tuple(table[0, position_ids] for table in self._tables[layer_type])
+            self._tables[key] = self.rope(x, everywhere, *([layer_type] if layer_type else []))
+        return tuple(table[0, position_ids] for table in self._tables[key])
 
 
 def depends_on_length(module: nn.Module) -> bool:
