@@ -120,13 +120,20 @@ def _records(kind: type[Question], file: Path) -> list[tuple[str, Any]]:
 def _csv_records(kind: type[Question], file: Path, text: str) -> list[tuple[str, Any]]:
     def rows(delimiter: str) -> list[tuple[int, list[str]]]:
         try:
-            numbered = enumerate(csv.reader(io.StringIO(text), delimiter=delimiter), 1)
+            numbered = enumerate(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1)
             return [(number, row) for number, row in numbered if "".join(row).strip()]
         except csv.Error as error:
             raise ValueError(f"{file} is not CSV: {error}") from error
 
     # Spreadsheets write whichever separator their language uses.
     table = max(map(rows, ",;\t"), key=lambda each: sum(len(row) >= len(kind.columns) for _, row in each))
+    if table and table[0][1][0].lower().startswith("sep="):  # Excel's note of the separator.
+        table = table[1:]
+    if table and not "".join(table[0][1][1:]).strip():
+        raise ValueError(
+            f"{file}, row {table[0][0]} has only one cell; delete it if it is a title, "
+            "or save the file with commas between the cells"
+        )
     heading = [cell.strip().lower() for cell in table[0][1]] if table else []
     columns, table = (heading, table[1:]) if "question" in heading else (list(kind.columns), table)
     for number, row in table:

@@ -67,6 +67,8 @@ def test_a_subject_stays_text(pupil, tmp_path, prompts):
         ("test/farm_life_test.csv", ROW.encode()),
         ("data/test/farm_life_test.csv", ROW.replace("\n", "\r\n").encode("utf-8-sig")),
         ("farm_life_test.csv", 'Question;A;B;C;D;Answer\n"A ""b"",\nc?";1;é;"x;y";None; b\n;;;;;\n'.encode("utf-16")),
+        ("farm_life_test.csv", '"A ""b"",\nc?", 1, é, "x;y", None, B\n'.encode()),
+        ("farm_life_test.csv", f"sep=,\n{ROW}".encode()),
         ("test.jsonl", json.dumps(RECORD | {"answer": "B", "choices": [1, "é", "x;y", "None"]}).encode()),
         ("test.json", json.dumps([RECORD], indent=2).encode()),
         ("all/test-00000-of-00001.parquet", None),
@@ -87,6 +89,7 @@ def test_the_layouts_of_a_copy(tmp_path, name, content):
         ("gsm8k", "test.jsonl", '{"question": "a", "answer": "#### 4"}', "has no train split"),
         ("gsm8k", "test.parquet", "text", "test.parquet is not Parquet"),
         ("mmlu", "x_test.csv", "q,1,2,3,A", "x_test.csv, row 1 has 5 cells but needs these: question, a"),
+        ("mmlu", "x_test.csv", "Quiz,,,,,\nq,1,2,3,4,A", "row 1 has only one cell; delete it if it is a title"),
         ("mmlu", "x_test.csv", "q,1,2,3,4,E", "x_test.csv, row 1: answer:"),
     ],
 )
