@@ -25,7 +25,7 @@ from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tensorrt_llm.quantize.export import STATIC_INPUT_SCALES, Export
-from tensorrt_llm.quantize.folder import check_output, staged
+from tensorrt_llm.quantize.folder import check_output, clear_killed_runs, staged
 from tensorrt_llm.quantize.layers import Selection
 from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics, measure
@@ -42,6 +42,7 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
     folder, only_calibrates = chosen.output_dir.expanduser().resolve(), chosen.scheme == "none"
     dataset = chosen.dataset and chosen.dataset.expanduser()
     inputs = [Path(source_of(args.model)), *filter(None, [dataset])]
+    clear_killed_runs(folder)
     check_output(folder, chosen.overwrite, inputs, _LONE_CALIBRATION if only_calibrates else "config.json")
     device, checkpoint = choose_device(chosen.device), open_checkpoint(args)
     if checkpoint.plan and checkpoint.plan.quant_config.quant_algo and not only_calibrates:

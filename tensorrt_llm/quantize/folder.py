@@ -1,10 +1,15 @@
 """An output folder that appears whole or not at all."""
 
+import glob
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_LOCK = "lock"
 
 
 def check_output(folder: Path, overwrite: bool, inputs: list[Path], marker: str) -> None:
@@ -24,18 +29,33 @@ def check_output(folder: Path, overwrite: bool, inputs: list[Path], marker: str)
 
 @contextmanager
 def staged(folder: Path, replaces: bool) -> Iterator[Path]:
-    """A hidden folder beside `folder`, which takes its place if all goes well and is removed otherwise."""
-    partial, old = (folder.with_name(f".{folder.name}.{kind}-{uuid.uuid4().hex[:8]}") for kind in ("partial", "old"))
-    partial.mkdir(parents=True)
+    """An empty folder, hidden beside `folder`, which takes its place if all goes well and is removed otherwise."""
+    work = folder.with_name(f".{folder.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
-        yield partial
-        if replaces and folder.exists():
-            folder.rename(old)
-        elif folder.exists():
-            folder.rmdir()  # This fails if someone has filled it meanwhile.
-        partial.rename(folder)
+        with FileLock(work / _LOCK):
+            (work / "new").mkdir()
+            yield work / "new"
+            if replaces and folder.exists():
+                folder.rename(work / "old")
+            elif folder.exists():
+                folder.rmdir()  # This fails if someone has filled it meanwhile.
+            (work / "new").rename(folder)
     finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        for each in filter(Path.exists, (partial, old)):
-            shutil.rmtree(each)
+        _remove(work, folder)
+
+
+def clear_killed_runs(folder: Path) -> None:
+    """Removes what `staged` has left in processes that were killed. One that still runs holds its lock."""
+    for work in folder.parent.glob(f".{glob.escape(folder.name)}.partial-{'[0-9a-f]' * 8}"):
+        try:
+            FileLock(work / _LOCK).acquire(blocking=False).lock.release()
+        except Timeout:
+            continue
+        _remove(work, folder)
+
+
+def _remove(work: Path, folder: Path) -> None:
+    if (work / "old").exists() and not folder.exists():  # The run ended between its two renames.
+        (work / "old").rename(folder)
+    if work.exists():
+        shutil.rmtree(work)

@@ -155,6 +155,27 @@ def test_a_stopped_run_leaves_nothing(model, tmp_path, number):
     assert names_in(tmp_path) == []
 
 
+def test_the_next_run_clears_what_a_killed_one_left_but_not_a_running_ones_folder(model, tmp_path, run):
+    command = [COMMAND, "--model", model, "--output_dir", tmp_path / "out", "--nsamples", "100000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        try:
+            assert any(b"%|" in chunk for chunk in iter(process.stderr.read1, b""))  # Its progress bar.
+            (hidden,) = names_in(tmp_path)
+            assert run().exit_code == 0
+            assert names_in(tmp_path) == [hidden, "out"]
+        finally:
+            process.kill()
+    assert run("--overwrite").exit_code == 0
+    assert names_in(tmp_path) == ["out"]
+
+
+def test_an_output_that_a_killed_run_had_moved_aside_comes_back(tmp_path, run):
+    (old := tmp_path / ".out.partial-0123abcd" / "old").mkdir(parents=True)
+    (old / "config.json").write_text("{}")
+    assert "is not empty" in run().output
+    assert (names_in(tmp_path), names_in(tmp_path / "out")) == (["out"], ["config.json"])
+
+
 DOCUMENTS = ["One, two.\nThree ☃", "日本語"]
 
 
