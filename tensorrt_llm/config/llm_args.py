@@ -49,7 +49,9 @@ class LlmArgs(StrictModel):
     enable_iter_perf_stats: bool = False
     guided_decoding_backend: Literal["llguidance"] | None = None  # It is there either way.
 
-    cuda_graph_config: CudaGraphConfig | None = Field(default_factory=lambda: CudaGraphConfig())
+    cuda_graph_config: CudaGraphConfig | None = Field(
+        default_factory=lambda: CudaGraphConfig(max_batch_size=256, enable_padding=True)
+    )
     torch_compile_config: TorchCompileConfig | None = None
     disable_overlap_scheduler: bool = False
     _without_effect: ClassVar[tuple[str, ...]] = ("disable_overlap_scheduler", "tokenizer_mode")

@@ -75,6 +75,13 @@ def test_graphs_change_no_sampled_answer(gpu, tiny_llama, replays):
     assert replays == [2] * 3  # Without padding, only the steps of exactly that size.
 
 
+def test_by_default_a_batch_between_two_sizes_is_padded_to_a_graph(gpu, tiny_llama, replays):
+    llm = load_tiny(tiny_llama, "float32", {"dtype": "float16"}, max_batch_size=40, max_num_tokens=128)
+    llm.generate(random_prompts(*[2] * 35), SamplingParams(max_tokens=2, ignore_eos=True))
+    assert replays == [35]
+    assert llm.args.cuda_graph_config.max_batch_size >= 256
+
+
 def test_the_load_log_and_the_default_dtype(gpu, tiny_llama, caplog):
     with caplog.at_level(logging.INFO, "tensorrt_llm"):
         llm = load(tiny_llama, "auto", "auto")

@@ -49,6 +49,6 @@ def test_an_installed_package_runs_the_example_outside_the_checkout(tmp_path, so
         run(python.with_name(f"trtllm-{name}"), "--model", tiny_chat, *words.split(), cwd=tmp_path)
     with serving(tmp_path / "log", tmp_path / "packed", "--port=0", python=python) as (url, _):
         assert Server(url).chat("Hi", max_tokens=2).usage.completion_tokens > 0
-    run(python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", "cuda-python", "nvidia-cuda-nvrtc")
+    run(python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", "cuda-bindings", "nvidia-cuda-nvrtc")
     program = "from tensorrt_llm._torch.kernels.cuda.compiler import *; compile_variant(Variant(5, 64, 'sm_90'))"
     run(python, "-c", program, cwd=tmp_path)

@@ -21,6 +21,8 @@ GPUS = {"sm90": 0, "sm120": 1}
 FREE_BYTES, WORKING_BYTES = 64 << 20, 24 << 20
 # Set, with the sanitizer's runtime preloaded, to build the kernels for it.
 SANITIZER_VARIABLE = "TLLM_TEST_SANITIZER"
+# Names one that is built already, for an environment without the CUDA and CuTe headers.
+LIBRARY_VARIABLE = "TLLM_TEST_EMULATOR"
 SANITIZERS = {
     "asan": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"],
     "tsan": ["-fsanitize=thread", "-g1"],
@@ -33,15 +35,18 @@ class Traffic(ctypes.Structure):
     )
 
 
-@cache
-def library():
-    """Once it is loaded, cuda-python takes it for the driver."""
-    if sys.platform != "linux" or platform.machine() != "x86_64" or ctypes.util.find_library("cuda"):
-        pytest.skip("the CUDA emulator needs x86-64 Linux without an NVIDIA driver; with one, run `make gpu-check`")
+def _build_library():
     cuda = distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13/include")
     cute = distribution("nvidia-cutlass").locate_file("cutlass_library/source/include")
-    folder = cmake_build("emulator", f"-DTLLM_CUDA_INCLUDES={cuda};{cuda}/cccl;{cute}")
-    loaded = ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+    return cmake_build("emulator", f"-DTLLM_CUDA_INCLUDES={cuda};{cuda}/cccl;{cute}") / "libcuda.so.1"
+
+
+@cache
+def library():
+    """Once it is loaded, cuda-bindings takes it for the driver."""
+    if sys.platform != "linux" or platform.machine() != "x86_64" or ctypes.util.find_library("cuda"):
+        pytest.skip("the CUDA emulator needs x86-64 Linux without an NVIDIA driver; with one, run `make gpu-check`")
+    loaded = ctypes.CDLL(os.environ.get(LIBRARY_VARIABLE) or str(_build_library()), ctypes.RTLD_GLOBAL)
     loaded.count_traffic.restype = Traffic
     return loaded
 
@@ -68,11 +73,17 @@ def build_kernels(sources, variant):
     return os.fsencode(path)
 
 
-def emulate(monkeypatch, gpu="sm90", sources=ROOT / "cpp"):
-    """From now on the CPU's memory counts as that GPU's."""
+def emulate_driver(monkeypatch, sources=ROOT / "cpp"):
     library()
     from tensorrt_llm._torch.kernels.cuda import compiler, driver
 
+    monkeypatch.setattr(compiler, "image_of", lambda variant: build_kernels(sources, variant))
+    monkeypatch.setattr(driver, "gpu", cache(driver.Gpu))
+
+
+def emulate(monkeypatch, gpu="sm90", sources=ROOT / "cpp"):
+    """From now on the CPU's memory counts as that GPU's."""
+    emulate_driver(monkeypatch, sources)
     monkeypatch.setattr(runtime, "gpu_index", lambda device: GPUS[gpu])
     monkeypatch.setattr(runtime, "capability", lambda index: divmod(int(gpu.removeprefix("sm")), 10))
     monkeypatch.setattr(runtime, "scaled_mm", scaled_mm)
@@ -80,5 +91,3 @@ def emulate(monkeypatch, gpu="sm90", sources=ROOT / "cpp"):
     monkeypatch.setattr(runtime, "free_memory", lambda index: FREE_BYTES)
     monkeypatch.setattr(runtime, "working_memory", lambda index, run: run() or WORKING_BYTES)
     monkeypatch.setattr(runtime, "GraphRecorder", GraphRecorder)
-    monkeypatch.setattr(compiler, "image_of", lambda variant: build_kernels(sources, variant))
-    monkeypatch.setattr(driver, "gpu", cache(driver.Gpu))

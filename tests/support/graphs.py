@@ -5,7 +5,7 @@ from functools import partialmethod
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
 
@@ -20,12 +20,12 @@ class GraphRecorder:
 
     def record(self, run):
         run()
-        with _Recording() as recording:
+        with Recording() as recording:
             run()
         return recording.replay
 
 
-class _Recording(TorchDispatchMode):
+class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self._calls = []
@@ -55,6 +55,12 @@ class _Recording(TorchDispatchMode):
             _refuse(None, op)
         result = op(*args, **kwargs or {})
         self._calls.append((op, args, kwargs or {}, result))
+        return result
+
+    def add_whole(self, run, args):
+        with _pop_mode_temporarily():
+            result = run(*args)
+        self._calls.append((run, args, {}, result))
         return result
 
     def replay(self):

@@ -83,7 +83,10 @@ def save_family(folder, family):
 
 
 def load_tiny(folder, dtype="auto", cache=None, **options):
-    return LLM(folder, skip_tokenizer_init=True, dtype=dtype, kv_cache_config=KvCacheConfig(**cache or {}), **options)
+    """On a GPU its pool is small, since several tests may share that."""
+    limit = {"max_gpu_total_bytes": 2**25} if torch.cuda.is_available() else {}
+    config = KvCacheConfig(**limit | (cache or {}))
+    return LLM(folder, skip_tokenizer_init=True, dtype=dtype, kv_cache_config=config, **options)
 
 
 def transformers_model(name, dtype=torch.float32):

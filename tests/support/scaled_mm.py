@@ -9,6 +9,8 @@ from tests.support.weights import code_values, scale_values
 
 def _matrix(codes, scales, scaling, swizzle):
     values = code_values("E4M3" if codes.dtype == torch.float8_e4m3fn else "E2M1", codes)
+    if scaling.name == "TensorWise":
+        return values * scales
     rows, columns = values.shape
     size = columns if scaling.name == "RowWise" else int(scaling.name.rpartition("x")[2])
     row, group = torch.arange(rows)[:, None], torch.arange(columns) // size

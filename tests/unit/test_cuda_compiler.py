@@ -10,6 +10,7 @@ import pytest
 from benchmarks import sass
 from tensorrt_llm.errors import GpuError
 from tensorrt_llm.quantization.formats import FORMATS
+from tests.support import emulator
 from tests.support.building import cmake_build, require_tools, run
 
 if sys.platform != "linux":
@@ -69,6 +70,13 @@ def test_each_gpu_gets_its_own_build_or_the_generic_one():
 def test_a_failed_compilation_says_why():
     with pytest.raises(GpuError, match=r"(?s)do not compile for sm_1 .*VANILLA.*architecture"):
         compiler.compile_variant(SMALLEST._replace(architecture="sm_1"))
+
+
+def test_ptx_that_is_too_new_for_the_driver_names_both_versions_and_the_remedy(monkeypatch):
+    emulator.emulate_driver(monkeypatch)
+    monkeypatch.setattr(compiler, "image_of", lambda variant: compiler.compile_variant(SMALLEST)[0])
+    with pytest.raises(GpuError, match=r"PTX from NVRTC 1\d\.\d+, but .* up to CUDA 12\.2; update the driver"):
+        driver.gpu(0).module(SMALLEST.format_id, SMALLEST.head_dim)
 
 
 @pytest.fixture

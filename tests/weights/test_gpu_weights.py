@@ -64,6 +64,25 @@ def test_products_against_float64(gpu, algo, static):
         assert product(x[:0]).shape == (0, 67, 144)
 
 
+@pytest.mark.parametrize(("version", "scaling"), [("2.11.0+cu130", "TensorWise"), ("2.12.0", "RowWise")])
+def test_fp8_on_sm_89_avoids_the_gemm_that_ignores_the_stream(gpu, monkeypatch, version, scaling):
+    weight, x, device = packed("FP8_PER_CHANNEL_PER_TOKEN"), torch.randn(7, 384).bfloat16(), targets.active.device
+    if not has_scaled_product(weight, 0):
+        pytest.skip("this GPU has no scaled matmul")
+    if scaling == "RowWise" and runtime.capability(0) == (8, 9) and torch.__version__ < "2.12":
+        pytest.skip("this is the GPU and the torch that cannot")
+    used, real = [], runtime.scaled_mm
+    monkeypatch.setattr(runtime, "capability", lambda index: (8, 9))
+    monkeypatch.setattr(
+        runtime, "scaled_mm", lambda *args, **options: used.append(args[3].name) or real(*args, **options)
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        product = ScaledProduct(weight.by_row(lambda each: each.to(device)), None)
+    assert relative_rms(product(x.to(device)).cpu(), x.double() @ reference_matrix(weight).T) < 0.03
+    assert used == [scaling]
+
+
 @pytest.mark.parametrize("weight_only", ["0", "1"])
 @pytest.mark.parametrize("name", ["llama-FP8", "llama-NVFP4", "llama-W4A16", "mixtral-FP8", "mixtral-MXFP4"])
 def test_generating_agrees_with_the_cpu(gpu, sources, tmp_path, name, weight_only, monkeypatch, caplog):

@@ -16,6 +16,7 @@
 namespace {
 
 constexpr int kCapabilities[] = {90, 120};
+constexpr int kDriverVersion = 12020;  // Older than any NVRTC that the package allows.
 constexpr int kMultiprocessors = 2;
 constexpr int kDefaultSharedBytes = 48 << 10, kMostSharedBytes = 99 << 10;
 
@@ -37,6 +38,11 @@ CUresult fail(CUresult result, const char* why) {
 }
 
 CUresult init(unsigned) { return CUDA_SUCCESS; }
+
+CUresult driver_version(int* version) {
+  *version = kDriverVersion;
+  return CUDA_SUCCESS;
+}
 
 CUresult error_name(CUresult result, const char** name) {
   *name = result == CUDA_ERROR_LAUNCH_FAILED ? "CUDA_ERROR_LAUNCH_FAILED" : "CUDA_ERROR_UNKNOWN";
@@ -80,6 +86,7 @@ CUresult pop_context(CUcontext* context) {
 
 CUresult load_module(void** module, const char* path) {
   if (contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (std::strstr(path, "\n.version ")) return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;  // It is PTX, and no path.
   *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   return *module ? CUDA_SUCCESS : fail(CUDA_ERROR_INVALID_IMAGE, dlerror());
 }
@@ -136,6 +143,7 @@ void* address(Function* function) {
 
 const std::map<std::string, void*> kEntryPoints = {
     {"cuInit", address(init)},
+    {"cuDriverGetVersion", address(driver_version)},
     {"cuGetErrorName", address(error_name)},
     {"cuDeviceGet", address(device_get)},
     {"cuDeviceGetName", address(device_name)},

@@ -88,10 +88,10 @@ class Crew:
             self.failure = self.failure or "its ranks have been shut down"
 
     def join(self) -> None:
-        """A thread still inside gloo when the interpreter ends would abort the process."""
-        for watcher in self._watchers:
-            if watcher is not threading.current_thread():
-                watcher.join(_SECONDS_TO_LEARN_WHY)
+        """A thread still inside gloo or NCCL when the interpreter ends would abort the process."""
+        for thread in (*self._watchers, self.ranks.aborting):
+            if thread is not None and thread is not threading.current_thread():
+                thread.join(_SECONDS_TO_LEARN_WHY)
 
     def _wait(self, calls: Iterator[list[Any]]) -> None:
         with self.ranks.talking():

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -62,6 +63,7 @@ class Group(Ranks):
         self.timeout = rank_timeout()
         self._store, self._handle = store, next(_handles)
         self._nccl: Any = None
+        self.aborting: threading.Thread | None = None
         gloo: Any = dist.ProcessGroupGloo
         with self.talking():
             if loopback:
@@ -102,9 +104,15 @@ class Group(Ranks):
             self.gloo.barrier(options).wait()
 
     def abort(self) -> None:
-        """A GPU would wait forever for a rank that has ended."""
-        if self._nccl is not None:
-            self._nccl.abort()
+        """A GPU would wait forever for a rank that has ended.
+
+        NCCL ends its kernels at once, but then waits until every CUDA graph that uses it is destroyed. The caller may
+        be the thread that destroys them, so another one does the waiting.
+        """
+        if self._nccl is not None and self.aborting is None:
+            aborting = threading.Thread(target=self._nccl.abort, name="tensorrt_llm abort", daemon=True)
+            aborting.start()
+            self.aborting = aborting
 
     def _backend(self, x: Tensor) -> Any:
         if x.is_cpu:

@@ -60,6 +60,12 @@ def has_scaled_product(weight: PackedWeight, gpu: int) -> bool:
     return fits and weight.format.group_size == recipe.group_size and first <= runtime.capability(gpu) <= last
 
 
+def _row_scales_ignore_the_stream(device: torch.device) -> bool:
+    """Before 2.12, torch launches sm_89's row-wise FP8 GEMM on the default stream, where no CUDA graph captures it."""
+    gpu = runtime.gpu_index(device)
+    return gpu is not None and runtime.capability(gpu) == (8, 9) and torch.__version__ < "2.12"
+
+
 class ScaledProduct:
     description = (
         f"multiplied by torch's scaled matmul, with activations quantized too ({WEIGHT_ONLY}=1 turns that off)"
@@ -78,6 +84,9 @@ class ScaledProduct:
         else:
             scales = weight.scales.float() * weight.factors[:, None]
             self._scales = _by_column(scales) if weight.format.group_size else scales.view(1, -1)
+        self._one: Tensor | None = None  # Set if the GEMM runs unscaled, and its output is scaled instead.
+        if self._scaling == ScalingType.RowWise and _row_scales_ignore_the_stream(weight.codes.device):
+            self._scaling, self._one = ScalingType.TensorWise, self._scales.new_ones(())
 
     def matrix(self) -> Tensor:
         weight = self._weight
@@ -102,12 +111,11 @@ class ScaledProduct:
             "swizzle_b": self._swizzle,
             "output_dtype": torch.bfloat16,
         }
-        out = runtime.scaled_mm(
-            codes.view(self._element),
-            weight.codes.view(self._element).T,
-            *(scales, self._scaling, self._scales, self._scaling),
-            **options,
-        )
+        operands = codes.view(self._element), weight.codes.view(self._element).T
+        if self._one is not None:
+            out = runtime.scaled_mm(*operands, self._one, self._scaling, self._one, self._scaling, **options)
+            return (out * scales * self._scales)[: len(x)]
+        out = runtime.scaled_mm(*operands, scales, self._scaling, self._scales, self._scaling, **options)
         return (out if factor is None else out * (factor * weight.factors))[: len(x)]
 
     def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | float | None]:

@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,45 +17,49 @@ from tensorrt_llm.errors import GpuError
 Forward = Callable[[Tensor, Tensor, Tensor, AttentionMetadata], Tensor]
 
 
-class Graph(NamedTuple):
-    metadata: AttentionMetadata  # Preparing it fills the tables that the graph reads.
-    replay: Callable[[], None]
-
-
 class DecodeGraphs:
     def __init__(
         self, gpu: int, decoder: Decoder, forward: Forward, metadata: AttentionMetadata, sizes: list[int], pads: bool
     ) -> None:
-        """`sizes` ascend. If it `pads`, a graph also serves the smaller batches that have none."""
-        self._sizes, self._pads, self._forward = sizes, pads, forward
+        """`sizes` ascend. If it `pads`, a graph also serves the smaller batches that have none.
+
+        It does not keep `forward`, whose owner keeps this. That cycle would hold the pool until a garbage collection.
+        """
+        self._sizes, self._pads = sizes, pads
         self._inputs = torch.zeros(2, sizes[-1], dtype=torch.long, device=decoder.device)
         self._rows = torch.arange(sizes[-1], device=decoder.device)
         self._logits = torch.empty(sizes[-1], decoder.vocab_size, dtype=torch.float32, device=decoder.device)
-        self._graphs = {}
+        self._metadata = {size: metadata.create_cuda_graph_metadata(size) for size in sizes}
+        self._replays: dict[int, Callable[[], None]] = {}
         recorder = runtime.GraphRecorder(gpu)
         for size in tqdm(sizes[::-1], desc="Recording CUDA graphs", leave=False):
-            empty = metadata.create_cuda_graph_metadata(size)
-            empty.prepare_padding()
+            self._metadata[size].prepare_padding()
             try:
-                self._graphs[size] = Graph(empty, recorder.record(partial(self._step, size, empty)))
+                self._replays[size] = recorder.record(partial(self._step, forward, size))
             except RuntimeError as error:
+                self.release()
                 raise GpuError(
                     f"a CUDA graph of {size} sequences cannot be recorded; pass cuda_graph_config=None. "
                     f"The cause: {error}"
                 ) from error
 
-    def _step(self, size: int, metadata: AttentionMetadata) -> None:
+    def _step(self, forward: Forward, size: int) -> None:
         token_ids, positions = self._inputs[:, :size]
-        self._logits[:size] = self._forward(token_ids, positions, self._rows[:size], metadata)
+        self._logits[:size] = forward(token_ids, positions, self._rows[:size], self._metadata[size])
 
-    def graph_for(self, sequences: int) -> Graph | None:
+    def metadata_for(self, sequences: int) -> AttentionMetadata | None:
+        """That of the graph which serves such a batch. Preparing it fills the tables that the graph reads."""
         at = bisect_left(self._sizes, sequences)
         fits = at < len(self._sizes) and (self._pads or self._sizes[at] == sequences)
-        return self._graphs[self._sizes[at]] if fits else None
+        return self._metadata[self._sizes[at]] if fits else None
 
-    def run(self, graph: Graph, token_ids: Tensor, positions: Tensor) -> Tensor:
+    def run(self, metadata: AttentionMetadata, token_ids: Tensor, positions: Tensor) -> Tensor:
         """Returns logits that the next step overwrites."""
         count = len(token_ids)
         self._inputs[0, :count], self._inputs[1, :count] = token_ids, positions
-        graph.replay()
+        self._replays[metadata.max_num_requests]()
         return self._logits[:count]
+
+    def release(self) -> None:
+        """Destroys the graphs, also while an error's traceback still holds this object."""
+        self._replays.clear()

@@ -91,6 +91,7 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
             settled, pool, runner = assemble(args, model, partial(LeadingPool, crew, number), LeadingRunner)
         weakref.finalize(pool, crew.drop, number)
     executor = Executor(runner, pool, model.tokenizer, settled)
+    weakref.finalize(executor, runner.release_graphs).atexit = False  # Ahead of NCCL, also without a shutdown.
     decoder, handoffs = model.decoder, None
     if (config := args.cache_transceiver_config) and config.backend:
         transceiver = Transceiver(config, identity_of(decoder, pool))

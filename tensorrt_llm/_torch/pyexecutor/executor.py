@@ -105,6 +105,7 @@ class Executor:
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
+        self._runner.release_graphs()
 
     def _sequences_of(self, request: Request, submission: int) -> list[Sequence]:
         count, cache = request.params.best_of or 1, self._args.kv_cache_config
@@ -132,6 +133,7 @@ class Executor:
             self._die(error)
 
     def _die(self, cause: BaseException) -> None:
+        self._runner.release_graphs()
         with self._lock:
             self._failure = _obituary(f"{type(cause).__name__}: {cause}")
             requests, self._unfinished, self._arrivals = self._unfinished | self._arrivals, {}, {}

@@ -42,7 +42,13 @@ class _Follower:
 
     def drop(self, number: int) -> None:
         self._models.pop(number, None)
-        self._engines.pop(number, None)
+        if engine := self._engines.pop(number, None):
+            engine[1].release_graphs()
+
+    def quit(self) -> None:
+        """The graphs go first, since NCCL's shutdown waits for them."""
+        for each in list(self._engines):
+            self.drop(each)
 
     @torch.inference_mode()
     def step(self, number: int, fields: list[Any], holdings: list[Any]) -> None:
@@ -84,6 +90,8 @@ def follow(ranks: Group, local_rank: int) -> int:
         )
         hand.report(error)
         return 1
+    finally:
+        follower.quit()
     return 0
 
 

@@ -67,6 +67,12 @@ class ModelRunner:
         sizes = sorted({min(size, self._metadata.max_num_requests) for size in config.batch_sizes or ()})
         self._graphs = DecodeGraphs(gpu, self._decoder, self._forward, self._metadata, sizes, config.enable_padding)
 
+    def release_graphs(self) -> None:
+        """NCCL can neither abort nor shut down while a graph that uses it is alive. Later steps run eagerly."""
+        if self._graphs:
+            self._graphs.release()
+        self._graphs = None
+
     @torch.inference_mode()
     def record_replay(self) -> None:
         if self._fused and (replay := DecodeReplay(self._fused, self._metadata, self._attend)).is_whole:
@@ -110,8 +116,8 @@ class ModelRunner:
         return list(logits.split(counts))
 
     def execute(self, step: Step) -> Tensor:
-        graph = self._graphs.graph_for(len(step.cached)) if self._graphs and not step.contexts else None
-        metadata = graph.metadata if graph else self._metadata
+        captured = self._graphs.metadata_for(len(step.cached)) if self._graphs and not step.contexts else None
+        metadata = captured or self._metadata
         metadata.seq_lens = torch.tensor(step.new_tokens, dtype=torch.int32)
         metadata.num_contexts = step.contexts
         metadata.request_ids = step.sequence_ids
@@ -124,7 +130,9 @@ class ModelRunner:
         ids, at, rows = numbers.split([len(positions), len(positions), len(step.rows)])
         if self._replay and not step.contexts and len(ids) <= self._replay.size:
             return self._replay.logits(ids, at, rows, metadata.tables)[:, : self._decoder.vocab_size]
-        return self._graphs.run(graph, ids, at) if self._graphs and graph else self._forward(ids, at, rows, metadata)
+        if self._graphs and captured:
+            return self._graphs.run(captured, ids, at)
+        return self._forward(ids, at, rows, metadata)
 
     def _forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor, metadata: AttentionMetadata) -> Tensor:
         return self._logits(token_ids, positions, rows, self._attend(metadata))[:, : self._decoder.vocab_size]

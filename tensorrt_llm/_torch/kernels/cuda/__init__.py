@@ -1,1 +1,1 @@
-"""Compiles and launches the CUDA kernels. `runtime` needs only torch; the other modules need cuda-python."""
+"""Compiles and launches the CUDA kernels. `runtime` needs only torch; the other modules need cuda-bindings."""

@@ -49,11 +49,16 @@ def _sources() -> dict[str, bytes]:
 def _call(function: Any, *args: Any) -> list[Any]:
     try:
         status, *results = function(*args)
-    except RuntimeError as error:  # cuda-python looks for the library at the first call.
+    except RuntimeError as error:  # cuda-bindings looks for the library at the first call.
         raise GpuError(f"NVRTC cannot be loaded ({error}); install a CUDA build of torch, which brings it") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise GpuError(f"{function.__name__} failed with {status.name}")
     return list(results)
+
+
+def nvrtc_version() -> tuple[int, int]:
+    major, minor = _call(nvrtc.nvrtcVersion)
+    return major, minor
 
 
 def architecture_for(capability: int) -> str:
@@ -100,7 +105,7 @@ def compile_variant(variant: Variant) -> tuple[bytes, str]:
 
 def image_of(variant: Variant) -> bytes:
     """A cached file is the image's SHA-256 and then the image. Its name is a hash of all that went into it."""
-    key = hashlib.sha256(repr((_call(nvrtc.nvrtcVersion), _options(variant), _sources())).encode()).hexdigest()
+    key = hashlib.sha256(repr((nvrtc_version(), _options(variant), _sources())).encode()).hexdigest()
     path = cache_folder() / "kernels" / f"{variant.architecture}-{key[:32]}.bin"
     if os.access(path, os.R_OK):
         stored = path.read_bytes()

@@ -17,12 +17,21 @@ KERNELS = ("append", "decode", "decode_capped", "combine", "prefill")
 
 def _call(function: Any, *args: Any) -> Any:
     status, *results = function(*args)
+    if status == driver.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+        version = _call(driver.cuDriverGetVersion)
+        supported, needed = f"{version // 1000}.{version % 1000 // 10}", "{}.{}".format(*compiler.nvrtc_version())
+        raise GpuError(
+            f"this GPU gets its kernels as PTX from NVRTC {needed}, but its driver reads PTX only up to CUDA "
+            f"{supported}; update the driver, install a torch built for CUDA {supported} or earlier, or pass "
+            "attn_backend='VANILLA'"
+        )
     if status != driver.CUresult.CUDA_SUCCESS:
         raise GpuError(f"{function.__name__} failed with {status.name}; attn_backend='VANILLA' uses no kernel of ours")
     return results[0] if len(results) == 1 else results
 
 
 class Kernel(NamedTuple):
+    name: str
     function: Any
     threads: int
     shared_bytes: int
@@ -46,8 +55,12 @@ class Gpu:
         _call(driver.cuInit, 0)
         device = _call(driver.cuDeviceGet, index)
         major, minor, self._multiprocessors = (
-            _call(driver.cuDeviceGetAttribute, driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+            _call(driver.cuDeviceGetAttribute, attribute, device)
+            for attribute in (
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            )
         )
         self.name: str = _call(driver.cuDeviceGetName, 256, device).split(b"\0")[0].decode()
         self.architecture = compiler.architecture_for(10 * major + minor)
@@ -84,7 +97,7 @@ class Gpu:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
             blocks = _call(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, shared_bytes)
-            kernels[name] = Kernel(function, threads, shared_bytes, rows, blocks * self._multiprocessors)
+            kernels[name] = Kernel(name, function, threads, shared_bytes, rows, blocks * self._multiprocessors)
         return Module(shape[0], kernels)
 
 

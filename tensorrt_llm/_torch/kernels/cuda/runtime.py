@@ -1,6 +1,8 @@
 """Every call into torch.cuda. Tests replace these few functions to run the rest of the GPU's path on a CPU."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -73,9 +75,24 @@ class GraphRecorder:
         with torch.cuda.stream(self._stream):
             run()  # Whatever is set up at first use must not be recorded.
             self._stream.synchronize()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                run()
-            finally:
-                graph.capture_end()
+            # A capture makes the random generator's tensors, which the program's own graphs must be able to update.
+            with _no_garbage_collection(), torch.inference_mode(False):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    with torch.inference_mode():
+                        run()
+                finally:
+                    graph.capture_end()
         return graph.replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The collector may destroy some other CUDA graph, and that invalidates a capture under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,10 @@
+"""A follower rank whose kernels run in the CUDA emulator."""
+
+import runpy
+
+import pytest
+
+from tests.support import emulator
+
+emulator.emulate(pytest.MonkeyPatch())
+runpy.run_module("tensorrt_llm._torch.pyexecutor.follower", run_name="__main__")
