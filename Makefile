@@ -14,7 +14,7 @@ CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 FORMATTED := $(CPP) benchmarks/engines/llama_cpp.cpp
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
-.PHONY: help run build test test-post-merge gpu-check lint format bench bench-parts clean
+.PHONY: help run build test test-post-merge gpu-wheels gpu-check lint format bench bench-parts clean
 
 help: ## List these commands
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -30,8 +30,11 @@ test: $(VENV)/.dev ## Run the pre-merge stages, with FLAGS="..." for their runne
 test-post-merge: $(VENV)/.dev ## Run the long stages: larger models, the accuracy matrix, more sanitizers, installing
 	$(if $(ARGS),$(PYTEST) -m post_merge $(ARGS),$(STAGES) --stage-list '*-Post-Merge' $(FLAGS))
 
-gpu-check: ## On a GPU: test, sanitize and time the kernels with PYTHON's own torch, and write gpu-report.md
-	PATH="$(USER_PATH)" $(PYTHON) -m benchmarks.gpu_check
+gpu-wheels: ## Gather in wheels/ what `make gpu-check` needs on a host without a network
+	PATH="$(USER_PATH)" $(PYTHON) -m benchmarks.gpu.wheels $(ARGS)
+
+gpu-check: ## On a GPU: test, sanitize and time the engine with PYTHON's own torch; ARGS=--help lists the options
+	PATH="$(USER_PATH)" $(PYTHON) -m benchmarks.gpu.check $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the layering of imports
 	$(BIN)/ruff check .

@@ -70,6 +70,15 @@ stages:
     post_merge: true
     parallel: true
     tests: [tests/integration/test_packaging.py]
+  - name: CPU-Newest-Post-Merge
+    hardware: cpu
+    post_merge: true
+    tests: ['tests/integration/test_dependency_bounds.py::test_the_emulated_launcher_generation_and_the_server[newest]']
+  - name: CPU-Oldest-Post-Merge
+    hardware: cpu
+    post_merge: true
+    tests: ['tests/integration/test_dependency_bounds.py::test_the_emulated_launcher_generation_and_the_server[oldest]']
+  - {name: CPU-Offline-Host-Post-Merge, hardware: cpu, post_merge: true, tests: [tests/integration/test_offline_host.py]}
   - {name: CPU-vLLM-Post-Merge, hardware: cpu, post_merge: true, parallel: true, vllm: true, tests: [tests/in_vllm]}
   - {name: EmulatedCUDA-Post-Merge, hardware: emulator, post_merge: true, parallel: true, tests: [tests]}
 

@@ -1,8 +1,9 @@
 """The CUDA kernels beside torch's attention in BF16, our other formats, and FlashInfer if it is installed.
 
-python -m benchmarks.gpu_kernels
+python -m benchmarks.gpu.kernels [--small]
 """
 
+import argparse
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -117,12 +118,17 @@ def _flashinfer_decode(case: Case, q: Tensor, dense: Tensor) -> Callable[[], obj
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="sizes that the emulator can run")
+    small = parser.parse_args().small
     torch.manual_seed(0)
     gpu = torch.cuda.get_device_properties(0)
     rated = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
-    print(f"8 KV heads of 128 channels, each with 4 query heads. The memory is rated at {rated / 1e9:,.0f} GB/s.")
+    case = Case(2, 1, dim=64, tokens=128, device="cuda") if small else Case(32, scattered=True, device="cuda")
+    print(f"{case.kv_heads} KV heads of {case.dim} channels, each with {case.group} query heads.")
+    print(f"The memory is rated at {rated / 1e9:,.0f} GB/s.")
     print("The goals at batch 32 are 80% of it and 2.8x BF16, and for prefill 1.3x torch's time.\n")
-    Bench(Case(batch=32, scattered=True, device="cuda"), rated).run()
+    (Bench(case, rated, cold_bytes=0, rounds=2) if small else Bench(case, rated)).run()
 
 
 if __name__ == "__main__":
