@@ -9,6 +9,16 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validat
 from tensorrt_llm.config.base import StrictModel
 
 REQUEST_TYPES = ("context_only", "generation_only", "context_and_generation")
+Identity = dict[str, str]  # All that must be equal for one engine to read another's pages.
+
+
+def first_difference(ours: Identity, theirs: Identity) -> str:
+    """Only the first, since the later ones mostly follow from it."""
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            remedy = "kv_cache_config.calibration_file" if name == "calibration" else "one"
+            return f"the {name} is {value!r} here but {theirs.get(name)!r} there; give both engines the same {remedy}"
+    return ""
 
 
 class Address(NamedTuple):
@@ -82,3 +92,12 @@ class DisaggregatedParams:
             self.request_type = self.request_type.lower()
         if self.request_type not in (None, *REQUEST_TYPES):
             raise ValueError(f"request_type is {self.request_type!r} but must be one of: {', '.join(REQUEST_TYPES)}")
+
+
+@dataclass(slots=True, kw_only=True)
+class HeldParams(DisaggregatedParams):
+    """The halves of a request that a front runs side by side.
+
+    Both start with the same `opaque_state`, which does not expire while the context half lives. The generation engine
+    draws the first token too.
+    """

@@ -15,7 +15,7 @@ from tensorrt_llm._torch.pyexecutor.engine import Engine
 from tensorrt_llm._torch.pyexecutor.penalties import Penalties
 from tensorrt_llm._torch.pyexecutor.request import Handoff, Request
 from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
-from tensorrt_llm.config.disaggregation import DisaggregatedParams
+from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
 from tensorrt_llm.config.sampling_params import SamplingParams, as_list
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.tokenizing import check_prompt_length, encode_text
@@ -102,7 +102,7 @@ def _handoff(half: DisaggregatedParams, request_id: int, params: SamplingParams,
     if not isinstance(half.opaque_state, bytes) or len(half.opaque_state) != STATE_BYTES:
         raise InvalidRequestError(f"the opaque state is missing or is not one of this engine's kind; {remedy}")
     first_tokens = _token_ids("first_gen_tokens", half.first_gen_tokens or (), engine)
-    if len(first_tokens) != (params.best_of or 1):
+    if len(first_tokens) != (params.best_of or 1) and not isinstance(half, HeldParams):
         raise InvalidRequestError(
             f"first_gen_tokens has {len(first_tokens)} tokens for {params.best_of or 1} answers; "
             f"{remedy}, and give both halves the same n and best_of"

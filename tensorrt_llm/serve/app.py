@@ -18,9 +18,11 @@ from tensorrt_llm.serve.bodies import Limits
 from tensorrt_llm.serve.chat import ChatReply
 from tensorrt_llm.serve.chat_template import ChatTemplate
 from tensorrt_llm.serve.completions import CompletionReply
+from tensorrt_llm.serve.disaggregated.halves import as_half, health_headers
 from tensorrt_llm.serve.errors import error_response
 from tensorrt_llm.serve.guard import guarded_app
 from tensorrt_llm.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from tensorrt_llm.serve.reply import Reply
 from tensorrt_llm.serve.service import Service
 from tensorrt_llm.serve.settings import ServerSettings
 from tensorrt_llm.serve.validation import R, read_body, validate
@@ -34,11 +36,12 @@ def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     executor, started = service.engine.executor, int(time.time())
     app = guarded_app(settings)
 
-    async def reply(http: Request, model: type[R], make: Callable[[R, int], Response]) -> Response:
+    async def reply(http: Request, model: type[R], make: Callable[[R, int], Reply]) -> Response:
         """FastAPI would parse the body itself, on the event loop and without bounds."""
         try:
             body = await read_body(http)
-            return make(await service.workers.run_if_large(len(body), validate, model, body, limits), len(body))
+            request = await service.workers.run_if_large(len(body), validate, model, body, limits)
+            return as_half(service, make(request, len(body)), http.headers)
         except (InvalidRequestError, HTTPException):
             service.metrics.requests.labels("refused").inc()
             raise
@@ -60,7 +63,7 @@ def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     async def health() -> Response:
         if executor.failure:
             raise EngineError("the engine has died; the server's log says why")
-        return Response()
+        return Response(headers=health_headers(service.engine))
 
     @app.get("/health_generate")
     async def health_generate() -> Response:

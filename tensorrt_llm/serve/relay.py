@@ -1,6 +1,5 @@
 """What a front passes between its client and the server behind it."""
 
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,8 +21,8 @@ class Call(NamedTuple):
         headers = {name.encode(): request.headers[name].encode("latin-1") for name in names}
         return cls(request.method, request.scope["path"], headers, await request.body())
 
-    def with_fields(self, fields: Mapping[str, object]) -> "Call":
-        return self._replace(body=json.dumps(fields).encode())
+    def with_header(self, name: str, value: str) -> "Call":
+        return self._replace(headers={**self.headers, name.encode(): value.encode()})
 
 
 class Relay(PartsResponse):

@@ -31,7 +31,7 @@ class Reply(PartsResponse):
     ) -> None:
         super().__init__()
         service.check(request, prompts * answers_each)
-        self._service, self._fields, self._body_bytes, self._prompts = service, request, body_bytes, prompts
+        self._service, self.fields, self.body_bytes, self.prompts = service, request, body_bytes, prompts
         self.has_grammar = request.response_format.type != "text"
         self._stream = (request.stream_options or StreamOptions()) if request.stream else None
         self._head: dict[str, Any] = {
@@ -60,9 +60,9 @@ class Reply(PartsResponse):
 
     async def parts(self) -> Parts:
         service, workers = self._service, self._service.workers
-        with service.place_in_queue(self._prompts), Generation(service) as generation:
+        with service.place_in_queue(self.prompts), Generation(service) as generation:
             preparing = service.grammar_workers if self.has_grammar else workers
-            prepared = await preparing.run(self._body_bytes, lambda: service.prepare(*self.prepare(), self._fields))
+            prepared = await preparing.run(self.body_bytes, lambda: service.prepare(*self.prepare(), self.fields))
             service.limit_reply(prepared.results, self.echoes_prompt, self.top_logprobs)
             generation.start(prepared)
             if self._stream is None:
@@ -97,7 +97,7 @@ class Reply(PartsResponse):
             return ""
         if progress.answer.finish_reason and (half := progress.answer.disaggregated_params):
             piece["disaggregated_params"] = Half.of(half).model_dump()
-            if self._prompts == 1:
+            if self.prompts == 1:
                 self._head["prompt_token_ids"] = progress.result.prompt_token_ids
         choice = piece if self._stream else self.whole(piece)
         if choice["logprobs"] is None:

@@ -1,33 +1,32 @@
 """Chooses among equal servers the one that has most of a prompt in its cache, as far as its past requests tell."""
 
-import json
+import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 Server = TypeVar("Server", bound=Hashable)
 
-_BLOCK_CHARACTERS = 64
-_KEPT_BLOCKS = 2**17  # For each server: about two million tokens.
+_SHORTEST_BLOCK = 64  # Bytes. Later blocks are 1/64 of the text before them, so 4 MiB are about 500 blocks.
+_KEPT_BLOCKS = 2**15  # For each server: half a million tokens of short prompts, and more of long ones.
 _SLACK = 4  # How many more requests than the idlest a server may have, and still be chosen for its cache.
+# A quote inside a JSON string follows a backslash, so these find keys. A wrong find costs only a cache hit.
+_TEXT_KEY = re.compile(rb'"(?:prompt|messages|tools)"\s{0,8}:')
+_SALT = re.compile(rb'"cache_salt"\s{0,8}:\s{0,8}("[^"]{0,256})')
 
 
-def json_object(body: bytes) -> dict[str, Any] | None:
-    """None leaves it to a model's server to say what is wrong."""
-    try:
-        fields = json.loads(body)
-        json.dumps(fields)  # Writing takes more stack than reading.
-    except (ValueError, RecursionError):
-        return None
-    return fields if isinstance(fields, dict) else None
+def prefix_names(body: bytes) -> list[int]:
+    """A name for each whole block of a body from its prompt on, which depends on all before it.
 
-
-def prefix_names(fields: Mapping[str, Any]) -> list[int]:
-    """A name for each whole block of a request's text, which depends on all before it. They hold in one process."""
-    text = json.dumps([fields.get("tools"), fields.get("messages"), fields.get("prompt")], sort_keys=True)
-    name, names = hash(str(fields.get("cache_salt"))), []
-    for end in range(_BLOCK_CHARACTERS, min(len(text), _KEPT_BLOCKS * _BLOCK_CHARACTERS) + 1, _BLOCK_CHARACTERS):
-        names.append(name := hash((name, text[end - _BLOCK_CHARACTERS : end])))
+    The body is not parsed, so its shape cannot make this slow. The names hold in one process.
+    """
+    if not (key := _TEXT_KEY.search(body)):
+        return []
+    salt, text = _SALT.search(body), memoryview(body)[key.start() :]
+    name, names, start = hash(salt and salt[1]), [], 0
+    while (end := start + max(_SHORTEST_BLOCK, start // 64)) <= len(text):
+        names.append(name := hash((name, bytes(text[start:end]))))
+        start = end
     return names
 
 

@@ -119,7 +119,7 @@ class Generation:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        for result in self._results:
+        for result in self._results if error else ():  # A context half's pages outlive a reply that was given.
             result.abort()
         metrics, now = self._service.metrics, time.perf_counter()
         if error is not None or self._first_token is None:

@@ -77,7 +77,7 @@ def test_several_prompts_streams_and_prompt_logprobs(servers):
         (b'{"prompt": "a", "disaggregated_params": {"request_type": "context_only"}}', "leave it out"),
         (b'{"prompt": "a", "temprature": 1}', "nearest valid one is 'temperature'"),
         (b'{"prompt": "a", "temperature": NaN}', "finite"),
-        (b"[1]", "body"),
+        (b"[1]", "should be an object"),
         (b"{", "JSON"),
         pytest.param(b"[" * 100_000, "body", id="deep"),
     ],
@@ -174,7 +174,7 @@ def test_servers_are_lost_during_requests(tiny_chat, tmp_path, how):
         stream = front.complete("a", max_tokens=2000, stream=True, **ENDLESS)
         next(stream)
         lose_the_busy_one(writers)
-        with pytest.raises(openai.APIError, match=r"the generation server .* has (broken off|fallen silent)"):
+        with pytest.raises(openai.APIError, match=r"the generation server .* has (broken off|been silent)"):
             list(stream)
         assert front.complete(long_prompt, max_tokens=225, **ENDLESS).choices[0].text == expected
         wait_until(lambda: all(map(is_empty, readers + writers)), 20)

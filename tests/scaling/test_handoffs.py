@@ -2,7 +2,8 @@
 
 import socket
 import threading
-from contextlib import contextmanager
+from collections import deque
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
@@ -138,6 +139,39 @@ def test_bad_halves(pair, change, message):
     half = DisaggregatedParams(request_type="generation_only", first_gen_tokens=[1], opaque_state=bytes(24))
     with pytest.raises(InvalidRequestError, match=message):
         pair[1].generate([3], disaggregated_params=replace(half, **change))
+
+
+def test_a_ticket_that_is_sent_eight_times_at_once_is_good_once(pair):
+    (context, generation), (prompt,) = pair, random_prompts(400)
+    with pytest.raises(TransferError, match="no longer has these pages") as failure:
+        generation.generate([prompt] * 8, LONG, disaggregated_params=read(context, prompt))
+    assert sorted(each.outputs[0].length for each in failure.value.outputs) == [0] * 7 + [50]
+    wait_until_empty(*pair)
+
+
+def test_logits_that_wait_count_against_the_budget(tmp_path):
+    vocab = 49_152
+    with engine(save_tiny(tmp_path, "llama", head_dim=32, vocab_size=vocab)) as context:
+        pool = context._engine.pool
+        budget = pool.num_pages * pool.geometry.page_bytes + 4 * vocab
+        waiting = deque(context.generate_async([3, 4], disaggregated_params=FIRST) for _ in range(40))
+        done = [waiting.popleft().result(20)]
+        with suppress(TimeoutError):
+            while waiting:
+                done.append(waiting[0].result(1))
+                waiting.popleft()
+        assert len(done) * 4 * vocab <= budget < 40 * 4 * vocab
+        done[0].abort()  # That makes room for the next.
+        assert waiting[0].result(20).disaggregated_params
+        for each in (*done, *waiting):
+            each.abort()
+        wait_until_empty(context)
+
+
+def test_a_batch_whose_pages_cannot_wait_together_is_refused(pair):
+    with pytest.raises(InvalidRequestError, match=r"these 5 context_only prompts take .* send fewer at once"):
+        pair[0].generate(random_prompts(*[450] * 5), disaggregated_params=FIRST)
+    wait_until_empty(*pair)
 
 
 def test_a_half_needs_a_transceiver(tiny_llama):

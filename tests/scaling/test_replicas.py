@@ -1,5 +1,6 @@
 """Replicas on Ray Serve. Each cluster runs on a host of its own, which has no route out."""
 
+import json
 import signal
 import subprocess
 from collections import Counter
@@ -17,15 +18,25 @@ ENDLESS = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 FLAGS = ["--num_replicas=2", "--kv_cache_dtype=nvfp4", "--kv_cache_bytes=20MB"]
 
 
+def names(**fields):
+    return prefix_names(json.dumps(fields).encode())
+
+
 def test_the_router_follows_prefixes_until_a_server_is_too_busy():
     router, idle = PrefixRouter(), {"a": 0, "b": 0}
-    first, second = (prefix_names({"prompt": letter * 300}) for letter in "xy")
+    first, second = (names(prompt=letter * 300) for letter in "xy")
     assert [router.choose(first, idle), router.choose(second, idle)] == ["a", "b"]
-    assert router.choose(prefix_names({"prompt": "y" * 300 + "more" * 99}), {"a": 0, "b": 4}) == "b"
-    assert router.choose(prefix_names({"prompt": "x" * 300, "cache_salt": "s"}), {"a": 1, "b": 0}) == "b"
+    assert router.choose(names(seed=1, prompt="y" * 300 + "more" * 99), {"a": 0, "b": 4}) == "b"
+    assert router.choose(names(prompt="x" * 300, cache_salt="s"), {"a": 1, "b": 0}) == "b"
     assert router.choose(second, {"a": 0, "b": 5}) == "a"
     router.forget("a")
     assert router.choose(first, {"a": 1, "b": 0}) == "b"
+
+
+def test_a_long_prompt_has_few_names_and_shares_those_of_its_start():
+    half, whole = names(prompt="x" * 2**21), names(prompt="x" * 2**22)
+    assert len(half) < len(whole) < 600
+    assert whole[: len(half) - 1] == half[:-1]
 
 
 @pytest.fixture
@@ -87,7 +98,7 @@ def test_two_replicas_serve_and_outlive_a_loss(isolated, tiny_chat, tmp_path):
         stream = server.complete("a", max_tokens=2000, stream=True, **ENDLESS)
         next(stream)
         lose_the_busy_one(server)
-        with pytest.raises(openai.APIError, match="the replica has been lost"):
+        with pytest.raises(openai.APIError, match=r"replica \d has been lost"):
             list(stream)
         assert server.complete("Hello", max_tokens=1500, **ENDLESS).choices[0].text == expected
 

@@ -36,10 +36,11 @@ class Engine:
     handoffs: Handoffs | None  # With a cache_transceiver_config.
 
     def submit(self, requests: list[Request]) -> None:
+        if self.handoffs:
+            self.handoffs.check(requests)
         self.executor.submit(each for each in requests if not each.handoff)
-        for request in requests:
-            if self.handoffs and request.handoff:
-                self.handoffs.submit(request, self.executor)
+        if self.handoffs:
+            self.handoffs.submit(requests, self.executor)
 
     def shutdown(self) -> None:
         if self.handoffs:

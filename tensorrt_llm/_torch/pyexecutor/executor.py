@@ -269,7 +269,7 @@ def _pass_on(handoff: Handoff, answers: list[Sequence]) -> None:
     if handoff.sends and all(each.generated for each in answers):
         params = replace(handoff.params, first_gen_tokens=[each.token_ids[-1] for each in answers])
         answers[0].update.disaggregated_params = params
-    else:
+    elif not (handoff.sends and handoff.held):  # There the other engine draws, and reports any failure in that.
         handoff.parcel = None
     handoff.let_go()
 

@@ -5,11 +5,12 @@ import json
 
 import torch
 
-from tensorrt_llm._torch.distributed.wire import Identity
+from tensorrt_llm._torch.distributed.wire import PROTOCOL_VERSION
 from tensorrt_llm._torch.kv_cache.layout import LAYOUT_VERSION
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.rope import FixedRope
+from tensorrt_llm.config.disaggregation import Identity
 from tensorrt_llm.quantization.calibration_file import digest
 
 _SHOWN = 16  # Of a hash's digits.
@@ -24,6 +25,7 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
         parts = {"scale": torch.tensor([side.scale])} | (vars(side.transform) if side.transform else {})
         calibration |= {f"{index}.{name}": x for name, x in parts.items() if x is not None}
     return {
+        "version of the transfer protocol": str(PROTOCOL_VERSION),
         "model (a hash of its weights)": decoder.fingerprint[:_SHOWN],
         "tensor_parallel_size": str(decoder.ranks.size),
         "model's config (a hash)": _hashed({name: x for name, x in decoder.settings().items() if name != "dtype"}),

@@ -12,7 +12,7 @@ from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
 from tensorrt_llm._torch.pyexecutor.guide import Guide
 from tensorrt_llm._torch.pyexecutor.penalties import Penalties
 from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
-from tensorrt_llm.config.disaggregation import DisaggregatedParams
+from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import RequestError
 
@@ -61,10 +61,16 @@ class Handoff:
     parcel: Parcel | None = None
     # Done once the executor has put the parcel here or has taken it, or the request has ended without that.
     passed: Future[None] = field(default_factory=Future)
+    # Done once nothing more will travel: the parcel has arrived, or has been given up.
+    ended: Future[None] = field(default_factory=Future)
 
     @property
     def sends(self) -> bool:
         return self.params.request_type == "context_only"
+
+    @property
+    def held(self) -> bool:
+        return isinstance(self.params, HeldParams)
 
     def let_go(self) -> None:
         if not self.passed.done():

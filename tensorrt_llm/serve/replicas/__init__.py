@@ -4,7 +4,7 @@ import asyncio
 from importlib.util import find_spec
 from typing import Any
 
-from tensorrt_llm.serve.hosting import bind, host_app
+from tensorrt_llm.serve.hosting import bind
 from tensorrt_llm.serve.settings import ServerSettings
 
 
@@ -17,7 +17,7 @@ def serve_replicas(
 
     with bind(settings.host, settings.port) as listener, connected(address) as environment:
         from tensorrt_llm.serve.replicas.deployment import deployed
-        from tensorrt_llm.serve.replicas.front import make_app
+        from tensorrt_llm.serve.replicas.front import PATIENCE_SECONDS, ReplicaFront
 
-        with deployed(llm_options, settings, count, routing, environment) as handle:
-            asyncio.run(host_app(make_app(handle, settings), listener, settings))
+        with deployed(llm_options, settings, count, environment) as handles:
+            asyncio.run(ReplicaFront(handles, routing).serve(listener, settings, PATIENCE_SECONDS))

@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,40 +14,41 @@ from ray.serve.handle import DeploymentHandle
 
 from tensorrt_llm.logger import logger
 from tensorrt_llm.serve.replicas.replica import Replica
-from tensorrt_llm.serve.replicas.router import ROUTERS
 from tensorrt_llm.serve.settings import ServerSettings
 
 
 @contextmanager
 def deployed(
-    llm_options: dict[str, Any], settings: ServerSettings, count: int, routing: str, environment: dict[str, str]
-) -> Iterator[DeploymentHandle[Any]]:
+    llm_options: dict[str, Any], settings: ServerSettings, count: int, environment: dict[str, str]
+) -> Iterator[list[DeploymentHandle[Any]]]:
+    """Each replica is an application of its own, so that the front chooses among them, and not Ray."""
     logging = {"log_level": "WARNING", "enable_access_log": False}
     deployment: Any = serve.deployment(
-        num_replicas=count,
         ray_actor_options=_share(llm_options, count) | {"runtime_env": {"env_vars": environment}},
         max_ongoing_requests=2**20,  # A replica has a queue, and a limit, of its own.
-        request_router_config={"request_router_class": ROUTERS[routing]},
         health_check_period_s=2,
         max_constructor_retry_count=1,
         graceful_shutdown_wait_loop_s=0.1,
         logging_config=logging,
     )(Replica)
-    name = f"trtllm-{secrets.token_hex(4)}"
+    prefix = f"trtllm-{secrets.token_hex(4)}"
+    names = [f"{prefix}-{number}" for number in range(count)]
     serve.start(proxy_location="Disabled", logging_config=logging)
-    logger.info("Starting %d replicas, as the Ray Serve application %s", count, name)
+    logger.info("Starting %d replicas, as the Ray Serve applications %s-*", count, prefix)
     try:
         try:
-            replicas = deployment.bind(llm_options, replace(settings, api_key=None), logger.level)
-            handle = serve.run(replicas, name=name, route_prefix=None)
+            arguments = llm_options, replace(settings, api_key=None), logger.level
+            handles = serve.run_many([serve.RunTarget(deployment.bind(*arguments), name, None) for name in names])
         except RuntimeError as error:
-            status = serve.status().applications.get(name)
-            report = "".join(each.message for each in status.deployments.values()) if status else ""
+            statuses = [status for name, status in serve.status().applications.items() if name in names]
+            parts = [each for status in statuses for each in status.deployments.values()]
+            report = "\n".join(each.message for each in parts if each.status == "DEPLOY_FAILED")
             cause = (report or str(error)).strip().splitlines()[-1]  # A traceback's last line.
             raise ValueError(f"the replicas cannot start: {cause}") from error
-        yield handle
+        yield handles
     finally:
-        serve.delete(name)
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(serve.delete, names))
 
 
 def _share(llm_options: dict[str, Any], count: int) -> dict[str, Any]:

@@ -1,92 +1,101 @@
-"""The routes in front of the replicas."""
+"""The front of the replicas: how it reaches one through Ray, and the routes that ask them all."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
-from tensorrt_llm.serve.guard import guarded_app
-from tensorrt_llm.serve.relay import Call, Relay
+from tensorrt_llm.serve.fleet import Attempt, Fleet, Server, ServerLostError
+from tensorrt_llm.serve.front import Front
+from tensorrt_llm.serve.relay import Call
 from tensorrt_llm.serve.responses import Parts
 from tensorrt_llm.serve.settings import ServerSettings
 
-_SECONDS_TO_FIND_A_REPLICA = 30
-_TRIES = 3
+PATIENCE_SECONDS = 30  # With a silent replica, and for Ray to start one when there is none.
 
 
-def make_app(handle: DeploymentHandle[Any], settings: ServerSettings) -> FastAPI:
-    app, streaming = guarded_app(settings, openapi_url=None), handle.options(stream=True)
+class RayServer(Server):
+    """A deployment of one replica, in which Ray starts another if that one is lost."""
 
-    async def from_each(path: str) -> list[tuple[str, bytes]]:
-        async with _from_replica(_SECONDS_TO_FIND_A_REPLICA):
-            return await handle.broadcast("read", path).results_async()
+    drains = False
 
-    @app.get("/metrics")
-    async def metrics() -> list[dict[str, Any]]:
-        return [step | {"replica": name} for name, body in await from_each("/metrics") for step in json.loads(body)]
+    def __init__(self, number: int, handle: DeploymentHandle[Any]) -> None:
+        super().__init__(f"replica {number}")
+        self._handle, self.replica_id = handle, ""
+        self._streaming: Any = handle.options(stream=True)
 
-    @app.get("/prometheus/metrics")
-    async def prometheus_metrics() -> Response:
-        return Response(
-            generate_latest(_Labelled(await from_each("/prometheus/metrics"))), media_type=CONTENT_TYPE_LATEST
-        )
-
-    @app.api_route("/{path:path}", methods=["GET", "POST"])
-    async def relay(request: Request) -> Response:
-        return Relay(_answer(streaming, await Call.of(request)))
-
-    return app
-
-
-async def _answer(handle: Any, call: Call) -> Parts:
-    """Until the client has got something, a lost replica leads to another try."""
-    begun = False
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            async with aclosing(_exchange(handle, call)) as parts:
-                async for part in parts:
-                    begun = True
+    async def send(self, call: Call) -> Parts:
+        with _lost_on_error():
+            parts, last = self._streaming.answer.remote(call), False
+            try:
+                while not last:
+                    part = await anext(parts)
+                    last = part.last
                     yield part
-            return
-        except EngineError as error:
-            if begun or not tries_left or isinstance(error.__cause__, TimeoutError):
-                raise
-            logger.warning("A request is tried again: %s", error)
+            finally:
+                if not last:
+                    parts.cancel()
+
+    async def check(self) -> int:
+        """A broadcast fails at once if there is no replica, where a call would wait for the next."""
+        with _lost_on_error():
+            self.replica_id, status = (await self._handle.broadcast("health").results_async())[0]
+        return int(status)
 
 
-async def _exchange(handle: Any, call: Call) -> Parts:
-    parts, part = handle.answer.remote(call), None
+@contextmanager
+def _lost_on_error() -> Iterator[None]:
     try:
-        async with _from_replica(_SECONDS_TO_FIND_A_REPLICA):
-            await anext(parts)
-        while not (part and part.last):
-            async with _from_replica(None):
-                part = await anext(parts)
-            yield part
-    finally:
-        if not (part and part.last):
-            parts.cancel()
+        yield
+    except (RayError, RayServeException) as error:
+        logger.debug("Ray says: %s", error)
+        raise ServerLostError(f"has been lost ({type(error).__name__})") from error
 
 
-@asynccontextmanager
-async def _from_replica(seconds: float | None) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError as error:
-        raise EngineError(f"no replica has answered in {seconds} s; try again once Ray has started one") from error
-    except RayError as error:
-        logger.warning("A replica has failed: %s", error)
-        raise EngineError(f"the replica has been lost ({type(error).__name__}); try again") from error
+class ReplicaFront(Front):
+    def __init__(self, handles: Sequence[DeploymentHandle[Any]], routing: str) -> None:
+        self._replicas = [RayServer(number, handle) for number, handle in enumerate(handles)]
+        fleet = Fleet("replica", self._replicas, PATIENCE_SECONDS, in_turn=routing == "round_robin")
+        super().__init__(fleet, wait_seconds=PATIENCE_SECONDS)
+
+    def make_app(self, settings: ServerSettings) -> FastAPI:
+        app = super().make_app(settings)
+
+        @app.get("/metrics")
+        async def metrics() -> list[dict[str, Any]]:
+            bodies = await self._from_each("/metrics")
+            return [step | {"replica": name} for name, body in bodies for step in json.loads(body)]
+
+        @app.get("/prometheus/metrics")
+        async def prometheus_metrics() -> Response:
+            text = generate_latest(_Labelled(await self._from_each("/prometheus/metrics")))
+            return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+        app.api_route("/{path:path}", methods=["GET", "POST"])(self.relay)
+        return app
+
+    async def _from_each(self, path: str) -> list[tuple[str, bytes]]:
+        """Each well replica's id, and its answer to a GET."""
+
+        async def read(replica: RayServer) -> tuple[str, bytes] | None:
+            try:
+                async with aclosing(Attempt().exchange(replica, Call("GET", path))) as parts:
+                    return replica.replica_id, (await anext(parts)).body
+            except EngineError as error:
+                logger.warning("Its figures are left out: %s", error)
+                return None
+
+        return list(filter(None, await asyncio.gather(*(read(each) for each in self._replicas if not each.left_out))))
 
 
 class _Labelled:

@@ -24,9 +24,7 @@ class Replica:
         self._llm = load(llm_options)
         self._app = make_app(self._llm, settings)
 
-    async def answer(self, call: Call) -> AsyncIterator[Part | None]:
-        """None comes first, to say that the request has found a replica."""
-        yield None
+    async def answer(self, call: Call) -> AsyncIterator[Part]:
         unread: list[Message] = [{"type": "http.request", "body": call.body}]
         sent: asyncio.Queue[Message | None] = asyncio.Queue()
 
@@ -45,10 +43,10 @@ class Replica:
         finally:
             answering.cancel()
 
-    async def read(self, path: str) -> tuple[str, bytes]:
-        """This replica's name, and its answer to a GET."""
-        body = b"".join([part.body async for part in self.answer(Call("GET", path)) if part])
-        return serve.get_replica_context().replica_id.unique_id, body
+    async def health(self) -> tuple[str, int]:
+        """This replica's id, and the status of its /health."""
+        (part,) = [part async for part in self.answer(Call("GET", "/health"))]
+        return serve.get_replica_context().replica_id.unique_id, part.status
 
     async def check_health(self) -> None:
         """If this fails, Ray starts another replica in its place."""
