@@ -32,7 +32,7 @@ _REFERENCE = "#/components/schemas/{model}"
 
 def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     service, limits = Service(llm, settings), Limits.of(settings.max_body_bytes)
-    template = ChatTemplate(llm.tokenizer, settings.chat_template, limits)
+    template = ChatTemplate(service.engine, settings.chat_template, limits)
     executor, started = service.engine.executor, int(time.time())
     app = guarded_app(settings)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.chat_template import ChatTemplate, text_of
-from tensorrt_llm.serve.logprobs import TokenNames, chat_logprobs
+from tensorrt_llm.serve.logprobs import ContentTokens, chat_logprobs
 from tensorrt_llm.serve.protocol import ChatRequest, Function, NamedTool
 from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.reply_parser import END_THINK, THINK, Conventions, ReplyParser
@@ -30,7 +30,8 @@ class ChatReply(Reply):
         self._conventions = Conventions()
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(self._conventions))
         self._calls: Counter[int] = Counter()
-        self._names: TokenNames | None = None
+        self._vocabulary = service.engine.executor.vocabulary
+        self._content_tokens: dict[int, ContentTokens] = defaultdict(lambda: ContentTokens(self._vocabulary))
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
         request, engine = self._request, self._service.engine
@@ -48,8 +49,7 @@ class ChatReply(Reply):
         if request.skip_special_tokens and special & self._conventions.markers:  # Then the parser must do the skipping.
             self._conventions = replace(self._conventions, hidden=special)
             own |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
-        if request.logprobs:
-            own["logprobs"], self._names = request.top_logprobs, TokenNames(engine)
+        own |= {"logprobs": self.top_logprobs, "_starts_text": not request.continue_final_message}
         params = sampling_params(request, engine.decoder.vocab_size, **own)
         return [request.prompt_token_ids or token_ids], params
 
@@ -81,11 +81,11 @@ class ChatReply(Reply):
             "tool_calls": [_tool_call(call, at) for at, call in enumerate(calls, self._calls[index])],
         }
         self._calls[index] += len(calls)
-        delta, logprobs = {name: part for name, part in parts.items() if part}, None
-        if names := self._names:
-            slices = in_slices(progress.token_ids, progress.logprobs)
-            logprobs = (chat_logprobs(names, ids, positions, request.top_logprobs) for ids, positions in slices)
-        if not (delta or logprobs or answer.finish_reason):
+        delta, logprobs, tokens = {name: part for name, part in parts.items() if part}, None, []
+        if request.logprobs:
+            tokens = self._content_tokens[index].take(answer, parsed.content_indices)
+            logprobs = (chat_logprobs(self._vocabulary, some, request.top_logprobs) for (some,) in in_slices(tokens))
+        if not (delta or tokens or answer.finish_reason):
             return None
         reason = "tool_calls" if answer.finish_reason == "stop" and self._calls[index] else answer.finish_reason
         return {

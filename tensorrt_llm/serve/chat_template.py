@@ -3,14 +3,15 @@
 import inspect
 import re
 import uuid
-from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
+from tensorrt_llm._torch.pyexecutor.engine import Engine
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.bodies import Limits, count_values, parse_counted
+from tensorrt_llm.serve.chat_encoder import ChatEncoder
 from tensorrt_llm.serve.cpu_limit import cpu_limit
 from tensorrt_llm.serve.protocol import ChatRequest, Message
 from tensorrt_llm.serve.reply_parser import any_of
@@ -22,7 +23,8 @@ _TEMPLATE_ERRORS = TemplateError, ValueError, TypeError, LookupError, AttributeE
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, override: str | None, limits: Limits) -> None:
+    def __init__(self, engine: Engine, override: str | None, limits: Limits) -> None:
+        tokenizer, self._encoder = engine.tokenizer, ChatEncoder(engine)
         self._tokenizer, self._override, self._limits = tokenizer, override, limits
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
         self.special_tokens = frozenset(token.content for token in added if token.special)
@@ -54,12 +56,7 @@ class ChatTemplate:
             ) from error
         except _TEMPLATE_ERRORS as error:
             raise InvalidRequestError(f"the chat template cannot take these messages: {error}") from error
-        token_ids = []
-        for part, is_literal in stand_ins.segments(text):
-            token_ids += (self._literal_tokenizer if is_literal else self._tokenizer).encode(
-                part, add_special_tokens=False
-            )
-        return text, token_ids
+        return text, self._encoder.encode(stand_ins.segments(text), request.truncate_prompt_tokens)
 
     def _check(self, request: ChatRequest) -> None:
         if self._tokenizer is None or not self.text:
@@ -89,13 +86,6 @@ class ChatTemplate:
     @cached_property
     def _reserved(self) -> set[str]:
         return {"messages", "self", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
-
-    @cached_property
-    def _literal_tokenizer(self) -> Any:
-        """A copy, since the setting is a state of the tokenizer, which other threads use."""
-        tokenizer = deepcopy(self._tokenizer)
-        tokenizer.split_special_tokens = True
-        return tokenizer
 
 
 class _StandIns:

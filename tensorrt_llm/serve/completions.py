@@ -1,14 +1,13 @@
 """POST /v1/completions"""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any
 
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.outputs import RequestOutput
-from tensorrt_llm.serve.logprobs import CompletionLogprobs, Position, TokenNames
+from tensorrt_llm.serve.echo import Echo, echo_of
+from tensorrt_llm.serve.logprobs import Position, completion_logprobs, text_offsets
 from tensorrt_llm.serve.protocol import CompletionRequest
 from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.sampling import sampling_params
@@ -23,11 +22,11 @@ class CompletionReply(Reply):
         super().__init__(service, request, body_bytes, len(request.prompts), request.best_of or request.n)
         if request.stream and (request.best_of or 0) > request.n:
             raise InvalidRequestError("the best answers are known only at the end, so best_of above n cannot stream")
-        if request.echo and service.engine.tokenizer is None:
-            raise InvalidRequestError("echo needs a tokenizer, and this server has none")
+        if (request.echo or request.logprobs is not None) and service.engine.tokenizer is None:
+            raise InvalidRequestError("echo and logprobs need a tokenizer, and this server has none")
         self._request, self.echoes_prompt, self.top_logprobs = request, request.echo, request.logprobs
         self._only_echoes = request.echo and request.max_tokens == 0
-        self._logprobs: dict[int, CompletionLogprobs] | None = None
+        self._echoes: dict[RequestOutput, Echo] = {}
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
         request, engine = self._request, self._service.engine
@@ -40,9 +39,6 @@ class CompletionReply(Reply):
             prompt_logprobs=request.logprobs if request.echo else None,
             add_special_tokens=request.add_special_tokens,
         )
-        if request.logprobs is not None:
-            names = TokenNames(engine)
-            self._logprobs = defaultdict(lambda: CompletionLogprobs(names))
         return request.prompts, params
 
     def piece(self, progress: Progress) -> dict[str, Any] | None:
@@ -51,12 +47,14 @@ class CompletionReply(Reply):
         positions: list[Position | None] = [*progress.logprobs]
         if self._only_echoes:
             text, token_ids, positions, ending = "", [], [], ("length", None)
+        echo = self._echo(progress.result)
+        offsets = text_offsets(answer, len(token_ids), len(echo.text))
         if self._request.echo and progress.is_first:
-            text, token_ids = self._prompt_text(progress.result) + text, progress.result.prompt_token_ids + token_ids
-            positions = [None, *answer.prompt_logprobs[:-1], *positions]
-        logprobs = None
-        if self._logprobs is not None:
-            logprobs = starmap(self._logprobs[progress.index].add, in_slices(token_ids, positions))
+            text, token_ids = echo.text + text, progress.result.prompt_token_ids + token_ids
+            positions, offsets = [None, *answer.prompt_logprobs[:-1], *positions], echo.offsets + offsets
+        logprobs, vocabulary = None, self._service.engine.executor.vocabulary
+        if self._request.logprobs is not None:
+            logprobs = (completion_logprobs(vocabulary, *some) for some in in_slices(token_ids, positions, offsets))
         piece = {
             "index": progress.index,
             "text": text,
@@ -70,7 +68,7 @@ class CompletionReply(Reply):
         usage = generation.usage()
         return usage | {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]} if self._only_echoes else usage
 
-    def _prompt_text(self, result: RequestOutput) -> str:
-        if result.prompt is not None and not self._request.truncate_prompt_tokens:
-            return result.prompt
-        return str(self._service.engine.tokenizer.decode(result.prompt_token_ids))
+    def _echo(self, result: RequestOutput) -> Echo:
+        if self._request.echo and result not in self._echoes:
+            self._echoes[result] = echo_of(self._service.engine, result, self._request)
+        return self._echoes.get(result, Echo("", []))

@@ -32,6 +32,7 @@ class Conventions:
 class Parsed:
     reasoning: str = ""
     content: str = ""
+    content_indices: list[int] = field(default_factory=list)  # Of its characters, in all the text fed so far.
     calls: list[Call] = field(default_factory=list)
 
 
@@ -76,15 +77,19 @@ class ReplyParser:
         self._space = ""  # Held back until it is known whether a marker follows.
         self._opening = self._call = ""
         self._out = Parsed()
+        self._length = 0  # Of the pieces so far.
+        self._indices: list[int] = []  # Of their characters, but for those of hidden tokens.
 
     def feed(self, text: str, final: bool) -> Parsed:
         for piece in self._splitter.split(text, final):
+            start, self._length = self._length, self._length + len(piece)
             if piece in self._markers or piece not in self._conventions.hidden:
+                self._indices += range(start, self._length)
                 self._take(piece)
         if final and self._state == "call":
             self._end_call("")
         elif final and self._state == "content":
-            self._out.content += self._space
+            self._add_content(self._space)
         out, self._out = self._out, Parsed()
         return out
 
@@ -117,9 +122,15 @@ class ReplyParser:
         if words and self._state == "reasoning":
             self._out.reasoning += words
         elif words:
-            self._out.content += words
+            self._add_content(words, followed_by=len(self._space))
             self._has_content = True
         self._after_marker &= not words
+
+    def _add_content(self, text: str, followed_by: int = 0) -> None:
+        """`text` is the end of what has been taken, but for `followed_by` characters."""
+        end = len(self._indices) - followed_by
+        self._out.content += text
+        self._out.content_indices += self._indices[end - len(text) : end]
 
     def _begin_call(self, opening: str, text: str) -> None:
         self._opening, self._call = self._space + opening, text
@@ -130,5 +141,5 @@ class ReplyParser:
         if calls := read_calls(self._call, self._conventions.functions):
             self._out.calls += calls
         else:
-            self._out.content += self._opening + self._call + closing
+            self._add_content(self._opening + self._call + closing)
             self._has_content, self._after_marker = True, False

@@ -195,7 +195,7 @@ class Generation:
 
     def usage(self) -> dict[str, Any]:
         prompt = sum(len(result.prompt_token_ids) for result in self._results)
-        completion = sum(answer.length for result in self._results for answer in result.outputs)
+        completion = sum(result.generated_tokens for result in self._results)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

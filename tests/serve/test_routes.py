@@ -82,7 +82,7 @@ def test_logprobs_of_an_echoed_prompt(tiny):
 def test_chat_logprobs_give_each_tokens_bytes(tiny, script):
     script("é😀")
     entries = tiny.chat("Hi", logprobs=True, top_logprobs=3).choices[0].logprobs.content
-    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "é😀<|end|>"
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "é😀"
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].bytes == entry.bytes for entry in entries)
 
 

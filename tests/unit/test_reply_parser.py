@@ -18,6 +18,8 @@ CALL = '{"name": "f", "arguments": {"count": 1}}'
 def parse(conventions, pieces):
     parser = ReplyParser(conventions)
     parts = [parser.feed(piece, final=False) for piece in pieces] + [parser.feed("", final=True)]
+    text = "".join(pieces)
+    assert all("".join(text[at] for at in part.content_indices) == part.content for part in parts)
     calls = [json.loads(call.arguments) for part in parts for call in part.calls]
     return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
 
