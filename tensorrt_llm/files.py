@@ -1,6 +1,5 @@
 """The folder for what is kept between runs, reading users' text files, and writing safely."""
 
-import json
 import os
 import uuid
 from pathlib import Path
@@ -12,10 +11,9 @@ def cache_folder() -> Path:
 
 
 def read_text(path: Path, what: str) -> str:
-    """In any Unicode encoding, with plain line ends."""
-    content = path.read_bytes()
+    """UTF-8, with or without a byte-order mark. `what` names the file's role in an error."""
     try:
-        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise ValueError(f"the {what} {path} is not UTF-8 ({error}); save it as that") from error
 

@@ -20,7 +20,6 @@ from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.evaluate.caches import Caches, ModelOrLlm, bytes_per_token, every_recipe, name_of
 from tensorrt_llm.evaluate.layer_errors import attention_outputs, layer_errors
 from tensorrt_llm.evaluate.report import Report
-from tensorrt_llm.evaluate.settings import STRICT
 from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence
 from tensorrt_llm.llmapi.llm import LLM
 from tensorrt_llm.logger import logger
@@ -31,7 +30,7 @@ _DEFAULT_TOKENS = 1024
 _SHORTEST_WINDOW = 4 * BLOCK  # In less, most tokens would be among the exact ones.
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, config={"extra": "forbid"})
 class KvLoss:
     dataset_path: Path
     windows: PositiveInt = 4

@@ -14,7 +14,6 @@ from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.evaluate.caches import Caches, ModelOrLlm, bytes_per_token, name_of
 from tensorrt_llm.evaluate.haystack import MAX_QUESTIONS, Haystack, Question, make_haystack
 from tensorrt_llm.evaluate.report import Report
-from tensorrt_llm.evaluate.settings import STRICT
 from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence, paired_test, percentage
 from tensorrt_llm.llmapi.llm import LLM
 
@@ -26,7 +25,7 @@ class _Answer(NamedTuple):
     right: bool  # Whether greedy decoding gives the code.
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, config={"extra": "forbid"})
 class Needle:
     lengths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None  # Else those that fit, to 7,168.
     haystacks: PositiveInt = 5  # Of each length.

@@ -2,17 +2,21 @@
 
 import csv
 import io
-import re
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from tensorrt_llm.documents import JSON_SUFFIXES, json_records
+from tensorrt_llm.documents import json_records
 from tensorrt_llm.files import read_text
 
 LETTERS = "ABCD"
+_CSV_RULE = (
+    "each row must be a question, four choices and a letter from A to D. "
+    "Delete any title, heading or sep= line, and save the file with commas between the cells"
+)
 Text = Annotated[str, Field(pattern=r"\S")]
 
 
@@ -20,7 +24,6 @@ class Question(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
     hub: ClassVar[tuple[str, str]]  # The data set, and its configuration.
     expected: ClassVar[str]
-    columns: ClassVar[tuple[str, ...]]  # Of a CSV file with no heading.
 
     question: Text
 
@@ -28,7 +31,6 @@ class Question(BaseModel):
 class MathProblem(Question):
     hub = "openai/gsm8k", "main"
     expected = 'an object with "question", and an "answer" that ends in "#### NUMBER"'
-    columns = "question", "answer"
 
     answer: Annotated[str, Field(pattern=r"#### \S")]
 
@@ -41,7 +43,6 @@ class MathProblem(Question):
 class MultipleChoice(Question):
     hub = "cais/mmlu", "all"
     expected = 'an object with "question", "subject", four "choices", and an "answer" from 0 to 3 or A to D'
-    columns = "question", *LETTERS.lower(), "answer"
 
     subject: Text
     choices: Annotated[list[str], Field(min_length=4, max_length=4)]
@@ -55,7 +56,7 @@ class MultipleChoice(Question):
 
 
 def read_split(kind: type[Question], path: Path | None, split: str) -> list[dict[str, Any]]:
-    """`path` is a folder, or the test split's one file with the other split beside it."""
+    """`path` is the folder of a copy, or None for the hub."""
     records = _from_hub(kind, split) if path is None else _from_files(kind, path, split)
     questions = []
     for place, record in records:
@@ -80,63 +81,42 @@ def _from_hub(kind: type[Question], split: str) -> Iterator[tuple[str, Any]]:
     return ((f"{kind.hub[0]}, {split} record {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _from_files(kind: type[Question], path: Path, split: str) -> Iterator[tuple[str, Any]]:
-    if not path.exists():
-        raise ValueError(f"the dataset_path {path} does not exist")
-    files = (
-        [path] if path.is_file() and split == "test" else _find(kind, path.parent if path.is_file() else path, split)
-    )
-    for file in files:
-        subject = re.sub(rf"(?i)[_-]{split}$", "", file.stem)
-        for place, record in _records(kind, file):
-            if isinstance(record, dict):
-                record = {"subject": subject, "choices": [record.get(each) for each in LETTERS.lower()]} | record
-            yield place, record
+def _from_files(kind: type[Question], folder: Path, split: str) -> Iterator[tuple[str, Any]]:
+    if not folder.is_dir():
+        raise ValueError(f"the dataset_path {folder} is not a folder; give the folder that holds the splits")
+    layouts = {  # The first one that is there counts.
+        f"{kind.hub[1]}/{split}-*.parquet": _parquet_records,
+        f"{split}/*_{split}.csv": _csv_records,
+        f"{split}.jsonl": lambda file: json_records(read_text(file, "dataset"), file, kind.expected),
+        f"{split}-*.parquet": _parquet_records,
+    }
+    for pattern, records in layouts.items():
+        if files := sorted(each for each in folder.glob(pattern) if not each.name.startswith(".")):
+            return (record for file in files for record in records(file))
+    raise ValueError(f"{folder} has no {split} split; it needs one of: {', '.join(layouts)}")
 
 
-def _find(kind: type[Question], folder: Path, split: str) -> list[Path]:
-    """As the hub lays a data set out, or as MMLU's authors do, or simply as SPLIT.jsonl."""
-    for place in (folder / kind.hub[1], folder / split, folder / "data" / split, folder):
-        for suffix in (*JSON_SUFFIXES, ".parquet", ".csv"):
-            name = re.compile(rf"(?i)([^.].*[_-])?{split}(-\d+-of-\d+)?\{suffix}")
-            if place.is_dir() and (files := sorted(each for each in place.iterdir() if name.fullmatch(each.name))):
-                return files
-    raise ValueError(f"{folder} has no {split} split; it needs {split}.jsonl, {split}.parquet or {split}/*_{split}.csv")
+def _parquet_records(file: Path) -> Iterable[tuple[str, Any]]:
+    import pyarrow.parquet
+
+    try:
+        rows = pyarrow.parquet.read_table(file).to_pylist()
+    except ValueError as error:
+        raise ValueError(f"{file} is not Parquet: {error}") from error
+    return ((f"{file}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _records(kind: type[Question], file: Path) -> list[tuple[str, Any]]:
-    if file.suffix.lower() == ".parquet":
-        import pyarrow.parquet
-
-        try:
-            rows = pyarrow.parquet.read_table(file).to_pylist()
-        except ValueError as error:
-            raise ValueError(f"{file} is not Parquet: {error}") from error
-        return [(f"{file}, row {number}", row) for number, row in enumerate(rows, 1)]
-    text = read_text(file, "dataset")
-    return _csv_records(kind, file, text) if file.suffix.lower() == ".csv" else json_records(text, file, kind.expected)
-
-
-def _csv_records(kind: type[Question], file: Path, text: str) -> list[tuple[str, Any]]:
-    def rows(delimiter: str) -> list[tuple[int, list[str]]]:
-        try:
-            numbered = enumerate(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1)
-            return [(number, row) for number, row in numbered if "".join(row).strip()]
-        except csv.Error as error:
-            raise ValueError(f"{file} is not CSV: {error}") from error
-
-    # Spreadsheets write whichever separator their language uses.
-    table = max(map(rows, ",;\t"), key=lambda each: sum(len(row) >= len(kind.columns) for _, row in each))
-    if table and table[0][1][0].lower().startswith("sep="):  # Excel's note of the separator.
-        table = table[1:]
-    if table and not "".join(table[0][1][1:]).strip():
-        raise ValueError(
-            f"{file}, row {table[0][0]} has only one cell; delete it if it is a title, "
-            "or save the file with commas between the cells"
-        )
-    heading = [cell.strip().lower() for cell in table[0][1]] if table else []
-    columns, table = (heading, table[1:]) if "question" in heading else (list(kind.columns), table)
-    for number, row in table:
-        if len(row) < len(columns) or "".join(row[len(columns) :]).strip():
-            raise ValueError(f"{file}, row {number} has {len(row)} cells but needs these: {', '.join(columns)}")
-    return [(f"{file}, row {number}", dict(zip(columns, row, strict=False))) for number, row in table]
+def _csv_records(file: Path) -> Iterable[tuple[str, Any]]:
+    """One subject of MMLU, as its authors publish it."""
+    subject = file.stem.rpartition("_")[0]
+    reader = csv.reader(io.StringIO(read_text(file, "dataset")), skipinitialspace=True, strict=True)
+    try:
+        rows = [(f"{file}, row {number}", row) for number, row in enumerate(reader, 1) if "".join(row).strip()]
+    except csv.Error as error:
+        raise ValueError(f"{file}, line {reader.line_num} is not CSV ({error}); {_CSV_RULE}") from error
+    if not rows:
+        raise ValueError(f"{file} has no questions; {_CSV_RULE}")
+    for place, row in rows:
+        if len(row) != 2 + len(LETTERS) or row[-1].strip().upper() not in [*LETTERS]:
+            raise ValueError(f"{place} has the cells {reprlib.repr(row)}, but {_CSV_RULE}")
+        yield place, {"subject": subject, "question": row[0], "choices": row[1:-1], "answer": row[-1]}

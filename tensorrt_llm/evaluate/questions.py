@@ -14,7 +14,6 @@ from tensorrt_llm.evaluate.harness import HarnessLM
 from tensorrt_llm.evaluate.harness_tasks import Split, make_task, run_tasks
 from tensorrt_llm.evaluate.question_files import LETTERS, MathProblem, MultipleChoice, Question, read_split
 from tensorrt_llm.evaluate.report import Report
-from tensorrt_llm.evaluate.settings import STRICT
 from tensorrt_llm.evaluate.statistics import paired_test, percentage
 from tensorrt_llm.llmapi.llm import LLM
 from tensorrt_llm.logger import logger
@@ -25,7 +24,7 @@ class _Drawn(NamedTuple):
     examples: Split
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, config={"extra": "forbid"})
 class _QuestionTask:
     _KIND: ClassVar[type[Question]]
     _EXAMPLES: ClassVar[str]  # The split that the shots come from.
@@ -81,7 +80,7 @@ class _QuestionTask:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, config={"extra": "forbid"})
 class MMLU(_QuestionTask):
     """A reply is right if it starts with the letter."""
 
@@ -106,7 +105,7 @@ class MMLU(_QuestionTask):
             yield make_task(template, subject, questions, examples, self.num_fewshot, self.random_seed, settings)
 
 
-@dataclass(frozen=True, config=STRICT)
+@dataclass(frozen=True, config={"extra": "forbid"})
 class GSM8K(_QuestionTask):
     """The mean of lm-eval's strict and flexible scores."""
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import numpy as np
+from scipy.stats import binomtest
 from torch import Tensor
 
 _TAIL = 0.025
@@ -32,18 +32,18 @@ def bootstrap_mean(blocks: Sequence[Tensor]) -> Estimate:
 
 
 def percentage(outcomes: Sequence[float]) -> Estimate:
-    """Of independent outcomes from 0 to 1, with Wilson's interval, which holds near both ends too."""
-    count, share, z = len(outcomes), sum(outcomes) / len(outcomes), NormalDist().inv_cdf(1 - _TAIL)
-    centre = (share * count + z**2 / 2) / (count + z**2)
-    half = z * math.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
-    return Estimate(100 * share, 100 * max(centre - half, 0), 100 * min(centre + half, 1))
+    """Of independent outcomes from 0 to 1, with Wilson's interval. A fractional total is rounded outwards for that."""
+    total, count = sum(outcomes), len(outcomes)
+    low = binomtest(math.floor(total), count).proportion_ci(1 - 2 * _TAIL, "wilson").low
+    high = binomtest(math.ceil(total), count).proportion_ci(1 - 2 * _TAIL, "wilson").high
+    return Estimate(100 * total / count, 100 * float(low), 100 * float(high))
 
 
 def paired_test(reference: Sequence[float], outcomes: Sequence[float]) -> dict[str, float]:
     """The exact one-sided sign test (McNemar's): `p_worse` is the chance of losing this many if neither is better."""
     lost = sum(ours < theirs for theirs, ours in zip(reference, outcomes, strict=True))
     gained = sum(ours > theirs for theirs, ours in zip(reference, outcomes, strict=True))
-    chance = sum(math.comb(lost + gained, wins) for wins in range(gained + 1)) / 2 ** (lost + gained)
+    chance = float(binomtest(gained, lost + gained, alternative="less").pvalue) if lost else 1.0
     return {"lost": lost, "gained": gained, "p_worse": chance}
 
 

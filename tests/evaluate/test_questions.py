@@ -65,37 +65,56 @@ def test_a_subject_stays_text(pupil, tmp_path, prompts):
     ("name", "content"),
     [
         ("test/farm_life_test.csv", ROW.encode()),
-        ("data/test/farm_life_test.csv", ROW.replace("\n", "\r\n").encode("utf-8-sig")),
-        ("farm_life_test.csv", 'Question;A;B;C;D;Answer\n"A ""b"",\nc?";1;é;"x;y";None; b\n;;;;;\n'.encode("utf-16")),
-        ("farm_life_test.csv", '"A ""b"",\nc?", 1, é, "x;y", None, B\n'.encode()),
-        ("farm_life_test.csv", f"sep=,\n{ROW}".encode()),
+        ("test/farm_life_test.csv", f"{ROW},,,,,\n".replace("\n", "\r\n").encode("utf-8-sig")),
+        ("test/farm_life_test.csv", '"A ""b"",\nc?", 1, é, "x;y", None, b\n'.encode()),
         ("test.jsonl", json.dumps(RECORD | {"answer": "B", "choices": [1, "é", "x;y", "None"]}).encode()),
-        ("test.json", json.dumps([RECORD], indent=2).encode()),
+        ("test-00000-of-00001.parquet", None),
         ("all/test-00000-of-00001.parquet", None),
     ],
 )
 def test_the_layouts_of_a_copy(tmp_path, name, content):
     (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(content) if content else datasets.Dataset.from_list([RECORD]).to_parquet(file)
-    assert read_split(MultipleChoice, tmp_path, "test") == read_split(MultipleChoice, file, "test") == [RECORD]
+    file.with_name(f"._{file.name}").write_bytes(b"\0\5")  # macOS leaves these in archives.
+    assert read_split(MultipleChoice, tmp_path, "test") == [RECORD]
 
 
 @pytest.mark.parametrize(
     ("task", "name", "content", "message"),
     [
-        ("gsm8k", "notes.txt", "", "has no test split; it needs test.jsonl"),
+        ("gsm8k", "notes.txt", "", "has no test split; it needs one of: main/test-*.parquet"),
         ("gsm8k", "test.jsonl", "", "the test split of . has no questions"),
         ("gsm8k", "test.jsonl", '\n{"question": "a", "answer": "4"}', "test.jsonl, line 2: answer: String should"),
         ("gsm8k", "test.jsonl", '{"question": "a", "answer": "#### 4"}', "has no train split"),
-        ("gsm8k", "test.parquet", "text", "test.parquet is not Parquet"),
-        ("mmlu", "x_test.csv", "q,1,2,3,A", "x_test.csv, row 1 has 5 cells but needs these: question, a"),
-        ("mmlu", "x_test.csv", "Quiz,,,,,\nq,1,2,3,4,A", "row 1 has only one cell; delete it if it is a title"),
-        ("mmlu", "x_test.csv", "q,1,2,3,4,E", "x_test.csv, row 1: answer:"),
+        ("gsm8k", "test-0.parquet", "text", "test-0.parquet is not Parquet"),
+        ("mmlu", "test.jsonl", json.dumps(RECORD | {"subject": None}), "test.jsonl, line 1: subject:"),
     ],
 )
 def test_bad_files_show_before_the_model_loads(command, task, name, content, message):
     Path(name).write_text(content)
     assert message in command("no-such-model", task, "--dataset_path", ".", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"sep=,\n{ROW}".encode(), r"row 1 has the cells \['sep=', ''\].* Delete any title, heading or sep= line"),
+        (f"Quiz,,,,,\n{ROW}".encode(), r"row 1 has the cells \['Quiz', .* Delete any title"),
+        (f"question,A,B,C,D,answer\n{ROW}".encode(), r"row 1 has the cells \['question', .* heading"),
+        (b"q;1;2;3;4;A", r"row 1 has the cells \['q;1;2;3;4;A'\].* with commas between the cells"),
+        (f"{ROW}q,1,2,3,A".encode(), "row 2 has the cells .* four choices"),
+        (b"q,1,2,3,4,1", "row 1 has the cells .* a letter from A to D"),
+        (f'q,"1,2,3,4,A\n{ROW}'.encode(), "line 2 is not CSV"),
+        (b"", "has no questions"),
+        (ROW.encode("utf-16"), "is not UTF-8"),
+        (ROW.encode("cp1252"), "is not UTF-8"),
+    ],
+)
+def test_a_csv_file_in_another_form_is_refused_with_the_cause(tmp_path, content, message):
+    (tmp_path / "test").mkdir()
+    (tmp_path / "test/farm_life_test.csv").write_bytes(content)
+    with pytest.raises(ValueError, match=f"farm_life_test.csv,? {message}"):
+        MMLU(tmp_path).compare("no-such-model")
 
 
 def test_too_few_examples(command, pupil, questions):

@@ -1,25 +1,28 @@
-"""The intervals and tests, against scipy and against their own promises."""
+"""The intervals and tests, against known values and against their own promises."""
 
 import pytest
 import torch
-from scipy import stats
 
 from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence, paired_test, percentage
 
 
-@pytest.mark.parametrize(("right", "count"), [(0, 10), (3, 200), (50, 100), (7, 7)])
-def test_percentages_have_wilsons_interval(right, count):
+@pytest.mark.parametrize(
+    ("right", "count", "low", "high"),
+    [(81, 263, 25.53, 36.62), (1, 29, 0.61, 17.18), (0, 20, 0, 16.11), (7, 7, 64.57, 100)],
+)
+def test_percentages_have_wilsons_interval(right, count, low, high):
     ours = percentage([1] * right + [0] * (count - right))
-    theirs = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert (ours.value, ours.low, ours.high) == pytest.approx(
-        [100 * right / count, 100 * theirs.low, 100 * theirs.high]
-    )
+    assert (ours.value, ours.low, ours.high) == pytest.approx([100 * right / count, low, high], abs=0.005)
 
 
-@pytest.mark.parametrize(("lost", "gained"), [(9, 1), (1, 9), (5, 5), (700, 600)])
-def test_the_paired_test_is_the_binomial_one(lost, gained):
+def test_half_a_point_widens_the_interval():
+    half, none, whole = (percentage([first, 1, 0, 0]) for first in (0.5, 0, 1))
+    assert (half.value, half.low, half.high) == (37.5, none.low, whole.high)
+
+
+@pytest.mark.parametrize(("lost", "gained", "chance"), [(9, 1, 11 / 1024), (1, 9, 1023 / 1024), (0, 3, 1), (0, 0, 1)])
+def test_the_paired_test_counts_only_what_changed(lost, gained, chance):
     ours = paired_test([1] * lost + [0] * gained + [1, 0], [0] * lost + [1] * gained + [1, 0])
-    chance = stats.binomtest(gained, lost + gained, alternative="less").pvalue
     assert ours == {"lost": lost, "gained": gained, "p_worse": pytest.approx(chance)}
 
 

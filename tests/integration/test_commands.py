@@ -16,7 +16,6 @@ OPTIONS = "kv_cache_config:\n  dtype: nvfp4\n  recipe: rotated\nmax_batch_size: 
 DATASET = '{"task_id": 0, "prompt": "é\u2028你", "output_tokens": 3}\n{"input_ids": [1, 2], "output_tokens": 1}\n'
 AS_SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),

@@ -184,8 +184,8 @@ DOCUMENTS = ["One, two.\nThree ☃", "日本語"]
     [
         ("a.jsonl", "".join(json.dumps({"text": each, "id": 1}) + "\n" for each in DOCUMENTS).encode()),
         ("a.JSONL", "\r\n\r\n".join(json.dumps(each, ensure_ascii=False) for each in DOCUMENTS).encode("utf-8-sig")),
-        ("a.json", json.dumps([{"text": each} for each in DOCUMENTS], indent=2).encode("utf-16")),
-        ("a.txt", "\n\n".join(DOCUMENTS).replace("\n", "\r\n").encode("utf-16")),
+        ("a.json", json.dumps([{"text": each} for each in DOCUMENTS], indent=2).encode()),
+        ("a.txt", "\n\n".join(DOCUMENTS).replace("\n", "\r\n").encode()),
     ],
 )
 def test_text_files_as_people_save_them(tmp_path, tokenizer, name, content):

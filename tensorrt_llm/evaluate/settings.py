@@ -1,5 +1,0 @@
-"""How the tasks check their settings."""
-
-from pydantic import ConfigDict
-
-STRICT = ConfigDict(extra="forbid")
