@@ -15,30 +15,31 @@ from tensorrt_llm.serve.settings import ServerSettings
 
 _SLOWEST_BYTES_PER_SECOND = 16 * 2**10  # A body that comes faster than this is never late.
 _ALWAYS_TAKEN_BYTES = 64 * 2**10  # So that large requests cannot keep ordinary ones out.
+_PARSED_BYTES_PER_MARK = 32  # A parsed string, array or object takes far more memory than its quotes or brackets.
 
 
 class Guard:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._settings, self._key = app, settings, settings.api_key
-        self._held = 0  # Bytes in the bodies of all unfinished requests.
+        self._held = 0  # About the memory that the bodies of all unfinished requests take.
         self._too_large = (
             f"the body is over {settings.max_body_bytes:,} bytes; send less, or raise the server's --max_body_bytes"
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received, more_body = Headers(scope=scope), 0, True
+        headers, received, held, more_body = Headers(scope=scope), 0, 0, True
         deadline = asyncio.get_running_loop().time() + self._settings.client_timeout
 
         async def counted() -> Message:
             """A chunked body states no length."""
-            nonlocal received, more_body
+            nonlocal received, held, more_body
             if not more_body:
                 return await receive()
             message = await self._by(deadline + received / _SLOWEST_BYTES_PER_SECOND, receive)
-            size, more_body = len(message.get("body", b"")), message.get("more_body", False)
-            received += size
-            self._held += size
-            self._check_size(received)
+            chunk, more_body = message.get("body", b""), message.get("more_body", False)
+            memory = len(chunk) + _PARSED_BYTES_PER_MARK * sum(map(chunk.count, b'"[{'))
+            received, held, self._held = received + len(chunk), held + memory, self._held + memory
+            self._check_size(received, held)
             return message
 
         app = self._app
@@ -50,7 +51,7 @@ class Guard:
         try:
             await app(scope, counted, send)
         finally:
-            self._held -= received
+            self._held -= held
 
     async def _by(self, deadline: float, receive: Receive) -> Message:
         try:
@@ -61,10 +62,10 @@ class Guard:
             message = f"the body has not come in {seconds} s; send it faster, or raise the server's --client_timeout"
             raise HTTPException(408, message, {"Connection": "close"}) from error
 
-    def _check_size(self, received: int) -> None:
+    def _check_size(self, received: int, held: int) -> None:
         if received > self._settings.max_body_bytes:
             raise HTTPException(413, self._too_large)
-        if received > _ALWAYS_TAKEN_BYTES and self._held - received > (limit := self._settings.max_total_body_bytes):
+        if held > _ALWAYS_TAKEN_BYTES and self._held - held > (limit := self._settings.max_total_body_bytes):
             message = (
                 f"unfinished requests hold over {limit:,} bytes already; "
                 "try again later, or raise the server's --max_total_body_bytes"

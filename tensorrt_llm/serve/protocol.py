@@ -1,12 +1,23 @@
 """The bodies of requests. A field that is not here is refused, and null stands for a field's default."""
 
 import base64
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    GetPydanticSchema,
+    Tag,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
@@ -26,6 +37,10 @@ def _at_most(limit: int) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def _packed(token_ids: list[int]) -> Sequence[int]:
+    return array("i", token_ids)
 
 
 def _shape(value: object) -> str:
@@ -50,13 +65,15 @@ One = Annotated[T, Tag("<one>")]
 Several = Annotated[T, Tag("<list>")]
 ByShape = Discriminator(_shape)
 Items = Annotated[list[T], Field(fail_fast=True)]  # Without this, each bad item gets an error of its own.
-TokenIds = Items[Annotated[int, Field(ge=0, strict=True)]]
+TokenIds = Items[Annotated[int, Field(ge=0, lt=2**31, strict=True)]]
+# A list of ints takes ten times the memory, and a request holds its prompt for as long as it lives.
+PromptIds = Annotated[Sequence[int], GetPydanticSchema(lambda _, schema: schema(TokenIds)), AfterValidator(_packed)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Prompts = Annotated[
-    One[str] | Several[TokenIds] | Annotated[Items[str], Tag("<texts>")] | Annotated[Items[TokenIds], Tag("<lists>")],
+    One[str] | Several[PromptIds] | Annotated[Items[str], Tag("<texts>")] | Annotated[Items[PromptIds], Tag("<lists>")],
     Discriminator(_prompt_shape),
     BeforeValidator(_has_a_prompt),
 ]
@@ -177,10 +194,10 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def prompts(self) -> list[Any]:
-        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+        return self.prompt if isinstance(self.prompt, list) else [self.prompt]
 
     def count_token_ids(self) -> int:
-        return sum(len(prompt) for prompt in self.prompts if isinstance(prompt, list))
+        return sum(len(prompt) for prompt in self.prompts if not isinstance(prompt, str))
 
 
 class TextPart(Body):
@@ -244,7 +261,7 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    prompt_token_ids: TokenIds = []  # In place of those that the messages come to.
+    prompt_token_ids: PromptIds = []  # In place of those that the messages come to.
 
     @model_validator(mode="after")
     def _is_consistent(self) -> "ChatRequest":

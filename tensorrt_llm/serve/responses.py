@@ -52,8 +52,11 @@ class PartsResponse(Response):
             gone.cancel()
             answering.cancel()
             await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
+        try:
+            if not answering.cancelled():
+                answering.result()
+        finally:
+            del answering  # Its error's traceback holds this frame, and that cycle would keep the request in memory.
 
     async def _answer(self, send: Send) -> None:
         begun, ending = False, None

@@ -36,7 +36,7 @@ class Service:
         self.model_name = settings.served_model_name or llm.args.model
         self.metrics = Metrics(self.engine)
         self.workers = Workers()
-        self.grammar_workers = Workers()  # A grammar can take seconds to compile, whatever its size.
+        self.grammar_workers = Workers((16, 4, 2, 2))  # They wait for a compiler, for seconds even on a small grammar.
         self._prompts = 0  # Accepted and not yet answered.
 
     def check(self, request: GenerationRequest, answers: int) -> None:

@@ -52,4 +52,4 @@ def _described(problem: ErrorDetails) -> str:
         message = "Input should be an object"
     if not isinstance(value, list | dict):
         return f"{path or 'the body'} is {reprlib.repr(value)}: {message}"
-    return f"{path}: {message}" if path else message
+    return f"{path or 'the body'}: {message}"

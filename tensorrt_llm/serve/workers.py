@@ -15,11 +15,11 @@ _SIZE_CLASSES = SMALL_BYTES, 64 * 2**10, 2**20  # The upper ends of all but the 
 class Workers:
     """Each size class has its own queue, so a job never waits behind a much larger one.
 
-    Large jobs run one at a time, which bounds their memory. More threads would only compete for the GIL.
+    By default large jobs run one at a time, which bounds their memory. More threads would only compete for the GIL.
     """
 
-    def __init__(self) -> None:
-        self._pools = [ThreadPoolExecutor(threads, "tensorrt_llm worker") for threads in (4, 1, 1, 1)]
+    def __init__(self, threads: tuple[int, int, int, int] = (4, 1, 1, 1)) -> None:
+        self._pools = [ThreadPoolExecutor(count, "tensorrt_llm worker") for count in threads]
 
     async def run(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
         """`size` is about how many bytes the job reads or writes. If cancelled while it waits, it never runs."""
