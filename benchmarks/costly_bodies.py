@@ -142,9 +142,9 @@ def _fields(draw: random.Random) -> Iterator[tuple[str, dict[str, Any]] | tuple[
     yield "one schema for 128 prompts", {"prompt": ["a"] * 128, **_format(wide)}
 
 
-def worst_cases(seed: int) -> Iterator[Case]:
-    """Each is as costly as its kind can be made."""
-    return (_case(*row) for row in _fields(random.Random(seed)))
+def worst_cases(seed: int, wanted: Callable[[str], bool] = bool) -> Iterator[Case]:
+    """Each is as costly as its kind can be made. `wanted` chooses among their names."""
+    return (_case(*row) for row in _fields(random.Random(seed)) if wanted(row[0]))
 
 
 def _value(draw: random.Random, size: int) -> Any:

@@ -28,7 +28,7 @@ from benchmarks.serving import serving
 from benchmarks.timing import print_header, print_row
 
 SERVER_FLAGS = "--kv_cache_dtype=nvfp4", "--kv_cache_bytes=32MB"
-_TARGETS = {"megabytes": 300, "health_seconds": 0.2, "token_seconds": 1.0}
+TARGETS = {"megabytes": 300, "health_seconds": 0.2, "token_seconds": 1.0}
 _CAP_MEGABYTES = 1500  # Of growth. Beyond it the server is killed.
 _CAP_SECONDS = 240
 _JSON = {"Content-Type": "application/json"}
@@ -137,30 +137,31 @@ def _print(harm: Harm) -> None:
 
 
 def _misses(harm: Harm) -> bool:
-    return max(harm.statuses) >= 500 or any(getattr(harm, name) > most for name, most in _TARGETS.items())
+    return max(harm.statuses) >= 500 or any(getattr(harm, name) > most for name, most in TARGETS.items())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--random", type=int, default=300, help="random bodies, after the known worst ones")
-    parser.add_argument("--only", nargs="+", default=[""], help="the cases whose names hold one of these texts")
+    parser.add_argument("--only", nargs="+", default=[""], help="the known cases whose names hold one of these texts")
     parser.add_argument("--all", action="store_true", help="print every case, and not only the worst")
     args, harms = parser.parse_args(), []
-    cases = itertools.chain(worst_cases(args.seed), random_cases(args.seed, args.random, 200_000))
+    known = worst_cases(args.seed, lambda name: any(text in name for text in args.only))
+    cases = itertools.chain(known, random_cases(args.seed, args.random, 200_000))
     print_header("Body", "Status", "Growth, MB", "Answered, s", "/health, s", "Neighbour's token, s")
     with tempfile.TemporaryDirectory() as folder:
         flags = tiny_model.save(Path(folder, "model")), "--host=127.0.0.1", "--port=0", *SERVER_FLAGS
         with serving(Path(folder, "log"), *flags) as (url, process), watching(url, process) as measure:
-            for case in (case for case in cases if any(text in case.name for text in args.only)):
+            for case in cases:
                 harms.append(measure(case))
                 if args.all or _misses(harms[-1]):
                     _print(harms[-1])
-    for name in _TARGETS:
+    for name in TARGETS:
         worst = max(harms, key=lambda harm: getattr(harm, name))
         _print(replace(worst, name=f"The most {name.replace('_', ' ')}: {worst.name}"))
     missed = sum(map(_misses, harms))
-    print(f"\n{missed} of {len(harms)} bodies got a 5xx or missed a target: {_TARGETS}")
+    print(f"\n{missed} of {len(harms)} bodies got a 5xx or missed a target: {TARGETS}")
     sys.exit(missed > 0)
 
 

@@ -209,8 +209,10 @@ def test_the_server_under_torchrun(tiny_chat, tmp_path):
     with log.open("w") as file, subprocess.Popen([command("torchrun"), *words], stderr=file) as process:
         try:
             wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 300)
-            assert Server(f"http://127.0.0.1:{port}").chat("Hi", max_tokens=1).usage.completion_tokens == 1
-            alive = children_of(process)
+            fields = {"max_tokens": 300, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+            stream, alive = Server(f"http://127.0.0.1:{port}").chat("Hi", stream=True, **fields), children_of(process)
+            process.terminate()  # torchrun passes it on to every rank.
+            assert list(stream)[-1].usage.completion_tokens == 300
         finally:
             process.terminate()
     wait_until(lambda: not alive(), 60)

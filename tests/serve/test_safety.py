@@ -4,33 +4,20 @@ import asyncio
 import json
 import random
 import signal
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx2
 import openai
 import psutil
 import pytest
 
+from benchmarks import tiny_model
 from tensorrt_llm import LLM
 from tests.support.building import ROOT, run
-from tests.support.server import command, process_server, thread_server, wait_until
+from tests.support.server import children_of, command, held, process_server, thread_server, wait_until
 
 ENDLESS = {"max_tokens": 2000, "extra_body": {"ignore_eos": True}}
-
-
-@contextmanager
-def held(llm, monkeypatch):
-    """The engine takes a step only when the test lets it."""
-    runner, steps = llm._engine.executor._runner, threading.Semaphore(0)
-    step = runner.run
-    monkeypatch.setattr(runner, "run", lambda batch: steps.acquire(timeout=120) and step(batch))
-    try:
-        yield steps
-    finally:
-        steps.release(10**6)
 
 
 def test_a_large_body_gets_413_with_or_without_its_length(tiny_chat):
@@ -91,14 +78,33 @@ def test_when_the_engine_dies_all_requests_fail_and_health_turns_503(tiny_chat, 
         assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
 
 
-def test_sigterm_lets_running_and_waiting_requests_finish(tiny_chat, tmp_path):
-    with process_server(tmp_path / "log", tiny_chat, "--max_batch_size", 1) as server, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.post_merge)])
+def test_sigterm_to_every_rank_lets_running_and_waiting_requests_finish(tiny_chat, tmp_path, ranks):
+    flags = "--max_batch_size=1", f"--tp_size={ranks}", "--drain_seconds=600"
+    with process_server(tmp_path / "log", tiny_chat, *flags) as server, ThreadPoolExecutor() as pool:
         streaming = server.complete("a", stream=True, stream_options={"include_usage": True}, **ENDLESS)
         waiting = pool.submit(server.complete, "b", max_tokens=5, extra_body={"ignore_eos": True})
         wait_until(lambda: server.metrics()["num_requests_waiting"])
-        server.process.send_signal(signal.SIGTERM)
+        followers = children_of(server.process)
+        assert len(followers()) >= ranks - 1
+        for process in (*followers(), server.process):
+            process.send_signal(signal.SIGTERM)
         assert list(streaming)[-1].usage.completion_tokens == 2000
         assert waiting.result().usage.completion_tokens == 5
+        assert server.process.wait(60) == 0
+        wait_until(lambda: not followers())
+    assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_requests_that_outlast_the_drain_get_503(tmp_path):
+    model, endless = tiny_model.save(tmp_path / "model"), ENDLESS | {"max_tokens": 100_000}
+    with process_server(tmp_path / "log", model, "--drain_seconds=1") as server, ThreadPoolExecutor() as pool:
+        streaming, whole = server.complete("a", stream=True, **endless), pool.submit(server.complete, "b", **endless)
+        wait_until(lambda: server.metrics()["num_requests_running"] == 2)
+        server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="--drain_seconds") as cut:
+            list(streaming)
+        assert (cut.value.code, whole.exception().status_code, whole.exception().body) == ("503", 503, cut.value.body)
         assert server.process.wait(60) == 0
     assert "Traceback" not in (tmp_path / "log").read_text()
 

@@ -85,6 +85,18 @@ class Server:
         }
 
 
+@contextmanager
+def held(llm, monkeypatch):
+    """The engine takes a step only when the test lets it."""
+    runner, steps = llm._engine.executor._runner, threading.Semaphore(0)
+    step = runner.run
+    monkeypatch.setattr(runner, "run", lambda batch: steps.acquire(timeout=120) and step(batch))
+    try:
+        yield steps
+    finally:
+        steps.release(10**6)
+
+
 def command(name):
     return str(Path(sys.executable).with_name(name))
 
