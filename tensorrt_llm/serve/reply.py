@@ -86,9 +86,12 @@ class Reply(PartsResponse):
             yield json_part(self._ending(self.usage(generation)))
 
     def _bytes_of(self, progress: Progress) -> int:
-        echoed = len(progress.result.prompt_token_ids) if self.echoes_prompt and progress.is_first else 0
+        characters, tokens = len(progress.text), len(progress.token_ids)
+        if self.echoes_prompt and progress.is_first:
+            characters += len(progress.result.prompt or "")
+            tokens += len(progress.result.prompt_token_ids)
         each = 4 if self.top_logprobs is None else _BYTES_PER_LISTED_TOKEN * (self.top_logprobs + 2)
-        return len(progress.text) + (echoed + len(progress.token_ids)) * each
+        return characters + tokens * each
 
     def _choice(self, progress: Progress) -> str:
         """As JSON, or empty if there is nothing to say yet."""
