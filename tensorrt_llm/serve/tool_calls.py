@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorrt_llm._torch.pyexecutor.guide import embedded_schema
+from tensorrt_llm._torch.pyexecutor.guided.protocol import JSON_STYLE
 from tensorrt_llm.serve.protocol import Function
 
 # By the names of --tool_parser. "tagged" calls stand in <tool_call>; "bare" ones are the whole reply.
 CONVENTIONS = {"hermes": "tagged", "qwen3": "tagged", "qwen3_coder": "tagged", "llama3": "bare"}
 _XML_CALL = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_XML_PARAMETER = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
 class Call(NamedTuple):
@@ -50,7 +50,11 @@ def _read_json(text: str) -> list[tuple[str, Any]]:
 def _read_xml(call: re.Match[str], functions: Mapping[str, Function]) -> tuple[str, Any]:
     """Qwen's newer form quotes no strings, so only the schema tells "1" from 1."""
     name, body = call.groups()
-    if name not in functions or _XML_PARAMETER.sub("", body).strip():
+    parameters, at = [], 0
+    while parameter := _XML_PARAMETER.match(body, at):  # A search would take quadratic time on unclosed tags.
+        parameters.append(parameter.groups())
+        at = parameter.end()
+    if name not in functions or body[at:].strip():
         raise ValueError("it is no call of a known function")
     properties = functions[name].parameters.get("properties")
 
@@ -64,7 +68,7 @@ def _read_xml(call: re.Match[str], functions: Mapping[str, Function]) -> tuple[s
         except ValueError:
             return text
 
-    return name, {key: value(key, text) for key, text in _XML_PARAMETER.findall(body)}
+    return name, {key: value(key, text) for key, text in parameters}
 
 
 def forcing_grammar(functions: Sequence[Function]) -> str:
@@ -73,5 +77,6 @@ def forcing_grammar(functions: Sequence[Function]) -> str:
     for index, function in enumerate(functions):
         opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
         choices.append(f'{json.dumps(opening)} arguments{index} "}}"')
-        rules.append(f"arguments{index}: {embedded_schema({'type': 'object'} | function.parameters)}")
+        schema = {"x-guidance": JSON_STYLE, "type": "object"} | function.parameters
+        rules.append(f"arguments{index}: %json {json.dumps(schema, ensure_ascii=False)}")
     return "\n".join([f"start: {' | '.join(choices)}", *rules])

@@ -17,7 +17,7 @@ from tensorrt_llm._torch.pyexecutor import follower
 from tensorrt_llm._torch.pyexecutor.assembly import Model, assemble, load_weights, prepare
 from tensorrt_llm._torch.pyexecutor.device import choose_device, device_of_rank
 from tensorrt_llm._torch.pyexecutor.executor import Executor, shut_down_all
-from tensorrt_llm._torch.pyexecutor.guide import Guides
+from tensorrt_llm._torch.pyexecutor.guided.guide import Guides
 from tensorrt_llm._torch.pyexecutor.handoffs import Handoffs
 from tensorrt_llm._torch.pyexecutor.identity import identity_of
 from tensorrt_llm._torch.pyexecutor.leader import LeadingPool, LeadingRunner, for_followers
@@ -46,6 +46,7 @@ class Engine:
         if self.handoffs:
             self.handoffs.close()
         self.executor.shutdown()
+        self.guides.close()
 
     @property
     def tokenizer(self) -> Any:
@@ -91,14 +92,15 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
         with crew.order("assemble", number, model.number, for_followers(args, model.decoder.device)):
             settled, pool, runner = assemble(args, model, partial(LeadingPool, crew, number), LeadingRunner)
         weakref.finalize(pool, crew.drop, number)
-    executor = Executor(runner, pool, model.tokenizer, settled)
+    guides = Guides(model.tokenizer, model.decoder.vocab_size)
+    executor = Executor(runner, pool, model.tokenizer, guides, settled)
+    weakref.finalize(executor, guides.close).atexit = False  # At exit a step may still run, and the workers end anyway.
     weakref.finalize(executor, runner.release_graphs).atexit = False  # Ahead of NCCL, also without a shutdown.
     decoder, handoffs = model.decoder, None
     if (config := args.cache_transceiver_config) and config.backend:
         transceiver = Transceiver(config, identity_of(decoder, pool))
         handoffs = Handoffs(transceiver, pool.geometry, pool.num_pages, decoder.ranks.size, decoder.vocab_size)
         weakref.finalize(executor, handoffs.close)
-    guides = Guides(model.tokenizer, decoder.vocab_size)
     return Engine(settled, model, pool, runner.layers, executor, guides, handoffs)
 
 

@@ -18,6 +18,7 @@ from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.native import release_idle_threads
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
+from tensorrt_llm._torch.pyexecutor.guided.guide import Guides
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
 from tensorrt_llm._torch.pyexecutor.pacing import Pacer
 from tensorrt_llm._torch.pyexecutor.request import Handoff, Request, Update
@@ -31,6 +32,8 @@ from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
 
 _KEPT_STATS = 1000
+# A step waits for grammars for a share of its own time, but at least this long. Slower ones sit out the next steps.
+_GRAMMAR_SHARE, _GRAMMAR_SECONDS = 0.5, 0.002
 _FORK_REMEDY = "load a new LLM here, or start the process with 'spawn'"
 
 
@@ -41,10 +44,12 @@ class Executor:
     dies.
     """
 
-    def __init__(self, runner: ModelRunner, pool: ReusingPool, tokenizer: Any, args: LlmArgs) -> None:
+    def __init__(self, runner: ModelRunner, pool: ReusingPool, tokenizer: Any, guides: Guides, args: LlmArgs) -> None:
         self._runner = runner
         self._pool = pool
         self.vocabulary = Vocabulary(tokenizer)
+        self._guides = guides
+        self._paused: list[Sequence] = []
         self._args = args
         on_cpu = runtime.gpu_index(pool.memory.device) is None
         paces = on_cpu and args.enable_chunked_prefill and "max_num_tokens" not in args.model_fields_set
@@ -178,9 +183,21 @@ class Executor:
         seconds = time.perf_counter() - started
         if self._pacer and batch.sequences:
             self._pacer.note_step(spans, len(batch.generations), seconds)
-        if self._args.enable_iter_perf_stats:
+        if self._args.enable_iter_perf_stats and (sequences or not self._paused):
             self._record(batch, seconds)
-        self._deliver(sequences)
+        self._deliver(self._follow_grammars(sequences, seconds))
+
+    def _follow_grammars(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
+        """Resumes the sequences whose grammars have answered. Returns this step's, and any others that have ended."""
+        paused = [each for each in self._paused + sequences if each.paused]
+        guides = [each.guide for each in paused if each.guide]
+        if guides:
+            self._guides.collect(guides, max(_GRAMMAR_SHARE * seconds, _GRAMMAR_SECONDS), any_one=not sequences)
+        self._paused = [each for each in paused if each.paused]
+        for sequence in paused:
+            if not sequence.paused:
+                sequence.resume(self._fail)
+        return list(dict.fromkeys(sequences + [each for each in paused if each.finished]))
 
     def _run(self, batch: Batch) -> dict[Sequence, Tensor]:
         """Each sequence's logits, or none if the step fails."""

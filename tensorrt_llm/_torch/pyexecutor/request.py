@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
-from tensorrt_llm._torch.pyexecutor.guide import Guide
+from tensorrt_llm._torch.pyexecutor.guided.guide import Guide
 from tensorrt_llm._torch.pyexecutor.penalties import Penalties
 from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams

@@ -61,13 +61,13 @@ class Scheduler:
         self._pool.release(sequence.id)
 
     def schedule(self) -> Batch:
-        """Every decoding sequence advances. Prompts share what is left of the budget.
+        """Every decoding sequence advances, unless it waits for its grammar. Prompts share what is left of the budget.
 
         With a pacer they also share a time, while another call's sequences decode. So the chunks of a call that has
         the engine to itself never depend on a clock.
         """
         preempted = self._make_room()
-        generations = [Chunk(s, 1) for s in self.running if s.decoding]
+        generations = [Chunk(s, 1) for s in self.running if s.decoding and not s.paused]
         prefilling = deque(s for s in self.running if not s.decoding)
         contexts: list[Chunk] = []
         restored: list[Sequence] = []
@@ -80,6 +80,8 @@ class Scheduler:
             sequence = prefilling.popleft() if prefilling else None if preempted else self._admit(budget)
             if sequence is None:
                 break
+            if sequence.paused:  # It was preempted while it waited for its grammar.
+                continue
             if sequence.uncached == 0:
                 restored.append(sequence)
                 continue

@@ -2,6 +2,7 @@
 
 import random
 import traceback
+from collections.abc import Callable
 
 from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
@@ -49,6 +50,11 @@ class Sequence:
         return self.uncached == 1 and self.generated > 0
 
     @property
+    def paused(self) -> bool:
+        """It waits for its grammar's worker, and takes no step."""
+        return self.guide is not None and self.guide.pending
+
+    @property
     def scoring(self) -> bool:
         return self.scored < len(self.request.prompt)
 
@@ -82,11 +88,24 @@ class Sequence:
                 return self.finish("stop", stop)
         if is_stop_token or token.id in request.end_ids:
             return self.finish("stop", token.id if is_stop_token else None)
-        if self.guide and self.guide.ends_with(token.id):
-            return self._end_with_grammar()
-        if self.generated >= request.max_tokens:
-            return self.finish("length")
-        return None
+        return self.guide.take(token.id) if self.guide else self._end_at_length()
+
+    def resume(self, fail: Callable[["Sequence", BaseException], None]) -> None:
+        """Once its grammar has said what may follow the last token."""
+        assert self.guide
+        if self.guide.error:
+            fail(self, self.guide.error)
+        elif not self.guide.state.complete:
+            self._end_at_length()
+        elif self.generated < (least := self.request.params.min_tokens or 0):
+            problem = f"guided decoding allows nothing after token {self.generated:,} but min_tokens is {least:,}"
+            fail(self, InvalidRequestError(f"{problem}; lower min_tokens, or let the grammar go on"))
+        else:
+            self.finish("stop")
+
+    def _end_at_length(self) -> None:
+        if self.generated >= self.request.max_tokens:
+            self.finish("length")
 
     def _add_text(self, detokenizer: Detokenizer, token: Token) -> str | None:
         """Returns the stop string that ends the answer here, if one does."""
@@ -101,20 +120,19 @@ class Sequence:
             self._tokens.pop()
         return match.stop
 
-    def _end_with_grammar(self) -> None:
-        if self.generated < (least := self.request.params.min_tokens or 0):
-            problem = f"guided decoding allows nothing after token {self.generated:,} but min_tokens is {least:,}"
-            return self.fail(InvalidRequestError(f"{problem}; lower min_tokens, or let the grammar go on"))
-        return self.finish("stop")
+    def _end(self) -> None:
+        self.finished = True
+        if self.guide:
+            self.guide.close()
 
     def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
-        self.finished = True
+        self._end()
         self.update.finish_reason, self.update.stop_reason = reason, stop_reason
         if self._detokenizer:
             self._detokenizer.flush()
 
     def fail(self, cause: BaseException) -> None:
-        self.finished = True
+        self._end()
         if isinstance(cause, InvalidRequestError):
             self.update.error = InvalidRequestError(f"request {self.request.id} failed: {cause}")
         else:  # Unlike str, this copes with an exception that cannot print itself.
