@@ -51,7 +51,7 @@ class FusedMoE(nn.Module):
         tokens = order // top_k_index.shape[1]
         x = self.gate_up_proj(hidden_states[tokens], expert_ids, ends)
         x = self.down_proj(family._apply_gate(x) if family.has_gate else family.act_fn(x), expert_ids, ends)
-        normed = getattr(family, "has_post_expert_norm", False)  # Older transformers have no such flag.
+        normed = hasattr(family, "_apply_post_expert_norm")  # Some families, such as Ergo, norm each expert's output.
         if normed:
             x = family._apply_post_expert_norm(self._ranks.sum(x), expert_ids)
         weighted: Tensor = x.float() * top_k_weights.flatten()[order, None]
