@@ -34,7 +34,10 @@ class Stepping:
     @classmethod
     def after_reading(cls, llm: LLM, prompts: list[list[int]], rounds: int) -> "Stepping":
         def start(params: list[SamplingParams]) -> list[Any]:
-            return [llm.generate_async(*each) for each in zip(prompts, params, strict=True)]
+            # In one call, so that the prompts' chunks are not cut short for those that already decode.
+            outputs, submit = llm._prepare(prompts, params, [None] * len(prompts), False)
+            submit()
+            return outputs
 
         return cls(start, len(prompts), len(prompts) + rounds * (STEPS + 1) + 2)
 

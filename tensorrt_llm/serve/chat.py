@@ -48,7 +48,7 @@ class ChatReply(Reply):
         special = self._template.special_tokens
         if request.skip_special_tokens and special & self._conventions.markers:  # Then the parser must do the skipping.
             self._conventions = replace(self._conventions, hidden=special)
-            own |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+            own["skip_special_tokens"] = False
         own |= {"logprobs": self.top_logprobs, "_starts_text": not request.continue_final_message}
         params = sampling_params(request, engine.decoder.vocab_size, **own)
         return [request.prompt_token_ids or token_ids], params

@@ -18,8 +18,6 @@ class ChatEncoder:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        added = engine.tokenizer.added_tokens_decoder if engine.tokenizer is not None else {}
-        self._special = {token_id: token for token_id, token in added.items() if token.special}
         self._lock = threading.Lock()
         self._literal: _LiteralTokenizer | None = None
 
@@ -28,7 +26,7 @@ class ChatEncoder:
         if not any(is_literal for _, is_literal in segments):
             return encode_text(self._engine, "".join(text for text, _ in segments), keep_last=keep_last)
         with self._lock:
-            literal = self._literal = self._literal or _LiteralTokenizer(self._engine.tokenizer, self._special)
+            literal = self._literal = self._literal or _LiteralTokenizer(self._engine.tokenizer)
         text = "".join(text if is_literal else literal.with_aliases(text) for text, is_literal in segments)
         return literal.real_ids(encode_bounded(literal.encode, text, keep_last, self._engine))
 
@@ -40,22 +38,23 @@ class _LiteralTokenizer:
     tokens would not take the white space beside them.
     """
 
-    def __init__(self, tokenizer: Any, special: dict[int, AddedToken]) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = deepcopy(tokenizer)
         self._tokenizer.split_special_tokens = True
-        self._forbidden = {i: token.content for i, token in special.items() if i != tokenizer.unk_token_id}
-        self._aliases = {token.content: f"<{uuid.uuid4().hex}>" for token in special.values()}
-        self._spelling = any_of(self._aliases)
-        self._tokenizer.add_tokens([_renamed(token, self._aliases[token.content]) for token in special.values()])
+        added = tokenizer.added_tokens_decoder
+        self._forbidden = {i: each.content for i, each in added.items() if each.special and i != tokenizer.unk_token_id}
+        # With split_special_tokens, a tokenizer written in Python overlooks all added tokens, even the aliases.
+        aliased = {i: each for i, each in added.items() if each.special or not tokenizer.is_fast}
+        self._aliases = {each.content: f"<{uuid.uuid4().hex}>" for each in aliased.values()}
+        self._tokenizer.add_tokens([_renamed(each, self._aliases[each.content]) for each in aliased.values()])
         self._alias_ids = {each: self._tokenizer.convert_tokens_to_ids(each) for each in self._aliases.values()}
-        self._alias = any_of(self._alias_ids)
-        self._real_ids = {self._alias_ids[self._aliases[token.content]]: i for i, token in special.items()}
+        self._real_ids = {self._alias_ids[self._aliases[each.content]]: i for i, each in aliased.items()}
+        self._spelling, self._alias = any_of(self._aliases), any_of(self._alias_ids)
 
     def with_aliases(self, text: str) -> str:
         return self._spelling.sub(lambda found: self._aliases[found[0]], text)
 
     def encode(self, text: str) -> list[int]:
-        # With split_special_tokens, a tokenizer written in Python overlooks all added tokens, and so the aliases.
         token_ids = []
         for part in [text] if self._tokenizer.is_fast else self._alias.split(text):
             alias_id = self._alias_ids.get(part)

@@ -3,8 +3,10 @@
 import random
 
 import pytest
+import transformers
 
 from tensorrt_llm import LLM, SamplingParams
+from tests.support.models import save_tiny
 from tests.support.vocabularies import KINDS, VOCAB, random_text, save_with_tokenizer, saying
 
 
@@ -65,6 +67,12 @@ def test_any_tokens_give_the_tokenizers_text(llm):
 
 def test_a_character_that_the_prompt_leaves_unfinished_is_not_the_answers(llm):
     assert say(llm, encode(llm, "a😀")[:-1], encode(llm, "a b")[-1:]).text == " b"
+
+
+def test_a_tokenizer_in_python_that_drops_partial_characters(tmp_path):
+    llm = LLM(save_tiny(tmp_path, "llama", vocab_size=384), tokenizer=transformers.ByT5Tokenizer())
+    assert say(llm, encode(llm, "a"), encode(llm, "é 你好<pad>😀")).text == "é 你好😀"
+    assert say(llm, [0], encode(llm, "你好")).text == "你好"
 
 
 def test_stop_strings_end_the_text_where_a_search_of_it_would(llm):

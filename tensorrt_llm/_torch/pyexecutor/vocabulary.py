@@ -26,18 +26,21 @@ class Vocabulary:
         """What the token adds in the middle of a text. A special token gives its spelling, an unused id nothing."""
         if token_id not in self._bytes:
             text = self._decode_inside(token_id, skip_special_tokens=False)
-            self._bytes[token_id] = self._bytes_in_name(token_id, text) if _BROKEN in text else text.encode()
+            self._bytes[token_id] = (
+                text.encode() if text and _BROKEN not in text else self._bytes_in_name(token_id, text)
+            )
         return self._bytes[token_id]
 
     def opening_bytes_of(self, token_id: int) -> bytes:
         """What it adds as the first token of a text, where SentencePiece drops a leading space."""
-        text = self._decode([token_id])
-        return self.bytes_of(token_id) if _BROKEN in text else text.encode()
+        data = self.bytes_of(token_id)
+        return data if _BROKEN in data.decode(errors="replace") else self._decode([token_id]).encode()
 
     def is_special(self, token_id: int) -> bool:
         """Whether `skip_special_tokens` leaves it out. So it is for an unused id, and not for every added token."""
         if token_id not in self._special:
-            self._special[token_id] = not self._decode_inside(token_id, skip_special_tokens=True)
+            kept, whole = (self._decode_inside(token_id, skip) for skip in (True, False))
+            self._special[token_id] = not self.bytes_of(token_id) or (bool(whole) and not kept)
         return self._special[token_id]
 
     @cached_property
@@ -64,10 +67,12 @@ class Vocabulary:
         raise ValueError("the tokenizer has no token of letters or digits; pass another, or skip_tokenizer_init=True")
 
     def _bytes_in_name(self, token_id: int, text: str) -> bytes:
-        """Decoding loses the bytes of a partial character, but the token's name in the vocabulary has them."""
+        """Decoding replaces or drops the bytes of a partial character, but the token's name has them."""
         (name,) = self._tokenizer.convert_ids_to_tokens([token_id])
-        if isinstance(name, bytes):
-            return name
+        if not isinstance(name, str):  # Tokenizers on tiktoken name a token by its bytes. An unused id has no name.
+            return name or b""
+        if len(name) == 1 and "\x80" <= name <= "\xff":
+            return name.encode("latin-1")
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         return bytes(_BYTE_LEVEL[each] for each in name) if set(name) <= _BYTE_LEVEL.keys() else text.encode()
