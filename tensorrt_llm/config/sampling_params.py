@@ -60,9 +60,6 @@ class GuidedDecodingParams:
     def __post_init__(self) -> None:
         if sum(each is not None for each in (self.json, self.regex, self.grammar)) + self.json_object != 1:
             raise ValueError("GuidedDecodingParams takes exactly one of json, regex, grammar and json_object")
-        for name in ("regex", "grammar"):
-            if not isinstance(value := getattr(self, name), str | None):
-                raise ValueError(f"{name} is {reprlib.repr(value)} but must be a string")
 
 
 @dataclass(kw_only=True, slots=True)

@@ -51,7 +51,7 @@ class ChatReply(Reply):
             own["skip_special_tokens"] = False
         own |= {"logprobs": self.top_logprobs, "_starts_text": not request.continue_final_message}
         params = sampling_params(request, engine.decoder.vocab_size, **own)
-        return [request.prompt_token_ids or token_ids], params
+        return [token_ids], params
 
     def _reasoning(self, prompt: str) -> Literal["off", "may open", "open"]:
         parser = self._service.settings.reasoning_parser

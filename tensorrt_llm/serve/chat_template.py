@@ -33,7 +33,7 @@ class ChatTemplate:
         self.text: str = override or ("\n".join(own.values()) if isinstance(own, dict) else own)
 
     def render(self, request: ChatRequest) -> tuple[str, list[int]]:
-        """The prompt's text and its tokens."""
+        """The prompt's text and its tokens, or those that the request gives in their place."""
         self._check(request)
         stand_ins = _StandIns(self._special)
         given = {"conversation": [_as_dict(each) for each in request.messages], **request.chat_template_kwargs}
@@ -56,6 +56,8 @@ class ChatTemplate:
             ) from error
         except _TEMPLATE_ERRORS as error:
             raise InvalidRequestError(f"the chat template cannot take these messages: {error}") from error
+        if request.prompt_token_ids:
+            return text, request.prompt_token_ids
         return text, self._encoder.encode(stand_ins.segments(text), request.truncate_prompt_tokens)
 
     def _check(self, request: ChatRequest) -> None:

@@ -125,6 +125,7 @@ def test_a_long_chat_is_truncated_or_refused(server, script, spelled):
         server.chat("a red fox " * repeats + spelled, extra_body={"truncate_prompt_tokens": 50})
     short, long = prompts.values()
     assert short == long
+    assert server.chat("a b " * 20_000, extra_body={"prompt_token_ids": short}).usage.prompt_tokens == 50
     response = server.http.post(
         "/v1/chat/completions", json={"messages": [{"role": "user", "content": "a b " * 10**5 + spelled}]}
     )

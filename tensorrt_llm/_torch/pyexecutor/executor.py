@@ -181,7 +181,7 @@ class Executor:
             logits[sequence] = sequence.parcel.logits[None].to(self._pool.memory.device)
         sequences = [each for each in batch.sequences if each not in logits] + self._sample(logits)
         seconds = time.perf_counter() - started
-        if self._pacer and batch.sequences:
+        if self._pacer and batch.sequences and logits:  # A step that failed says nothing about the next.
             self._pacer.note_step(spans, len(batch.generations), seconds)
         if self._args.enable_iter_perf_stats and (sequences or not self._paused):
             self._record(batch, seconds)

@@ -74,7 +74,7 @@ class Scheduler:
         budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
         # However slow the step is, prompts get a share of it that grows with the batch, or the batch could not refill.
         seconds, owed = PREFILL_SECONDS, max(CHUNK_UNIT, 2 * len(generations))
-        submissions = {each.sequence.submission for each in generations}
+        submissions = {s.submission for s in self.running if s.decoding} if self._pacer else set()
         while budget > 0 and scoring_budget > 0 and (seconds > 0 or owed > 0):
             # After a preemption, any newcomer would only be the next to go.
             sequence = prefilling.popleft() if prefilling else None if preempted else self._admit(budget)
