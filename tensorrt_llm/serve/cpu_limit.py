@@ -1,7 +1,6 @@
-"""A time limit on Python code that has none of its own. Jinja cannot be told to stop."""
+"""A time limit on rendering a template. Jinja has none, so a trace function stops it."""
 
 import inspect
-import json.encoder
 import sys
 import time
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ _CALLS_PER_CHECK = 64
 
 @contextmanager
 def cpu_limit(seconds: float) -> Iterator[None]:
-    """Raises TimeoutError at a function call, once this thread has computed for so long. Waiting does not count."""
+    """Raises TimeoutError at a call into Jinja, once this thread has computed for so long. Waiting does not count."""
     deadline, calls, is_late = time.thread_time() + seconds, count(1), False
 
     def on_call(frame: FrameType, *_: object) -> None:
@@ -33,5 +32,6 @@ def cpu_limit(seconds: float) -> Iterator[None]:
 
 
 def _propagates_errors(frame: FrameType) -> bool:
-    """An unfinished generator is also entered as it is freed, where errors are ignored. json finishes its own."""
-    return not frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_globals is vars(json.encoder)
+    """Errors are ignored in a finalizer, and in an unfinished generator as it is freed. json finishes its own."""
+    module, is_generator = frame.f_globals.get("__name__", ""), frame.f_code.co_flags & inspect.CO_GENERATOR
+    return bool(module == "json.encoder" or (module.startswith("jinja2.") and not is_generator))

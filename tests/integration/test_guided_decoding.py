@@ -80,7 +80,7 @@ def test_forced_text_gets_the_tokenizers_own_tokens(llm):
 @pytest.mark.parametrize("llm", ["metaspace"], indirect=True)
 def test_a_character_that_no_token_spells_is_refused(llm):
     for pattern in ["🦊", "a🦊", "a🦊b", "[ab]🦊"]:
-        with pytest.raises(InvalidRequestError, match="🦊.*tokens cannot spell"):
+        with pytest.raises(InvalidRequestError, match=r"🦊.*tokens cannot spell"):
             answers(llm, regex=pattern)
 
 

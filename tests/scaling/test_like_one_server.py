@@ -11,8 +11,8 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from http.client import HTTPResponse
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tests.support.server import Server, free_port, front_server, save_tiny_chat, thread_server, wait_until
 
 SOON = 30  # Seconds. Pages that are left to expire take 60.
+JSON = {"content-type": "application/json"}
 GREEDY = {"temperature": 0, "max_tokens": 8, "timeout": SOON, "extra_body": {"ignore_eos": True}}
 
 
@@ -105,20 +106,22 @@ def stalled(server):
 
 @contextmanager
 def pages_waiting(front, context, generation):
-    """A client's socket. The generation server has room for two of its three prompts, so one waits on the other."""
-    body = json.dumps({"prompt": [text(n, 1500) for n in range(3)], "max_tokens": 8})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    """Three clients' connections. The generation server has room for two prompts, so the third's pages wait for it."""
     url, before = httpx2.URL(front.url), generation.metrics()["kv_transfer_received_bytes_total"]
-    with stalled(generation), socket.create_connection((url.host, url.port), SOON) as client:
-        client.sendall(f"{head}\r\n\r\n{body}".encode())
+    page_bytes = generation.llm._engine.pool.geometry.page_bytes
 
-        def one_waits():
-            theirs = generation.metrics()
-            fetched = theirs["kv_transfer_received_bytes_total"] > before
-            return fetched and theirs["kv_transfer_blocks"] == 2 * context.metrics()["kv_transfer_blocks"] > 0
+    def one_waits():
+        fetched, read = generation.metrics(), context.metrics()
+        arrived = fetched["kv_transfer_received_bytes_total"] - before > page_bytes * fetched["kv_transfer_blocks"]
+        one_is_left = fetched["kv_transfer_blocks"] == 2 * read["kv_transfer_blocks"] > 0
+        return arrived and one_is_left and not read["num_requests_running"] + read["num_requests_waiting"]
 
+    with stalled(generation), ExitStack() as stack:
+        clients = [stack.enter_context(closing(HTTPConnection(url.host, url.port, SOON))) for _ in range(3)]
+        for n, client in enumerate(clients):
+            client.request("POST", "/v1/completions", json.dumps({"prompt": text(n, 1500), "max_tokens": 8}), JSON)
         wait_until(one_waits, SOON)
-        yield client
+        yield clients
 
 
 def test_a_request_may_have_more_prompts_than_a_pool_holds(shared, single):
@@ -135,16 +138,12 @@ def test_requests_that_the_generation_server_refuses_keep_no_pages(shared, singl
     assert texts(shared.front.complete(text(9, 880), **GREEDY)) == texts(single.complete(text(9, 880), **GREEDY))
 
 
-def test_a_client_that_leaves_the_queue_keeps_no_pages(shared):
-    front, context, generation = shared
-    before = generation.metrics()["kv_transfer_received_bytes_total"]
-    with stalled(generation), ThreadPoolExecutor() as threads:
-        body = {"prompt": text(0, 1500), "max_tokens": 8}
-        leaving = [threads.submit(front.http.post, "/v1/completions", json=body, timeout=2) for _ in range(3)]
-        assert all(isinstance(each.exception(), httpx2.ReadTimeout) for each in leaving)
-        assert generation.metrics()["kv_transfer_received_bytes_total"] > before
-        wait_until(lambda: not pages(context), SOON)
-    wait_until(lambda: not pages(context, generation), SOON)
+def test_clients_that_leave_the_queue_leave_no_pages(shared):
+    with pages_waiting(*shared) as clients:
+        for client in reversed(clients):
+            client.close()
+        wait_until(lambda: not pages(shared.context), SOON)
+    wait_until(lambda: not pages(shared.context, shared.generation), SOON)
 
 
 def test_a_front_that_is_killed_leaves_no_pages(shared, tmp_path):
@@ -268,22 +267,21 @@ def test_the_front_builds_no_objects_from_a_body(shared):
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{shared.front.process.pid}/status").read_text())[1])
 
     before, body = peak(), b'{"prompt": [%b[]]}' % (b"[]," * 1_390_000)
-    answer = shared.front.http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
-    assert answer.status_code == 400
+    answer = shared.front.http.post("/v1/completions", content=body, headers=JSON)
     assert peak() - before < 10 * len(body)  # Parsed, it takes over 20 times its size.
+    assert answer.status_code == 400
 
 
 def test_the_front_ends_a_drain_with_the_documented_error_and_no_pages(shared, tmp_path):
     _, context, generation = shared
     with (
         front_server(tmp_path, [context], [generation], "--drain_seconds=1") as front,
-        pages_waiting(front, context, generation) as client,
+        pages_waiting(front, context, generation) as clients,
     ):
         front.process.terminate()
-        response = HTTPResponse(client)
-        response.begin()
-        assert response.status == 503
-        assert "--drain_seconds" in json.load(response)["error"]["message"]
+        for response in map(HTTPConnection.getresponse, clients):
+            assert response.status == 503
+            assert "--drain_seconds" in json.load(response)["error"]["message"]
         assert front.process.wait(SOON) == 0
         wait_until(lambda: not pages(context), SOON)
     wait_until(lambda: not pages(context, generation), SOON)
