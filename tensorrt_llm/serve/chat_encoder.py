@@ -55,7 +55,7 @@ class _LiteralTokenizer:
         return self._spelling.sub(lambda found: self._aliases[found[0]], text)
 
     def encode(self, text: str) -> list[int]:
-        token_ids = []
+        token_ids: list[int] = []
         for part in [text] if self._tokenizer.is_fast else self._alias.split(text):
             alias_id = self._alias_ids.get(part)
             token_ids += self._tokenizer.encode(part, add_special_tokens=False) if alias_id is None else [alias_id]

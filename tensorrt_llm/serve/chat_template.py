@@ -3,6 +3,7 @@
 import inspect
 import re
 import uuid
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -32,7 +33,7 @@ class ChatTemplate:
         own = getattr(tokenizer, "chat_template", None) or ""
         self.text: str = override or ("\n".join(own.values()) if isinstance(own, dict) else own)
 
-    def render(self, request: ChatRequest) -> tuple[str, list[int]]:
+    def render(self, request: ChatRequest) -> tuple[str, Sequence[int]]:
         """The prompt's text and its tokens, or those that the request gives in their place."""
         self._check(request)
         stand_ins = _StandIns(self._special)

@@ -53,9 +53,8 @@ class ForkServer:
         theirs.setblocking(True)
         with theirs:
             # In a session of its own, it does not get the Ctrl-C that asks a server to drain.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _PROGRAM], stdin=theirs, env=environment, start_new_session=True
-            )
+            command = [sys.executable, "-P", "-m", _PROGRAM]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, start_new_session=True)
         try:
             with Connection(os.dup(self._socket.fileno())) as connection:
                 connection.send((self._tokenizer.backend_tokenizer.to_str(), self._vocab_size))
