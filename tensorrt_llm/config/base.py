@@ -17,8 +17,6 @@ class StrictModel(BaseModel):
 
     # Upstream's fields that would change behaviour, with what we lack.
     _unsupported: ClassVar[Mapping[str, str]] = {}
-    # Upstream's fields that only tune speed, in ways that do not apply here.
-    _without_effect: ClassVar[tuple[str, ...]] = ()
 
     _frozen: bool = PrivateAttr(False)
 
@@ -36,9 +34,6 @@ class StrictModel(BaseModel):
             if value != default:
                 raise UnsupportedError(f"{name} is {value!r} but {lacking} is not supported; leave it at {default!r}")
         return self
-
-    def options_without_effect(self) -> list[str]:
-        return [name for name in self._without_effect if name in self.model_fields_set]
 
     def frozen_copy(self, **settled: Any) -> Self:
         """A copy with these values, which refuses changes: a loaded engine would not see them."""

@@ -1,12 +1,12 @@
 """The settings of disaggregated serving: an engine's, and a request's."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import PositiveInt, field_validator, model_validator
 
-from tensorrt_llm.config.base import StrictModel
+from tensorrt_llm.config.without_effect import CacheTransceiverTuning
 
 REQUEST_TYPES = ("context_only", "generation_only", "context_and_generation")
 Identity = dict[str, str]  # All that must be equal for one engine to read another's pages.
@@ -42,16 +42,13 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class CacheTransceiverConfig(StrictModel):
+class CacheTransceiverConfig(CacheTransceiverTuning):
     """docs/scaling.md describes each. Engines with neither `listen` nor `peers` find each other on one machine."""
 
     backend: Literal["DEFAULT", "UCX", "NIXL", "MOONCAKE", "MPI"] | None = None  # None is off.
     kv_transfer_timeout_ms: PositiveInt = 60_000
     listen: str | None = None  # Where a context engine offers its pages.
     peers: list[str] = []  # noqa: RUF012 - pydantic copies it. All that a generation engine may connect to.
-
-    max_tokens_in_buffer: NonNegativeInt | None = None
-    _without_effect: ClassVar[tuple[str, ...]] = ("max_tokens_in_buffer",)
 
     @field_validator("backend", mode="before")
     @classmethod
@@ -70,10 +67,6 @@ class CacheTransceiverConfig(StrictModel):
         if self.backend is None and (self.listen or self.peers):
             raise ValueError("listen or peers is given but backend is None, which is off; set backend to DEFAULT")
         return self
-
-    def options_without_effect(self) -> list[str]:
-        library = [] if self.backend in (None, "DEFAULT") else [f"backend={self.backend} (pages travel on sockets)"]
-        return library + super().options_without_effect()
 
 
 @dataclass(slots=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
-from tensorrt_llm.config.base import StrictModel
+from tensorrt_llm.config.without_effect import KvCacheTuning
 from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.formats import FORMATS, CacheFormat
 from tensorrt_llm.quantization.recipes import RECIPES, Recipe
@@ -19,7 +19,7 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).lower().removeprefix("torch.")
 
 
-class KvCacheConfig(StrictModel):
+class KvCacheConfig(KvCacheTuning):
     """docs/kv-cache.md describes the formats and recipes. Of the three size limits, the smallest wins."""
 
     dtype: str = "auto"
@@ -33,28 +33,13 @@ class KvCacheConfig(StrictModel):
     host_cache_size: NonNegativeInt | None = None  # In bytes.
     max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)  # Repeated over the layers.
 
-    enable_partial_reuse: bool = True
-    copy_on_partial_reuse: bool = True
-    onboard_blocks: bool = True
     sink_token_length: int | None = None
-    secondary_offload_min_priority: int | None = None
-    attention_dp_events_gather_period_ms: int = 5
-    use_kv_cache_manager_v2: bool | str = "auto"
-    _without_effect: ClassVar[tuple[str, ...]] = (
-        "enable_partial_reuse",
-        "copy_on_partial_reuse",
-        "onboard_blocks",
-        "sink_token_length",
-        "secondary_offload_min_priority",
-        "attention_dp_events_gather_period_ms",
-        "use_kv_cache_manager_v2",
-    )
-
     cross_kv_cache_fraction: float | None = Field(None, ge=0, le=1)
     event_buffer_max_size: int = 0
     use_uvm: bool = False
     mamba_ssm_cache_dtype: str = "auto"
     _unsupported: ClassVar[Mapping[str, str]] = {
+        "sink_token_length": "keeping the first tokens in a sliding window",
         "cross_kv_cache_fraction": "cross-attention",
         "event_buffer_max_size": "reporting cache events",
         "use_uvm": "unified memory",
@@ -72,7 +57,7 @@ class KvCacheConfig(StrictModel):
     def _check_recipe(cls, recipe: str | None) -> str | None:
         return recipe if recipe is None else choose("recipe", recipe.lower(), RECIPES).name
 
-    @field_validator("host_cache_size")
+    @field_validator("host_cache_size", "sink_token_length")
     @classmethod
     def _zero_is_off(cls, size: int | None) -> int | None:
         return size or None

@@ -10,11 +10,11 @@ import torch
 from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, field_validator
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
-from tensorrt_llm.config.base import StrictModel
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.disaggregation import CacheTransceiverConfig
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name
 from tensorrt_llm.config.torch_compile import TorchCompileConfig
+from tensorrt_llm.config.without_effect import LlmTuning
 from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.formats import FORMATS
@@ -22,12 +22,11 @@ from tensorrt_llm.quantization.formats import FORMATS
 MODEL_DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-class LlmArgs(StrictModel):
+class LlmArgs(LlmTuning):
     """docs/api.md describes each. On a loaded `LLM`, what was left open holds the value that it came to."""
 
     model: str
     tokenizer: Any = None
-    tokenizer_mode: Literal["auto", "slow"] = "auto"
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False
     dtype: str = "auto"
@@ -53,8 +52,6 @@ class LlmArgs(StrictModel):
         default_factory=lambda: CudaGraphConfig(max_batch_size=256, enable_padding=True)
     )
     torch_compile_config: TorchCompileConfig | None = None
-    disable_overlap_scheduler: bool = False
-    _without_effect: ClassVar[tuple[str, ...]] = ("disable_overlap_scheduler", "tokenizer_mode")
 
     backend: str = "pytorch"
     pipeline_parallel_size: int = 1

@@ -39,6 +39,7 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 1e-6, _MOST_PENALTY),
     "presence_penalty": (float, -_MOST_PENALTY, _MOST_PENALTY),
     "frequency_penalty": (float, -_MOST_PENALTY, _MOST_PENALTY),
+    "prompt_ignore_length": (int, -math.inf, math.inf),
     "length_penalty": (float, -_MOST_PENALTY, _MOST_PENALTY),
     "end_id": (int, -1, math.inf),
     "pad_id": (int, -1, math.inf),
@@ -78,6 +79,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    prompt_ignore_length: int | None = None
     length_penalty: float | None = None
     end_id: int | None = None
     pad_id: int | None = None

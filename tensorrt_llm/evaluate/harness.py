@@ -8,7 +8,6 @@ from tensorrt_llm.config.options_file import overlaid
 from tensorrt_llm.config.sampling_params import SamplingParams, as_list
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.llmapi.llm import LLM
-from tensorrt_llm.logger import logger
 
 try:
     from lm_eval.__main__ import cli_evaluate as lm_eval_main
@@ -33,10 +32,14 @@ class HarnessLM(TemplateLM):  # type: ignore[misc]
         kv_cache_recipe: str | None = None,
         max_gen_toks: int = 256,
         sampling_params: SamplingParams | None = None,
+        truncate_prompts: bool = False,
         batch_size: object = None,
         **llm_options: Any,
     ) -> None:
-        """`sampling_params` replace a task's own, but for its stop strings. The engine does its own batching."""
+        """`sampling_params` replace a task's own, but for its stop strings. The engine does its own batching.
+
+        A prompt that does not fit in `max_seq_len` is refused. With `truncate_prompts` it loses its beginning.
+        """
         super().__init__()
         cache = {name: value for name, value in (("dtype", kv_cache_dtype), ("recipe", kv_cache_recipe)) if value}
         if cache and not isinstance(llm_options.get("kv_cache_config", {}), dict):
@@ -48,7 +51,7 @@ class HarnessLM(TemplateLM):  # type: ignore[misc]
         if self.llm.tokenizer is None:
             raise ValueError("evaluating needs a tokenizer; leave out skip_tokenizer_init")
         self.tokenizer, self.max_length = self.llm.tokenizer, self.llm._running().decoder.max_seq_len
-        self._max_gen_toks, self._params = max_gen_toks, sampling_params
+        self._max_gen_toks, self._params, self._truncates = max_gen_toks, sampling_params, truncate_prompts
 
     @property
     def eot_token_id(self) -> int:
@@ -78,7 +81,10 @@ class HarnessLM(TemplateLM):  # type: ignore[misc]
             raise ValueError(
                 f"the answers alone would fill max_seq_len, {self.max_length:,}; raise it, or ask for less"
             )
-        prompts = _fitted([self.tok_encode(each.args[0]) or [self.prefix_token_id] for each in requests], rooms)
+        prompts = [self.tok_encode(each.args[0]) or [self.prefix_token_id] for each in requests]
+        if self._params and (kept := self._params.truncate_prompt_tokens):
+            prompts = [each[-kept:] for each in prompts]
+        prompts = self._fitted(prompts, rooms)
         answers = [each.outputs[0].text for each in self.llm.generate(prompts, params, not disable_tqdm)]
         for request, answer in zip(requests, answers, strict=True):
             self.cache_hook.add_partial("generate_until", request.args, answer)
@@ -101,7 +107,7 @@ class HarnessLM(TemplateLM):  # type: ignore[misc]
         """For each (key, context, continuation): the continuation's log probability, and whether it is greedy."""
         if (longest := max((len(each[2]) for each in requests), default=0)) > self.max_length - 2:
             raise ValueError(f"a continuation has {longest:,} tokens but max_seq_len is {self.max_length:,}; raise it")
-        prompts = _fitted([context + rest for _, context, rest in requests], [self.max_length - 1] * len(requests))
+        prompts = self._fitted([context + rest for _, context, rest in requests], [self.max_length - 1] * len(requests))
         results = self.llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0), not disable_tqdm)
         answers = []
         for (key, _context, rest), result in zip(requests, results, strict=True):
@@ -123,11 +129,15 @@ class HarnessLM(TemplateLM):  # type: ignore[misc]
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
 
-
-def _fitted(prompts: list[list[int]], rooms: list[int]) -> list[list[int]]:
-    if cut := sum(len(prompt) > room for prompt, room in zip(prompts, rooms, strict=True)):
-        logger.warning("%d of %d prompts lose their beginning, to fit in max_seq_len", cut, len(prompts))
-    return [prompt[-room:] for prompt, room in zip(prompts, rooms, strict=True)]
+    def _fitted(self, prompts: list[list[int]], rooms: list[int]) -> list[list[int]]:
+        excess = [len(prompt) - room for prompt, room in zip(prompts, rooms, strict=True) if len(prompt) > room]
+        if excess and not self._truncates:
+            raise ValueError(
+                f"{len(excess):,} of {len(prompts):,} prompts need a max_seq_len of up to "
+                f"{self.max_length + max(excess):,}, but it is {self.max_length:,}; raise it, or lower num_fewshot. "
+                "To cut their beginnings, give trtllm-eval --max_input_length, or HarnessLM truncate_prompts=True"
+            )
+        return [prompt[-room:] for prompt, room in zip(prompts, rooms, strict=True)]
 
 
 register_model("trtllm-nvfp4")(HarnessLM)  # lm-eval's own "trtllm" drives NVIDIA's package.

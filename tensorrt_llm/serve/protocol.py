@@ -166,6 +166,7 @@ class GenerationRequest(Body):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     min_tokens: Count = 0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1
+    prompt_ignore_length: int | None = None
     ignore_eos: bool = False
     stop_token_ids: Annotated[TokenIds, _at_most(256)] = []
     include_stop_str_in_output: bool = False

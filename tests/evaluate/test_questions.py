@@ -150,7 +150,12 @@ def test_log_likelihoods_are_those_of_transformers():
         return pytest.approx(float(logprobs.gather(1, torch.tensor(token_ids[1:])[:, None])[-scored:].sum()), abs=1e-3)
 
     pairs = ("The capital of France is", " Paris"), ("one " * 20 + "The capital of France is", " a cat")
-    assert model.loglikelihood([SimpleNamespace(args=each) for each in pairs]) == [
+    with pytest.raises(ValueError, match=r"1 of 2 prompts need a max_seq_len of up to 28, but it is 16"):
+        model.loglikelihood([SimpleNamespace(args=each) for each in pairs])
+    with pytest.raises(ValueError, match=r"1 of 1 prompts need .*--max_input_length"):
+        model.generate_until([SimpleNamespace(args=(pairs[1][0], {"until": [], "max_gen_toks": 2}))])
+    cutting = type(model)(model.llm, truncate_prompts=True)
+    assert cutting.loglikelihood([SimpleNamespace(args=each) for each in pairs]) == [
         (expected(model.tok_encode(text), 1), True),
         (expected(model.tok_encode("".join(pairs[1]))[-15:], 2), False),
     ]

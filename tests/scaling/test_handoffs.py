@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tensorrt_llm import DisaggregatedParams, SamplingParams
+from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm.errors import InvalidRequestError, TransferError
 from tensorrt_llm.quantize import quantize
 from tests.support.models import load_tiny, random_prompts, save_family, save_tiny
@@ -50,6 +51,24 @@ def test_two_halves_equal_the_whole_to_the_bit(tmp_path, family, dtype):
             assert_same(answer, single.generate(prompt, LONG))
         wait_until_empty(context, generation)
         assert generation._engine.handoffs.transceiver.bytes_received == context._engine.handoffs.transceiver.bytes_sent
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "fp8_dynamic", "nvfp4"])
+def test_pages_that_are_sent_hold_nothing_of_earlier_requests(tmp_path, dtype, monkeypatch):
+    """Groups of two layers leave a slot empty. Whatever the pool held before, the same bytes are sent."""
+    kinds = ["sliding_attention"] * 8 + ["full_attention"] * 3
+    folder = save_tiny(tmp_path, "gemma3_text", num_hidden_layers=11, layer_types=kinds, sliding_window=40, head_dim=24)
+    cache, received, restore = {"dtype": dtype, "enable_block_reuse": False}, [], ReusingPool.restore
+    monkeypatch.setattr(ReusingPool, "restore", lambda *args: received.append(args[4].clone()) or restore(*args))
+    with engine(folder, cache) as context, engine(folder, cache) as generation:
+        pool, params = context._engine.pool, SamplingParams(max_tokens=2, ignore_eos=True)
+        assert len({len(group.layers) for group in pool.geometry.groups}) == 2
+        for prompt in random_prompts(2, 21, 32, 107):
+            for earlier in (0, 0x5B):
+                wait_until_empty(context)
+                pool.memory.fill_(earlier)
+                generation.generate(prompt, params, disaggregated_params=read(context, prompt, params))
+            assert torch.equal(received.pop(), received.pop())
 
 
 @pytest.fixture(scope="module")

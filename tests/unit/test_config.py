@@ -55,6 +55,12 @@ def test_names_are_taken_in_any_case():
         config.dtype = "int4"
 
 
+def test_sink_tokens_are_refused():
+    assert KvCacheConfig(sink_token_length=0).sink_token_length is None
+    with pytest.raises(ValueError, match=r"sink_token_length is 4 but keeping the first tokens .* is not supported"):
+        KvCacheConfig(sink_token_length=4, max_attention_window=[64])
+
+
 def test_cuda_graph_batch_sizes():
     assert CudaGraphConfig().batch_sizes == [*range(1, 33), 64, 128]
     assert CudaGraphConfig(max_batch_size=200, enable_padding=True).batch_sizes == [

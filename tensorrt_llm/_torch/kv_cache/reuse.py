@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import NO_PAGE, Holding, PagePool
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
+from tensorrt_llm._torch.kv_cache.scrub import scrub
 from tensorrt_llm._torch.kv_cache.tier import Tier
 from tensorrt_llm.quantization.recipes import EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
@@ -63,9 +64,14 @@ class ReusingPool(PagePool):
         return holding.cached
 
     def export(self, sequence_id: int) -> tuple[Tensor, int]:
-        """A copy of the pages of a sequence that has cached all its tokens, and where its rings begin."""
+        """A copy of the pages of a sequence that has cached all its tokens, and where its rings begin.
+
+        It holds nothing of any other sequence, so it may leave the process.
+        """
         holding = self._holding(sequence_id)
-        return self.read_pages(holding.pages()), holding.exact_from
+        copy = self.read_pages(holding.pages())
+        scrub(copy, holding, self.geometry, [layer.spec for layer in self.layers])
+        return copy, holding.exact_from
 
     def restore(self, sequence_id: int, tokens: int, names: BlockNames | None, pages: Tensor, exact_from: int) -> bool:
         """Starts a sequence of `tokens` on what another pool has exported."""

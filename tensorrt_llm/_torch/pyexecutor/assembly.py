@@ -26,6 +26,7 @@ from tensorrt_llm._torch.pyexecutor.memory import host_pages, pool_pages, releas
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
 from tensorrt_llm.config.kv_cache import dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.config.without_effect import options_without_effect
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE
 
@@ -120,11 +121,10 @@ def assemble(
 
 
 def _speed_up(runner: ModelRunner, args: LlmArgs, decoder: Decoder, gpu: int | None) -> None:
-    ignored = args.options_without_effect() + args.kv_cache_config.options_without_effect()
-    if args.cache_transceiver_config is not None:
-        ignored += args.cache_transceiver_config.options_without_effect()
+    ignored, link = options_without_effect(args), args.cache_transceiver_config
+    if link is not None and link.backend not in (None, "DEFAULT"):
+        ignored.append(f"backend={link.backend} (pages travel on sockets)")
     if args.torch_compile_config is not None:
-        ignored += args.torch_compile_config.options_without_effect()
         logger.info("Compiling the model")
         runner.compile(args.torch_compile_config)
     elif decoder.ranks.size == 1:

@@ -11,6 +11,13 @@ from torch import Tensor
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.config.sampling_params import SamplingParams
 
+_NO_COUNTS = torch.empty(0, 2, dtype=torch.long)
+
+
+def _counts_of(token_ids: list[int]) -> Tensor:
+    """As `TokenCounts.as_tensor`."""
+    return torch.stack(torch.tensor(token_ids, dtype=torch.long).unique(return_counts=True), 1)
+
 
 def _id_tensor(token_ids: Iterable[int]) -> Tensor:
     return torch.tensor(list(set(token_ids)), dtype=torch.long)
@@ -25,6 +32,8 @@ class Penalties:
         """`endings` are the tokens that end an answer."""
         self._params = params
         self._in_prompt = _id_tensor(prompt) if params.repetition_penalty not in (None, 1) else None
+        ignored = params.prompt_ignore_length
+        self._prompt_counts = _NO_COUNTS if ignored is None else _counts_of(prompt[max(0, ignored) :])
         self._endings = _id_tensor(endings) if params.min_tokens else None
         last_tokens = defaultdict(list)
         for *beginning, last in bad_words:
@@ -39,9 +48,9 @@ class Penalties:
             seen = runtime.upload(torch.cat([self._in_prompt, counts.as_tensor()[:, 0]]), device)
             logits = logits.index_put((seen,), logits[seen] * (params.repetition_penalty or 1) ** -logits[seen].sign())
         if params.presence_penalty or params.frequency_penalty:
-            seen, times = runtime.upload(counts.as_tensor(), device).unbind(1)
-            lowered = logits[seen] - times * (params.frequency_penalty or 0) - (params.presence_penalty or 0)
-            logits = logits.index_put((seen,), lowered)
+            seen, times = runtime.upload(torch.cat([self._prompt_counts, counts.as_tensor()]), device).unbind(1)
+            times = torch.zeros_like(logits).index_add_(0, seen, times.to(logits.dtype))
+            logits = logits - times * (params.frequency_penalty or 0) - times.sign() * (params.presence_penalty or 0)
         recent = (tuple(history[len(history) - length :]) for length in self._lengths if length <= len(history))
         banned = [self._banned_after[each] for each in recent if each in self._banned_after]
         if self._endings is not None and counts.total < (params.min_tokens or 0):
@@ -67,5 +76,5 @@ class TokenCounts:
     def as_tensor(self) -> Tensor:
         """[distinct tokens, 2]: each one's id and count."""
         if not self._pairs:
-            return torch.empty(0, 2, dtype=torch.long)
+            return _NO_COUNTS
         return torch.frombuffer(self._pairs[:], dtype=torch.long).view(-1, 2)
