@@ -132,8 +132,8 @@ def test_a_copied_page_carries_its_scales(backend, kind):
 
 @main_kinds
 def test_a_page_beyond_4_gib(in_process, kind):
-    spec = make_spec(kind)
-    pool = PagePool([spec], 2**32 // spec.page_bytes + 100, targets.active.device)  # On a CPU it stays sparse.
+    spec, plain = make_spec(kind), make_spec(kind.partition("/")[0])
+    pool = PagePool([plain], 2**32 // spec.page_bytes + 100, targets.active.device)  # On a CPU it stays sparse.
     cache = Cache(spec, [80, 80], backend=in_process, pages=pool.layers[0].pages).fill([70, 70])
     assert int(cache.blocks.min()) * spec.page_bytes > 2**32
     assert cache.error(*cache.random([1, 10])) < tolerance(kind)
@@ -168,6 +168,8 @@ def test_a_padding_row_writes_nothing(kernels, kind):
 
 @main_kinds
 def test_the_op_compiles_as_one_graph_and_takes_new_lengths(in_process, kind):
+    if targets.active.device == "cuda" and torch.cuda.get_device_name(0).startswith("Emulated"):
+        pytest.skip("the stand-in for a GPU cannot be traced; sm90@emulator runs this test")
     cache, graphs = Cache(make_spec(kind), [80, 80]).fill([40, 9]), []
     torch.compiler.reset()
 

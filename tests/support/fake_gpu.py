@@ -58,7 +58,7 @@ class Graph:
         self._recording.__exit__(None, None, None)
 
     def replay(self):
-        with _pop_mode_temporarily():  # The operations were checked as they were recorded.
+        with _pop_mode_temporarily(), torch.inference_mode():  # The operations were checked as they were recorded.
             self._recording.replay()
 
 
