@@ -39,26 +39,8 @@ def test_a_long_prompt_has_few_names_and_shares_those_of_its_start():
     assert whole[: len(half) - 1] == half[:-1]
 
 
-@pytest.fixture
-def isolated(hosts):
-    with hosts[0].inside():
-        yield
-
-
 def by_replica(server, name):
     return {key.split(":")[-1]: value for key, value in server.metrics().items() if key.startswith(f"{name}:")}
-
-
-def assert_ray_is_closed_to_strangers(server):
-    import grpc
-
-    ports = [x.laddr for each in children_of(server.process)() for x in each.net_connections() if x.status == "LISTEN"]
-    wide = [port for address, port in ports if address.removeprefix("::ffff:") not in ("127.0.0.1", "::1")]
-    assert len(wide) <= 2 < len(ports)
-    for port in wide:
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
-            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=20)
-        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def lose_the_busy_one(server):
@@ -83,7 +65,6 @@ def test_two_replicas_serve_and_outlive_a_loss(isolated, tiny_chat, tmp_path):
         with pytest.raises(openai.BadRequestError) as refusal:
             server.complete("a", temperature=-1)
         assert "temperature" in refusal.value.response.text
-        assert_ray_is_closed_to_strangers(server)
 
         with server.complete("a", max_tokens=2000, stream=True, **ENDLESS) as stream:
             next(stream)

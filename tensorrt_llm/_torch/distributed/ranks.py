@@ -61,7 +61,7 @@ class Group(Ranks):
     def __init__(self, store: dist.Store, rank: int, size: int, on_this_machine: int, loopback: bool) -> None:
         self.rank, self.size, self.on_this_machine = rank, size, on_this_machine
         self.timeout = rank_timeout()
-        self._store, self._handle = store, next(_handles)
+        self._store, self._handle, self._loopback = store, next(_handles), loopback
         self._nccl: Any = None
         self.aborting: threading.Thread | None = None
         gloo: Any = dist.ProcessGroupGloo
@@ -120,6 +120,10 @@ class Group(Ranks):
         if self._nccl is None:
             # After a timeout, torch would otherwise end the whole process, and the server with it.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
+            # NCCL's sockets take no key, and by default avoid loopback. It reads this once for the whole process, in
+            # which the user's own group may span hosts.
+            if self._loopback and not dist.is_initialized():
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             nccl: Any = dist.ProcessGroupNCCL
             options = nccl.Options()
             options._timeout = self.timeout
