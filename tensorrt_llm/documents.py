@@ -41,15 +41,27 @@ def json_records(text: str, path: Path, expected: str) -> list[tuple[str, Any]]:
 
 
 def _document(record: Any, place: str, tokenizer: Any) -> str:
-    if isinstance(record, dict) and "text" not in record and isinstance(record.get("messages"), list):
-        try:
-            return str(tokenizer.apply_chat_template(record["messages"], tokenize=False))
-        except (ValueError, TypeError, LookupError, TemplateError) as error:
-            raise ValueError(f"{place}: the model's chat template cannot render its messages ({error})") from error
     text = record.get("text") if isinstance(record, dict) else record
+    if text is None and isinstance(record, dict) and isinstance(record.get("messages"), list):
+        text = _conversation(record["messages"], place, tokenizer)
     if not isinstance(text, str):
         raise ValueError(f"{place} must be {_RECORD}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{place} has half of a character, {text[error.start]!a}; delete it") from error
     return text
+
+
+def _conversation(messages: list[Any], place: str, tokenizer: Any) -> str:
+    for number, each in enumerate(messages, 1):
+        # Jinja renders a missing key as nothing, which would leave only the template's own text.
+        if isinstance(each, dict) and not ("role" in each and each.keys() & {"content", "tool_calls"}):
+            raise ValueError(f'{place}: message {number} has the keys {list(each)}, but needs "role" and "content"')
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except (ValueError, TypeError, LookupError, TemplateError) as error:
+        raise ValueError(f"{place}: the model's chat template cannot render its messages ({error})") from error
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:

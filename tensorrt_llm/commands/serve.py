@@ -17,6 +17,7 @@ from tensorrt_llm.commands.common import (
     log_level_flag,
     plain_errors,
 )
+from tensorrt_llm.files import read_text
 from tensorrt_llm.serve.settings import ServerSettings
 
 Command = Callable[..., None]
@@ -122,12 +123,18 @@ def disaggregated(config_file: Path, server_start_timeout: int, silence_timeout:
 
 
 def _read_template(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeError as error:
-        raise ValueError(f"the chat template {path} is not UTF-8 ({error}); save it as that") from error
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    text = read_text(path, "chat template")
+    if path.suffix.lower() == ".json":
+        raise ValueError(f"the chat template {path} is JSON; save the text of its chat_template as a .jinja file")
     if "messages" not in text:
         raise ValueError(f"the chat template {path} never uses `messages`; give a Jinja chat template")
+    try:
+        render_jinja_template([], chat_template=text)  # With no conversations, this only compiles it.
+    except TemplateSyntaxError as error:
+        raise ValueError(f"the chat template {path}, line {error.lineno}, is not Jinja: {error.message}") from error
     return text
 
 

@@ -1,5 +1,6 @@
 """The YAML file of `LLM` keywords that the commands take."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,20 @@ import yaml
 
 from tensorrt_llm.logger import logger
 
+_AMBIGUOUS_NUMBER = re.compile(r"0\d+|[1-9]\d{0,2}\.000")  # YAML reads 0512 as 330, in octal, and 8.000 as 8.
+
 
 class _Loader(yaml.SafeLoader):
-    """By itself PyYAML keeps the last of two equal keys, and so drops a whole section without a word."""
+    """Refuses what PyYAML would silently read otherwise than it was meant."""
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> Any:
+        if node.tag.endswith((":int", ":float")) and _AMBIGUOUS_NUMBER.fullmatch(node.value):
+            problem = f"{node.value} is ambiguous; write a number with no leading zero or thousands separator"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_scalar(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML keeps the last of two equal keys, and so drops a whole section."""
         names = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in names[:index]:
@@ -24,7 +34,7 @@ def read_options(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             options = yaml.load(file, _Loader)
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"cannot read the options file {path}: {error}") from error
     if not isinstance(options, dict | None):
         raise ValueError(

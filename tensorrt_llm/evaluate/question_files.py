@@ -13,6 +13,7 @@ from tensorrt_llm.documents import json_records
 from tensorrt_llm.files import read_text
 
 LETTERS = "ABCD"
+_CSV_CELLS = 2 + len(LETTERS)
 _CSV_RULE = (
     "each row must be a question, four choices and a letter from A to D. "
     "Delete any title, heading or sep= line, and save the file with commas between the cells"
@@ -117,6 +118,8 @@ def _csv_records(file: Path) -> Iterable[tuple[str, Any]]:
     if not rows:
         raise ValueError(f"{file} has no questions; {_CSV_RULE}")
     for place, row in rows:
-        if len(row) != 2 + len(LETTERS) or row[-1].strip().upper() not in [*LETTERS]:
+        while len(row) > _CSV_CELLS and not row[-1].strip():  # A spreadsheet saves its empty columns too.
+            row.pop()
+        if len(row) != _CSV_CELLS or row[-1].strip().upper() not in [*LETTERS]:
             raise ValueError(f"{place} has the cells {reprlib.repr(row)}, but {_CSV_RULE}")
         yield place, {"subject": subject, "question": row[0], "choices": row[1:-1], "answer": row[-1]}

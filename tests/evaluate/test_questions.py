@@ -67,6 +67,7 @@ def test_a_subject_stays_text(pupil, tmp_path, prompts):
         ("test/farm_life_test.csv", ROW.encode()),
         ("test/farm_life_test.csv", f"{ROW},,,,,\n".replace("\n", "\r\n").encode("utf-8-sig")),
         ("test/farm_life_test.csv", '"A ""b"",\nc?", 1, é, "x;y", None, b\n'.encode()),
+        ("test/farm_life_test.csv", f"{ROW.strip()},,\n".encode()),
         ("test.jsonl", json.dumps(RECORD | {"answer": "B", "choices": [1, "é", "x;y", "None"]}).encode()),
         ("test-00000-of-00001.parquet", None),
         ("all/test-00000-of-00001.parquet", None),

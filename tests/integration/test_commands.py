@@ -89,6 +89,8 @@ def test_flags_win_over_the_file_field_by_field(tmp_path):
         ),
         ("max_batch_size: many", "", "max_batch_size: Input should be a valid integer"),
         ("dtype: auto\ndtype: float16", "", "'dtype' is given twice"),
+        ("max_num_tokens: 0512", "", "0512 is ambiguous"),
+        ("kv_cache_config: {max_tokens: 8.000}", "", "8.000 is ambiguous"),
         ("- a", "", "must hold lines of `name: value`"),
         ("a: [", "", "cannot read the options file"),
         ("", "--kv_cache_dtype fp4", "must be one of: auto"),
@@ -97,12 +99,18 @@ def test_flags_win_over_the_file_field_by_field(tmp_path):
         ("", "--routing prefix", "give --num_replicas too"),
         ("", "--api_key=", "it is empty"),
         ("hello", "--chat_template options", "never uses `messages`"),
+        ("dtype: auto # {% for each in messages %}", "--chat_template options", "line 1, is not Jinja: Unexpected end"),
         ("", "--port 0", "is not a folder"),
     ],
 )
 def test_bad_options_end_with_their_message(tmp_path, content, flags, message):
     (tmp_path / "options").write_text(content)
     assert message in invoke(serve.command, "./missing", "--config", "options", *flags.split(), status=1)
+
+
+def test_a_chat_template_inside_json_is_refused(tmp_path):
+    (file := tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
+    assert "is JSON; save the text" in invoke(serve.command, "./missing", "--chat_template", file, status=1)
 
 
 def test_a_taken_port_shows_before_the_model_loads():

@@ -204,6 +204,8 @@ def test_conversations_go_through_the_chat_template(tmp_path, tokenizer):
         ("a.jsonl", b'"a"\n{"txt": "b"}', 'a.jsonl, line 2 must be a string, or an object with "text"'),
         ("a.jsonl", b'"a"\n{"text": ', "a.jsonl, line 2 is not JSON"),
         ("a.jsonl", b'{"messages": [3]}', "cannot render its messages"),
+        ("a.jsonl", b'{"text": null, "messages": [{"from": "human", "value": "Hi"}]}', 'needs "role" and "content"'),
+        ("a.jsonl", rb'{"text": "Cut in an emoji \ud83d"}', "line 1 has half of a character"),
         ("a.txt", "café au lait".encode("cp1252"), "is not UTF-8"),
         ("a.parquet", b"PAR1\0\0\0\1", "is not text"),
         ("a.txt", b"Too short.", "fewer than 16 tokens"),
