@@ -64,6 +64,7 @@ stages:
     hardware: cpu
     post_merge: true
     tests: [tests/integration/test_models.py]
+  - {name: CPU-Manual-Post-Merge, hardware: cpu, post_merge: true, parallel: true, tests: [tests/manual]}
   - {name: CPU-Scaling-Post-Merge, hardware: cpu, post_merge: true, tests: [tests/scaling]}
   - name: CPU-Packaging-Post-Merge
     hardware: cpu

@@ -116,6 +116,14 @@ def prose():
     return (Path(__file__).parent / "support" / "prose.txt").read_text(encoding="utf-8")
 
 
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch, prose):
+    """An empty working folder, but for the text file that the manual's examples read."""
+    (tmp_path / "my-text.txt").write_text(prose * 6, encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
 @pytest.fixture(scope="session")
 def pupil(tmp_path_factory):
     """A tiny model that knows the answers to `questions`."""

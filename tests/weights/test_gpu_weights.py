@@ -41,7 +41,7 @@ def test_which_formats_each_gpu_multiplies_scaled(monkeypatch, capability):
     weight = packed("FP8")
     assert not has_scaled_product(replace(weight, format=replace(weight.format, quantizes_inputs=False)), 0)
     assert not has_scaled_product(packed("FP8", rows=40), 0)
-    monkeypatch.setenv(WEIGHT_ONLY, "1")
+    monkeypatch.setenv("TLLM_WEIGHT_ONLY", "1")
     assert not has_scaled_product(weight, 0)
 
 

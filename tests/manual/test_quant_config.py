@@ -1,3 +1,5 @@
+"""`QuantConfig`, `QuantAlgo` and `QuantMode`, under upstream's names."""
+
 import pytest
 
 from tensorrt_llm.models.modeling_utils import QuantConfig
