@@ -52,6 +52,7 @@ stages:
     post_merge: true
     parallel: true
     tests:
+      - tests/integration/test_calibration.py
       - tests/integration/test_compile.py
       - tests/integration/test_docs.py
       - tests/integration/test_memory.py

@@ -24,6 +24,7 @@ _PARTS = ("basis", "mean", "feedback")
 class Calibration:
     layers: list[tuple[Transform, Transform]]  # For the keys and for the values.
     weights: str  # A fingerprint of the weights that it was made from.
+    checksum: str = ""  # Of its file, if it was read from one.
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
@@ -77,4 +78,5 @@ def load_calibration(path: Path) -> Calibration:
     def transform(index: int, side: str) -> Transform:
         return Transform(*(tensors[f"layers.{index}.{side}.{part}"] for part in _PARTS))
 
-    return Calibration([(transform(i, "key"), transform(i, "value")) for i in layers], metadata.get("weights", ""))
+    transforms = [(transform(i, "key"), transform(i, "value")) for i in layers]
+    return Calibration(transforms, metadata.get("weights", ""), metadata["sha256"])

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorrt_llm._torch.models.calibrate import calibrate
-from tensorrt_llm._torch.models.checkpoint import Checkpoint, open_checkpoint, source_of
+from tensorrt_llm._torch.models.checkpoint import Checkpoint, open_checkpoint
 from tensorrt_llm._torch.models.loader import build_decoder, load_source, load_tokenizer, model_dtype
+from tensorrt_llm._torch.models.repository import source_of
 from tensorrt_llm._torch.models.samples import Samples, cut_samples, start_token_of
+from tensorrt_llm._torch.models.stored import check_tensors
 from tensorrt_llm._torch.pyexecutor.device import choose_device
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.documents import read_documents
@@ -48,7 +50,7 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
     if checkpoint.plan and checkpoint.plan.quant_config.quant_algo and not only_calibrates:
         raise ValueError(f"{args.model} is quantized already; start from the unquantized model")
 
-    tokenizer = load_tokenizer(args) if dataset or any(map(checkpoint.find, _TOKENIZER_FILES)) else None
+    tokenizer = load_tokenizer(args, checkpoint) if dataset or any(map(checkpoint.find, _TOKENIZER_FILES)) else None
     samples = Samples(chosen.nsamples, chosen.seqlen, start_token=start_token_of(checkpoint.config))
     if dataset:
         samples = cut_samples(read_documents(dataset, tokenizer), tokenizer, chosen.nsamples, chosen.seqlen, dataset)
@@ -94,6 +96,7 @@ def _loaded(args: LlmArgs, checkpoint: Checkpoint, options: QuantizeOptions, dev
         )
         return
     require_vllm(LAYER_HOOKS)
+    check_tensors(checkpoint, options.trust_remote_code)
     from tensorrt_llm.quantize.vllm_loading import loaded_by_vllm
 
     with loaded_by_vllm(checkpoint, options, dtype) as loaded:

@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tensorrt_llm._torch.models import cache_specs
 from tensorrt_llm.quantization.calibration_file import load_calibration
+from tensorrt_llm.quantize import quantize
+from tests.support.checkpoints import editing
 from tests.support.models import load_tiny, our_logits, save_tiny
 
 
@@ -68,14 +70,48 @@ def test_an_unwritable_cache_folder_costs_only_the_caching(tiny_llama, tmp_path,
     assert "cannot be kept" in caplog.text
 
 
-def test_a_users_file_replaces_the_run(tiny_llama, tmp_path, kept, runs, caplog):
+def test_a_users_file_replaces_the_run(tiny_llama, tmp_path, kept, runs):
     expected = answer(tiny_llama)
     file = kept.rename(tmp_path / "mein Modell ü.safetensors")
     assert torch.equal(answer(tiny_llama, str(file)), expected)
-    assert "other weights" not in caplog.text
-    answer(save_tiny(tmp_path / "other", "llama", head_dim=32, intermediate_size=32), file)
-    assert "other weights" in caplog.text
     assert len(runs) == 1
+
+
+def tuned(folder, target, noise):
+    with editing(shutil.copytree(folder, target) / "model.safetensors") as tensors:
+        for x in tensors.values():
+            x += noise * x.std() * torch.randn_like(x)
+    return target
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    """Its keys and values have large means, as a real model's do."""
+    folder = save_tiny(tmp_path_factory.mktemp("biased"), "qwen2", head_dim=32)
+    with editing(folder / "model.safetensors") as tensors:
+        for name in tensors:
+            tensors[name] *= 20 if name.endswith("v_proj.bias") else 1
+    return folder, quantize(
+        folder, tmp_path_factory.mktemp("calibration") / "out", scheme="none", nsamples=32, seqlen=64
+    )
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.post_merge)])
+def test_a_file_from_other_weights_is_refused_if_it_harms(biased, tmp_path, ranks):
+    folder, file = biased
+    with pytest.raises(
+        ValueError, match=r"made from other weights, and harms these: the KL .* leave out calibration_f"
+    ):
+        answer(tuned(folder, tmp_path / "other", 3), file, tensor_parallel_size=ranks)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.post_merge)])
+def test_a_close_fine_tune_takes_its_bases_file_and_is_measured_once(biased, tmp_path, runs, ranks):
+    folder, file = biased
+    close = tuned(folder, tmp_path / "close", 0.02)
+    assert torch.equal(*(answer(close, file, tensor_parallel_size=ranks) for _ in range(2)))
+    assert len(runs) == 1
+    assert not (tmp_path / "cache" / "calibration").exists()
 
 
 def rewrite(path, drop=None, **metadata):

@@ -65,13 +65,3 @@ def test_pages_take_memory_only_when_used(wide):
 def test_the_smallest_limit_wins(monkeypatch, config, max_seq_len, pages):
     monkeypatch.setattr(memory, "free_memory", lambda device: 1000 * MIB)
     assert memory.pool_pages(KvCacheConfig(**config), PageGeometry(32, (MIB,), 4), max_seq_len, 100, CPU) == pages
-
-
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, *memory._CGROUPS[0][1:])])
-    (tmp_path / "memory.max").write_text("max\n")
-    assert memory.free_memory(CPU) > 10**6
-    (tmp_path / "memory.max").write_text("9000\n")
-    (tmp_path / "memory.current").write_text("5000\n")
-    (tmp_path / "memory.stat").write_text("anon 4000\ninactive_file 700\n")
-    assert memory.free_memory(CPU) == 4700

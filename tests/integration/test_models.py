@@ -103,21 +103,40 @@ def test_weights_stay_in_the_dtype_asked_for(tiny_llama, dtype):
     assert worst_kl(transformers_model(tiny_llama), our_logits(llm, random_prompts(40), 4)) < 2e-3
 
 
-@pytest.mark.parametrize(
-    ("model_type", "rope"),
-    [
-        ("llama", {"rope_type": "dynamic", "factor": 4.0}),
-        ("phi3", {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}),
-    ],
-)
-def test_a_long_request_does_not_change_its_neighbours_rope(tmp_path, model_type, rope):
-    lengths = {"max_position_embeddings": 64} if model_type == "llama" else {"original_max_position_embeddings": 64}
-    save_tiny(tmp_path, model_type, rope_parameters={"rope_theta": 1e4, **rope}, **lengths)
-    llm = load_tiny(tmp_path, max_seq_len=201)
+@pytest.fixture(scope="module", params=["dynamic", "longrope"])
+def stretched(request, tmp_path_factory):
+    """A model whose RoPE changes beyond 64 tokens, and which takes 256."""
+    folder, rope = tmp_path_factory.mktemp(request.param), {"rope_type": request.param, "rope_theta": 1e4}
+    if request.param == "dynamic":
+        return save_tiny(folder, "llama", rope_parameters=rope | {"factor": 4.0}, max_position_embeddings=64)
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    lengths = {"original_max_position_embeddings": 64, "max_position_embeddings": 256}
+    return save_tiny(folder, "phi3", rope_parameters=rope, **lengths)
+
+
+@pytest.mark.parametrize(("tokens", "max_seq_len"), [(20, None), (60, None), (200, 201)])
+def test_rope_that_depends_on_length_matches_transformers(stretched, tokens, max_seq_len, record_property):
+    llm = load_tiny(stretched, max_seq_len=max_seq_len)
+    ((token_ids, logits),) = our_logits(llm, random_prompts(tokens), 1 if max_seq_len else 4)
+    difference = float((logits - their_logits(transformers_model(stretched), token_ids)).abs().max())
+    record_property("difference", difference)
+    assert difference < 1e-3
+
+
+def test_a_prompt_beyond_the_original_length_is_told_how_to_fit(stretched):
+    llm = load_tiny(stretched)
+    with pytest.raises(ValueError, match=r"max_seq_len is 64.* load the model with a larger max_seq_len \(at most 256"):
+        llm.generate([5] * 100)
+    with pytest.raises(ValueError, match="shorten it or set truncate_prompt_tokens"):
+        llm.generate([5] * 256)
+
+
+def test_a_long_request_does_not_change_its_neighbours_rope(stretched):
+    llm = load_tiny(stretched, max_seq_len=201)
     short, long = random_prompts(20, 200)
     (_, alone), (_, beside), _ = alone_and_ragged(llm, [short, long], 1)
     assert kl(alone, beside) < 1e-9
-    at_full_length = their_logits(transformers_model(tmp_path), short + long[:181])
+    at_full_length = their_logits(transformers_model(stretched), short + long[:180])
     assert kl(at_full_length[:20], alone) < 1e-5
 
 
@@ -196,10 +215,10 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
     weights = save_tiny(tmp_path, "llama") / "model.safetensors"
     tensors = {name: x.clone() for name, x in load_file(weights).items() if "layers.1.mlp.up_proj" not in name}
     save_file(tensors, weights)
-    with pytest.raises(ValueError, match=r"lacks 1 tensors, such as model\.layers\.1\.mlp\.up_proj"):
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.up_proj\.weight is missing"):
         load_tiny(tmp_path)
     weights.write_bytes(weights.read_bytes()[:1000])
-    with pytest.raises(ValueError, match="cannot load the weights"):
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut short"):
         load_tiny(tmp_path)
 
 

@@ -1,5 +1,6 @@
 """Refuses, from its config alone, a model that the engine cannot serve."""
 
+import re
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
@@ -9,6 +10,7 @@ from tensorrt_llm.errors import UnsupportedError
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 _OTHER_MODALITIES = ("vision_config", "audio_config", "vq_config", "speech_config", "visual")
 _STATE_SPACE_WORDS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
+_OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|Retrieval|Embedding)")
 
 
 def refusal(config: Any, reason: str) -> UnsupportedError:
@@ -22,6 +24,13 @@ def refusal(config: Any, reason: str) -> UnsupportedError:
 def check_architecture(config: Any, trust_remote_code: bool) -> None:
     if reason := _obstacle(config, trust_remote_code):
         raise refusal(config, reason)
+
+
+def check_task(config: Any) -> None:
+    """With tied embeddings, a classifier's checkpoint has every tensor that a generator needs."""
+    architectures = getattr(config, "architectures", None)
+    if architectures and all(map(_OTHER_TASK.search, architectures)):
+        raise refusal(config, "it was trained for another task than generating text")
 
 
 def _obstacle(config: Any, trust_remote_code: bool) -> str | None:

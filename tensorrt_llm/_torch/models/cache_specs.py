@@ -11,14 +11,14 @@ import torch
 from torch.nn.functional import pad
 
 from tensorrt_llm._torch.models.calibrate import calibrate
+from tensorrt_llm._torch.models.calibration_check import harm_of
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.config.kv_cache import KvCacheConfig, resolve_format
 from tensorrt_llm.errors import CalibrationFileError, CheckpointError, UnsupportedError
-from tensorrt_llm.files import cache_folder
+from tensorrt_llm.files import cache_folder, write_atomically
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration import RECIPE_VERSION
 from tensorrt_llm.quantization.calibration_file import Calibration, load_calibration, save_calibration
-from tensorrt_llm.quantization.checkpoint.kv_scales import KvScale
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.mode import QuantAlgo
@@ -62,11 +62,16 @@ def add_checkpoint_scales(specs: list[LayerSpec], decoder: Decoder, made_for: st
             recipe.name,
         )
         return specs
+    if lacking := [str(layer) for layer in range(len(specs)) if (layer, "k") not in decoder.kv_scales]:
+        raise CheckpointError(
+            f"the checkpoint has KV scales, but none for layer {', '.join(lacking)}, and the plain recipe needs them "
+            "for all; set KvCacheConfig(recipe='calibrated'), which needs none"
+        )
     # NVFP4's scales are amax/448 or amax/2688, and nothing says which. FP8 must not saturate under either.
     room = E2M1_MAX if made_for == "nvfp4" and cache_format.quant_algo is QuantAlgo.FP8 else 1.0
 
     def scaled(layer: int, name: str, side: SideSpec) -> SideSpec:
-        stored, heads = decoder.kv_scales.get((layer, name), KvScale(1 / room)), decoder.share(layer)
+        stored, heads = decoder.kv_scales[layer, name], decoder.share(layer)
         if stored.offset is None:
             return replace(side, scale=stored.scale * room)
         if stored.offset.numel() != heads.total * side.dim:
@@ -86,16 +91,19 @@ def add_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path | None) 
     recipe = specs[0].recipe
     if not recipe.calibrated:
         return [spec.with_fixed_rotation(decoder.device) for spec in specs] if recipe.changes_basis else specs
-    if file is not None:
-        return _apply_file(specs, decoder, file.expanduser())
-    return recall_calibration(specs, decoder) or calibrate_and_keep(specs, decoder)
+    if file is None:
+        return recall_calibration(specs, decoder) or calibrate_and_keep(specs, decoder)
+    given, calibration = apply_file(specs, decoder, file)
+    if needs_check(given, decoder, calibration):
+        check_calibration(given, decoder, calibration, file)
+    return given
 
 
 def recall_calibration(specs: list[LayerSpec], decoder: Decoder) -> list[LayerSpec] | None:
     path = _cache_path(decoder)
     if os.path.exists(path):  # Unlike Path.exists, it takes an unreadable folder as a no.
         try:
-            return _apply_file(specs, decoder, path)
+            return apply_file(specs, decoder, path)[0]
         except CalibrationFileError as error:
             logger.warning("Calibrating again: %s", error)
     return None
@@ -128,17 +136,44 @@ def apply_calibration(specs: list[LayerSpec], decoder: Decoder, calibration: Cal
     ]
 
 
-def _apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path) -> list[LayerSpec]:
-    calibration = load_calibration(path)
+def apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path) -> tuple[list[LayerSpec], Calibration]:
+    calibration = load_calibration(path.expanduser())
     try:
-        specs = apply_calibration(specs, decoder, calibration)
+        return apply_calibration(specs, decoder, calibration), calibration
     except ValueError as error:
         raise CalibrationFileError(
             f"the calibration file {path} is for another model: {error}; leave out calibration_file to calibrate afresh"
         ) from error
-    if calibration.weights != decoder.fingerprint:
-        logger.warning("%s was made from other weights; accuracy will suffer unless they are close to these", path)
-    return specs
+
+
+def needs_check(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -> bool:
+    """Whether it was made from other weights, and has not yet been found good for these."""
+    if calibration.weights and calibration.weights in (decoder.fingerprint, decoder.sampled_fingerprint):
+        return False
+    return not os.path.exists(_approval_path(specs, decoder, calibration))
+
+
+def check_calibration(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration | None, path: Path) -> None:
+    """Refuses it if it harms. All ranks call it, each with its own heads' `specs`. Those with `calibration` decide."""
+    logger.info("%s was made from other weights, so its accuracy on these is measured, once", path)
+    fresh = apply_calibration(specs, decoder, Calibration(calibrate(decoder), decoder.fingerprint))
+    harm = harm_of(decoder, specs, fresh)
+    if calibration is None:
+        return
+    if harm:
+        raise CalibrationFileError(
+            f"the calibration file {path} was made from other weights, and harms these: {harm}; "
+            "leave out calibration_file, or remove the file if it is the checkpoint's, to calibrate afresh"
+        )
+    try:
+        write_atomically(_approval_path(specs, decoder, calibration), b"")
+    except OSError as error:
+        logger.warning("The result cannot be kept for next time (%s); set TLLM_CACHE_DIR to a writable folder", error)
+
+
+def _approval_path(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -> Path:
+    name = f"{_cache_path(decoder).stem}-{calibration.checksum[:32]}-{specs[0].format.name}"
+    return cache_folder() / "approved_calibrations" / name
 
 
 def _cache_path(decoder: Decoder) -> Path:

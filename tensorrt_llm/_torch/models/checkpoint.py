@@ -1,17 +1,17 @@
-"""A model's folder or hub repository: its configs, and the way to its other files."""
+"""A model's checkpoint: its configs, and which of its files hold the weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from transformers import AutoConfig
-from transformers.utils.hub import cached_file
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from tensorrt_llm._torch.models.architectures import check_architecture
+from tensorrt_llm._torch.models.architectures import check_architecture, check_task
+from tensorrt_llm._torch.models.repository import Repository, open_repository, reading, source_of
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.errors import CheckpointError
 from tensorrt_llm.quantization.checkpoint import modelopt
@@ -20,57 +20,61 @@ from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.checkpoint.shards import INDEX_FILE, SINGLE_FILE, Shards
 
 _ADAPTER_FILE = "adapter_config.json"
+_PICKLED_FILE = "pytorch_model.bin"
+_INDEX_SUFFIX = ".index.json"
+_PARALLEL_DOWNLOADS = 8
 
 
-@contextmanager
-def reading(what: str, source: object, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise ValueError(f"cannot load the {what} of {source!r}; {remedy}. The cause: {error}") from error
-
-
-def source_of(name: str | Path) -> str:
-    return str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
-
-
-def _find(source: str, revision: str | None, name: str) -> Path | None:
-    found = cached_file(
-        source,
-        name,
-        revision=revision,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return Path(found) if found else None
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    source: str
-    revision: str | None
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(Repository):
     config_file: Path
     config: Any  # Without its quantization, which transformers must not act on.
     plan: QuantPlan | None
 
-    def find(self, name: str) -> Path | None:
-        return _find(self.source, self.revision, name)
+    def skeleton(self, **options: Any) -> Any:
+        """The model without weights. `options` are those of `from_config`."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(deepcopy(self.config), **options)
 
     def open_shards(self) -> Shards:
-        if single := self.find(SINGLE_FILE):
-            return Shards([single])
-        index_file = self.find(INDEX_FILE)
-        index = read_json(index_file).get("weight_map") if index_file else None
-        if not isinstance(index, dict):
-            raise CheckpointError(f"{self.source} has neither {SINGLE_FILE} nor an {INDEX_FILE} with a weight_map")
-        paths = []
-        for file, tensor in {str(file): tensor for tensor, file in index.items()}.items():
-            if Path(file).name != file or (path := self.find(file)) is None:
+        named = getattr(self.config, "transformers_weights", None)
+        candidates = [named.removesuffix(_INDEX_SUFFIX)] if named else [SINGLE_FILE, _PICKLED_FILE]
+        for single in candidates:
+            if shards := self._open(single, single + _INDEX_SUFFIX):
+                return shards
+        raise CheckpointError(f"{self.source} has no weights: neither {named or SINGLE_FILE} nor {INDEX_FILE}")
+
+    def _open(self, single: str, index_name: str) -> Shards | None:
+        """Saving into a folder again leaves the earlier single file, or the earlier index, beside the new files."""
+        index_file = self.find(index_name)
+        index = read_json(index_file).get("weight_map") if index_file else {}
+        if not isinstance(index, dict) or not all(isinstance(each, str) for each in index.values()):
+            raise CheckpointError(f"{index_file} has no weight_map of tensors to files; download the checkpoint again")
+        if not self.has(single):
+            return self._indexed(index) if index else None
+        if not any(self.has(file) for file in set(index.values()) - {single}):
+            return Shards([self._file(single)])
+        shards = self._indexed(index)
+        if single not in index.values() and not shards.equals(Shards([self._file(single)])):
+            raise CheckpointError(
+                f"{self.source} holds two sets of weights that differ: {single}, and the shards of {index_name}; "
+                "remove the older set"
+            )
+        return shards
+
+    def _indexed(self, index: dict[str, str]) -> Shards:
+        files = {file: tensor for tensor, file in index.items()}
+        for file, tensor in files.items():
+            if not self.has(file):
                 raise CheckpointError(f"{self.source} lacks the file {file}, which holds the tensor {tensor}")
-            paths.append(path)
-        return Shards(paths, index)
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
+            paths = dict(zip(files, threads.map(self._file, files), strict=True))
+        return Shards(paths.values(), {tensor: paths[file] for tensor, file in index.items()})
+
+    def _file(self, name: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(name).parts or (path := self.find(name)) is None:
+            raise CheckpointError(f"{self.source} names {name} for its weights, which is not a file inside it")
+        return path
 
 
 def open_checkpoint(args: LlmArgs) -> Checkpoint:
@@ -80,20 +84,23 @@ def open_checkpoint(args: LlmArgs) -> Checkpoint:
     if not Path(source).is_dir() and (Path(source).is_absolute() or source.startswith(".") or Path(source).exists()):
         raise ValueError(f"the model {args.model!r} is not a folder; {remedy}")
     with reading("config", args.model, remedy):
-        if _find(source, args.revision, _ADAPTER_FILE):
+        files = open_repository(source, args.revision, "config.json")
+        if files.has(_ADAPTER_FILE):
             raise CheckpointError(
                 f"{args.model} holds an adapter ({_ADAPTER_FILE}), and adapters are not supported; merge it into its "
                 "base model with PEFT's merge_and_unload(), or remove that file to use the base weights alone"
             )
-        if not _find(source, args.revision, "config.json") and _find(source, args.revision, "model_index.json"):
-            raise ValueError("it is a diffusion model, and only causal language models are supported")
-        config = AutoConfig.from_pretrained(source, revision=args.revision, trust_remote_code=args.trust_remote_code)
-        config_file, modelopt_file = (_find(source, args.revision, name) for name in ("config.json", modelopt.FILE))
-        if config_file is None:
+        if (config_file := files.find("config.json")) is None:
+            if files.has("model_index.json"):
+                raise ValueError("it is a diffusion model, and only causal language models are supported")
             raise ValueError("it has no config.json")
+        config = AutoConfig.from_pretrained(source, revision=files.revision, trust_remote_code=args.trust_remote_code)
+        if args.trust_remote_code and (code := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
+            # `from_config` would fetch the model's code from the newest commit, so point it at this one's files.
+            get_class_from_dynamic_module(code, source, revision=files.revision)
+            config.name_or_path = str(files.folder)
     check_architecture(config, args.trust_remote_code)
-    plan = read_plan(config_file, modelopt_file)
-    if plan is not None:
-        config = deepcopy(config)
-        vars(config).pop("quantization_config", None)
-    return Checkpoint(source, args.revision, config_file, config, plan)
+    check_task(config)
+    plan = read_plan(config_file, files.find(modelopt.FILE))
+    vars(config).pop("quantization_config", None)
+    return Checkpoint(**vars(files), config_file=config_file, config=config, plan=plan)

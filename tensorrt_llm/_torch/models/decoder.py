@@ -40,7 +40,8 @@ class Decoder:
     shapes: list[AttentionShape]
     vocab_size: int
     max_seq_len: int
-    fingerprint: str = ""  # Of its weights.
+    fingerprint: str = ""  # The identity of its weights.
+    sampled_fingerprint: str = ""  # Only to know the calibration files that name the weights by it.
     kv_scales: KvScales = field(default_factory=dict)  # The checkpoint's.
     ranks: Ranks = ALONE  # Among several, the model and the shapes are this rank's part.
     shares: list[HeadShare] = field(default_factory=list)  # For each layer, among several ranks.

@@ -9,17 +9,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.models.architectures import refusal
-from tensorrt_llm._torch.models.checkpoint import Checkpoint, reading, source_of
+from tensorrt_llm._torch.models.checkpoint import Checkpoint
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.install import Installer
 from tensorrt_llm._torch.models.install_share import ShareInstaller
 from tensorrt_llm._torch.models.probe import PROBE, probe
 from tensorrt_llm._torch.models.quantized import QuantizedSource
+from tensorrt_llm._torch.models.repository import open_repository, reading, source_of
 from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm._torch.models.sources import RoundedSource, Source
+from tensorrt_llm._torch.models.stored import StoredSource
 from tensorrt_llm.config.llm_args import MODEL_DTYPES, LlmArgs
-from tensorrt_llm.quantization.checkpoint.kv_scales import is_kv_scale, take_kv_scales
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
+
+_TOKENIZER_FILES = (
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
 
 
 def model_dtype(args: LlmArgs, config: Any, on_gpu: bool) -> torch.dtype:
@@ -28,17 +34,19 @@ def model_dtype(args: LlmArgs, config: Any, on_gpu: bool) -> torch.dtype:
     return MODEL_DTYPES[args.dtype] or own or (torch.float16 if on_gpu else torch.float32)
 
 
-def load_tokenizer(args: LlmArgs) -> Any:
+def load_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> Any:
     if args.skip_tokenizer_init:
         return None
     if not isinstance(args.tokenizer, str | Path | None):
         return args.tokenizer
     source = source_of(args.tokenizer or args.model)
     with reading("tokenizer", source, "pass tokenizer=, or skip_tokenizer_init=True and prompts as token ids"):
+        is_own = not args.tokenizer and not args.tokenizer_revision
+        files = checkpoint if is_own else open_repository(source, args.tokenizer_revision, _TOKENIZER_FILES[0])
+        for name in _TOKENIZER_FILES:  # transformers takes one that it fails to fetch for one that does not exist.
+            files.find(name)
         tokenizer = AutoTokenizer.from_pretrained(
-            source,
-            revision=args.tokenizer_revision or (None if args.tokenizer else args.revision),
-            trust_remote_code=args.trust_remote_code,
+            source, revision=files.revision, trust_remote_code=args.trust_remote_code
         )
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # What transformers makes of missing files.
             raise ValueError("it has no vocabulary")
@@ -61,22 +69,30 @@ def load_source(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, devic
 
 
 def build_decoder(args: LlmArgs, source: Source, device: torch.device, fuses: bool = True) -> Decoder:
-    max_seq_len, fingerprint = resolve_max_seq_len(source.model.config, args.max_seq_len), source.fingerprint()
+    max_seq_len, facts = resolve_max_seq_len(source.model.config, args.max_seq_len), _facts_of(source)
     Installer(source, device, args.quant_config.kv_cache_quant_algo, fuses).install(max_seq_len)
-    return replace(probe(source.model, max_seq_len), fingerprint=fingerprint, kv_scales=source.kv_scales)
+    return replace(probe(source.model, max_seq_len), **facts)
 
 
 def build_share(args: LlmArgs, source: Source, device: torch.device, plan: QuantPlan | None, ranks: Ranks) -> Decoder:
     """`build_decoder`, for one of several ranks."""
-    max_seq_len, fingerprint = resolve_max_seq_len(source.model.config, args.max_seq_len), source.fingerprint()
+    max_seq_len, facts = resolve_max_seq_len(source.model.config, args.max_seq_len), _facts_of(source)
     installer = ShareInstaller(source, device, args.quant_config.kv_cache_quant_algo, plan, ranks)
     installer.install(max_seq_len)
     ranks.meet()
-    fingerprints = ranks.gather(torch.tensor(list(bytes.fromhex(fingerprint))))
+    fingerprints = ranks.gather(torch.tensor(list(bytes.fromhex(facts["fingerprint"]))))
     if (fingerprints != fingerprints[0]).any():
         raise ValueError(f"the ranks have loaded different weights as {args.model!r}; give every host the same files")
-    decoder = installer.complete(probe(source.model, max_seq_len))
-    return replace(decoder, fingerprint=fingerprint, kv_scales=source.kv_scales)
+    return replace(installer.complete(probe(source.model, max_seq_len)), **facts)
+
+
+def _facts_of(source: Source) -> dict[str, Any]:
+    """The fields of a `Decoder` that must be taken before the model's modules are replaced."""
+    return {
+        "fingerprint": source.fingerprint(),
+        "sampled_fingerprint": source.sampled_fingerprint(),
+        "kv_scales": source.kv_scales,
+    }
 
 
 def _load_weights(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Source:
@@ -88,17 +104,6 @@ def _load_weights(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, dev
             model = AutoModelForCausalLM.from_config(config, **options)
         return RoundedSource(model, plan) if plan else Source(model)
     with reading("weights", args.model, "check that the checkpoint is whole"):
-        if plan:
-            quantized = QuantizedSource(checkpoint, plan, options)
-            source: Source = quantized
-            report = quantized.report
-        else:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                checkpoint.source, config=config, revision=args.revision, output_loading_info=True, **options
-            )
-            source, report = Source(loaded[0]), loaded[1]
-            if any(map(is_kv_scale, report["unexpected_keys"])):
-                source.kv_scales = take_kv_scales(checkpoint.open_shards(), config.num_hidden_layers)
-        if missing := sorted(report["missing_keys"]):  # transformers would run with random values there.
-            raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
-    return source
+        if plan and plan.quant_config.quant_algo:
+            return QuantizedSource(checkpoint, plan, options)
+        return StoredSource(checkpoint, options)

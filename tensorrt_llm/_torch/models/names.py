@@ -1,7 +1,7 @@
 """A checkpoint names some tensors otherwise than transformers' model does. This translates both ways."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -14,6 +14,11 @@ EXPERT_ROLES = {name: role for names in (_PLAIN_EXPERT, _NUMBERED_EXPERT) for ro
 EXPERT_TENSOR = re.compile(rf"(?P<experts>.+\.experts)\.(?P<index>\d+)\.(?P<projection>{'|'.join(EXPERT_ROLES)})\.\w+")
 
 
+class Target(NamedTuple):
+    parameter: str
+    part: str | None  # If transformers joins the tensor with others, the pattern of its name. A * stands for a number.
+
+
 class Names:
     """Make it before the model's modules are replaced."""
 
@@ -22,15 +27,24 @@ class Names:
         self._parameters = dict.fromkeys(model.state_dict(), True)
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-        merged = [name for each in conversions if isinstance(each, WeightConverter) for name in each.source_patterns]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        merged = [name for each in self._converters for name in each.source_patterns]
         self.expert_projections = _NUMBERED_EXPERT if any(".w1." in name for name in merged) else _PLAIN_EXPERT
 
     def parameter(self, tensor: str) -> str | None:
         """The model's name for a tensor of the checkpoint, if it has one."""
-        for renamings in (self._renamings, []):
-            name, _ = rename_source_key(tensor, renamings, [], self._model.base_model_prefix, self._parameters)
+        target = self._renamed(tensor, [])
+        return target.parameter if target else None
+
+    def target(self, tensor: str) -> Target | None:
+        """Where transformers loads a tensor of the checkpoint, alone or joined with others."""
+        return self._renamed(tensor, self._converters)
+
+    def _renamed(self, tensor: str, converters: list[WeightConverter]) -> Target | None:
+        for rules in ((self._renamings, converters), ([], [])):
+            name, part = rename_source_key(tensor, *rules, self._model.base_model_prefix, self._parameters)
             if name in self._parameters:
-                return name
+                return Target(name, part)
         return None
 
     def stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -4,26 +4,24 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tensorrt_llm._torch.models.accounting import doubled, unknown_tensors
 from tensorrt_llm._torch.models.checkpoint import Checkpoint
-from tensorrt_llm._torch.models.names import EXPERT_ROLES, EXPERT_TENSOR, Names
+from tensorrt_llm._torch.models.names import EXPERT_ROLES, EXPERT_TENSOR
 from tensorrt_llm._torch.models.sources import (
     Experts,
-    Source,
     are_experts,
     expert_matrices,
     expert_parameters,
-    fingerprint,
     is_linear,
     matrix_of,
 )
+from tensorrt_llm._torch.models.stored import StoredSource
 from tensorrt_llm._torch.modules.linear import Projection, can_fuse, fuse
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.checkpoint import modelopt
-from tensorrt_llm.quantization.checkpoint.kv_scales import take_kv_scales
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.checkpoint.shards import FLOATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
@@ -31,34 +29,27 @@ from tensorrt_llm.quantization.weights.packed import PackedWeight
 _SIGNS_OF_QUANTIZATION = ("weight_packed", "weight_scale", "weight_scale_inv")
 
 
-class QuantizedSource(Source):
+class QuantizedSource(StoredSource):
     def __init__(self, checkpoint: Checkpoint, plan: QuantPlan, options: dict[str, Any]) -> None:
-        """`options` are those of `from_pretrained`."""
-        self._plan, self._dtype, self._shards = plan, options["dtype"], checkpoint.open_shards()
-        self._fingerprint = fingerprint(self._shards.tensors)
-        kv_scales = take_kv_scales(self._shards, checkpoint.config.num_hidden_layers)
-        with torch.device("meta"):
-            self._skeleton = AutoModelForCausalLM.from_config(checkpoint.config, **options)
-        self._names = Names(self._skeleton)
+        self._plan, self._dtype = plan, options["dtype"]
         self._linears: dict[str, str] = {}  # The checkpoint's names of the quantized layers, by the model's.
         self._experts: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)  # And by expert and role.
+        self._unpacked: dict[str, str] = {}  # And of the quantized tensors that are no linear layers.
+        super().__init__(checkpoint, options)
+
+    def _take_state(self) -> dict[str, Tensor]:
+        self._embeddings = {name for name, each in self._skeleton.named_modules() if isinstance(each, nn.Embedding)}
         self._split_stacked_experts()
         state = self._sort_tensors()
         self._turn_convolutions(state)
-        loaded = type(self._skeleton).from_pretrained(
-            None, config=checkpoint.config, state_dict=state, output_loading_info=True, **options
-        )
-        model, self.report = loaded
-        for name in self.report["unexpected_keys"]:
-            if "scale" in name.rpartition(".")[2]:
-                raise self._unknown(name)
-        if file := checkpoint.find("generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(file.parent)
-        super().__init__(model)
-        self.kv_scales = kv_scales
+        return state
 
-    def _unknown(self, name: str) -> Exception:
-        return self._shards.error(name, "has no meaning that we know", "docs/weights.md lists the tensors that we read")
+    def _is_packed(self, parameter: str) -> bool:
+        return parameter.rpartition(".")[0] in self._linears | self._unpacked
+
+    def _note(self, known: dict[Any, str], key: object, stored: str) -> None:
+        if known.setdefault(key, stored) != stored:
+            raise doubled(self._shards, self._parts[stored][0], self._parts[known[key]][0])
 
     def _split_stacked_experts(self) -> None:
         """ModelOpt keeps gpt-oss's experts in one transposed tensor. This gives each expert its own."""
@@ -84,32 +75,34 @@ class QuantizedSource(Source):
         tensors, state, self._parts = self._shards.tensors, {}, defaultdict(list)
         for name in tensors:
             self._parts[name.rpartition(".")[0]].append(name)
-        unpacked = []
+        ours = {}
         for stored, names in self._parts.items():
             expert = EXPERT_TENSOR.fullmatch(names[0])
             down = expert and self._names.parameter(f"{expert['experts']}.down_proj")
             weight = self._names.parameter(f"{stored}.weight") if self._is_quantized(stored) else None
             if expert and down and are_experts(self._skeleton.get_submodule(owner := down.rpartition(".")[0])):
-                self._experts[owner][int(expert["index"]), EXPERT_ROLES[expert["projection"]]] = stored
+                self._note(self._experts[owner], (int(expert["index"]), EXPERT_ROLES[expert["projection"]]), stored)
             elif weight and is_linear(self._skeleton.get_submodule(owner := weight.rpartition(".")[0])):
-                self._linears[owner] = stored
+                self._note(self._linears, owner, stored)
             elif weight:  # An embedding or a router, which the family's own code reads.
-                projection = self._read(stored, stored, *self._skeleton.get_parameter(weight).shape)
+                self._note(self._unpacked, owner, stored)
+                projection = self._read(stored, owner, *self._skeleton.get_parameter(weight).shape)
                 if projection.input_factors is not None or not isinstance(projection.weight, PackedWeight):
-                    raise self._unknown(f"{stored}.pre_quant_scale")
-                state[weight] = projection.weight.unpack(self._dtype)
-                state |= {} if projection.bias is None else {f"{stored}.bias": projection.bias}
-                unpacked.append(stored)
+                    raise unknown_tensors(self._shards, [f"{stored}.pre_quant_scale"])
+                ours[weight] = projection.weight.unpack(self._dtype)
+                ours |= {} if projection.bias is None else {f"{owner}.bias": projection.bias}
             else:
                 state |= {name: tensors.pop(name) for name in names}
-        if unpacked:
+        if unpacked := list(self._unpacked.values()):
             logger.info(
                 "%d tensors that are no linear layers, such as %s, are kept unpacked", len(unpacked), unpacked[0]
             )
         for owner in (*self._linears, *self._experts):
             for name, parameter in self._skeleton.get_submodule(owner).named_parameters(owner, recurse=False):
-                state[name] = torch.zeros((), dtype=self._dtype).expand(parameter.shape)
-        return state
+                ours[name] = torch.zeros((), dtype=self._dtype).expand(parameter.shape)
+        if both := state.keys() & ours.keys():
+            raise doubled(self._shards, min(both), "quantized tensors under another name")
+        return state | ours
 
     def _turn_convolutions(self, state: dict[str, Tensor]) -> None:
         """ModelOpt stores GPT-2's unquantized layers as [out, in] too. A square one goes as the others do."""
@@ -129,7 +122,7 @@ class QuantizedSource(Source):
         weight: Tensor | PackedWeight
         if not self._is_quantized(stored):
             weight = shards.take(f"{stored}.weight", FLOATS, rows, columns).to(self._dtype)
-        elif weight_format := self._plan.format_of(stored, name):
+        elif weight_format := self._plan.format_of(stored, name, is_embedding=name in self._embeddings):
             weight = self._plan.read_weight(shards, stored, weight_format, rows, columns)
         else:
             raise shards.error(
@@ -146,17 +139,17 @@ class QuantizedSource(Source):
             else None,
         )
         if left := [each for each in self._parts[stored] if each in shards.tensors]:
-            raise self._unknown(left[0])
+            raise unknown_tensors(shards, left)
         return projection
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
 
     def linear(self, name: str, module: Any) -> Projection:
         if name not in self._linears:
             return super().linear(name, module)
         rows, columns = matrix_of(module).shape
-        return self._read(self._linears[name], name, rows, columns, module.bias is not None)
+        projection = self._read(self._linears[name], name, rows, columns, module.bias is not None)
+        if projection.bias is not None and module.bias is None:
+            raise unknown_tensors(self._shards, [f"{self._linears[name]}.bias"])
+        return projection
 
     def experts(self, name: str, module: Any) -> Experts:
         if name not in self._experts:
@@ -177,6 +170,8 @@ class QuantizedSource(Source):
             return self._read(found, f"{name}.{index}.{projection}", *shape, module.has_bias)
 
         ups, downs = ([[read(index, role) for role in group] for index in range(count)] for group in (roles[:-1], [2]))
+        if extra := [each for one in stored.values() for each in self._parts[one] if each in self._shards.tensors]:
+            raise unknown_tensors(self._shards, extra)
         for group, role in ((ups, 1), (downs, 2)):
             for index, parts in enumerate(group):
                 if not (can_fuse(parts) and can_fuse([Projection(group[0][0].weight), Projection(parts[0].weight)])):

@@ -13,18 +13,33 @@ def _rope_settings(config: Any) -> list[dict[str, Any]]:
     return [settings] if "rope_type" in settings else [x for x in settings.values() if isinstance(x, dict)]
 
 
-def resolve_max_seq_len(config: Any, wanted: int | None) -> int:
+def _trained_length(config: Any) -> int | None:
     trained = getattr(config, "max_position_embeddings", None)
-    if not trained or trained < 0:
-        return wanted or _DEFAULT_LENGTH
-    limit = trained
-    for rope in _rope_settings(config):
-        # These types stretch a length that the config may still give as the unstretched one.
-        if rope["rope_type"] in ("dynamic", "linear", "yarn") and rope.get("factor"):
-            limit = max(limit, int(rope.get("original_max_position_embeddings", trained) * rope["factor"]))
-    if wanted is not None and wanted > limit:
+    return int(trained) if trained and trained > 0 else None
+
+
+def longest_max_seq_len(config: Any) -> int | None:
+    """None if the model has no limit."""
+    if (trained := _trained_length(config)) is None:
+        return None
+    # These types stretch a length that the config may still give as the unstretched one.
+    stretched = [
+        int(rope.get("original_max_position_embeddings", trained) * rope["factor"])
+        for rope in _rope_settings(config)
+        if rope["rope_type"] in ("dynamic", "linear", "yarn") and rope.get("factor")
+    ]
+    return max([trained, *stretched])
+
+
+def resolve_max_seq_len(config: Any, wanted: int | None) -> int:
+    """By default, the longest at which `longrope` and `dynamic` keep the frequencies of a short sequence."""
+    if wanted is None:
+        longrope = [rope for rope in _rope_settings(config) if rope["rope_type"] == "longrope"]
+        originals = [int(rope["original_max_position_embeddings"]) for rope in longrope]
+        return min([_trained_length(config) or _DEFAULT_LENGTH, *originals])
+    if (limit := longest_max_seq_len(config)) and wanted > limit:
         raise ValueError(f"max_seq_len is {wanted:,} but the model has {limit:,} positions; lower max_seq_len")
-    return wanted or int(trained)
+    return wanted
 
 
 class FixedRope(nn.Module):
@@ -43,7 +58,8 @@ class FixedRope(nn.Module):
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
         key = layer_type, x.dtype  # `rope` rounds to x's dtype, and the fused layers ask in float32.
         if key not in self._tables:
-            everywhere = torch.arange(self.max_seq_len, device=x.device)[None]
+            # A sequence's last token is never read, so its position must not count in choosing the frequencies.
+            everywhere = torch.arange(self.max_seq_len, device=x.device).clamp(max=self.max_seq_len - 2)[None]
             self._tables[key] = self.rope(x, everywhere, *([layer_type] if layer_type else []))
         return tuple(table[0, position_ids] for table in self._tables[key])
 

@@ -1,6 +1,6 @@
 """Runs a model over calibration text, the user's or its own, with attention on a dense cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,24 +82,42 @@ class _DenseCache:
         return out.view(*queries.shape[:-1], -1).permute(0, 3, 1, 2, 4).reshape(sequences * tokens, -1).to(q.dtype)
 
 
-class _Batch:
+class Batch:
     """Sequences that advance together. All but their first tokens are moved on by their `offsets`."""
 
-    def __init__(self, decoder: Decoder, offsets: Tensor, length: int, observe: Observer) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        offsets: Tensor,
+        length: int,
+        observe: Observer = lambda *_: None,
+        store: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda layer, k, v: (k, v),
+    ) -> None:
+        """`store` gives what the cache is to hold for a layer's keys and values."""
         like = torch.empty(0, dtype=decoder.dtype, device=decoder.device)
-        self._decoder, self._offsets, self._observe = decoder, offsets, observe
+        self._decoder, self._offsets, self._length = decoder, offsets, length
+        self._observe, self._store = observe, store
         self._caches = [_DenseCache(shape, len(offsets), length, like) for shape in decoder.shapes]
 
     def _attend(self, layer: int, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (len(self._offsets), -1)) for x in qkv)
         self._observe(layer, self._caches[layer].count, q, k, v)
-        return self._caches[layer].attend(q, k, v)
+        return self._caches[layer].attend(q, *self._store(layer, k, v))
 
-    def read(self, token_ids: Tensor) -> Tensor:
-        """[sequences, tokens] -> the logits after each sequence's last."""
+    def sample(self, next_ids: Tensor, generator: torch.Generator) -> Iterator[Tensor]:
+        """Goes on from these first tokens to the batch's length, and yields each step's [sequences, 1] once read."""
+        for _ in range(self._length):
+            totals = self.read(next_ids).softmax(-1).cumsum(-1).cpu()
+            yield next_ids
+            next_ids = torch.searchsorted(totals, torch.rand(len(totals), 1, generator=generator) * totals[:, -1:])
+            next_ids = self._decoder.ranks.of_leader(next_ids)  # Another machine may round otherwise.
+
+    def read(self, token_ids: Tensor, every_token: bool = False) -> Tensor:
+        """[sequences, tokens] -> the logits after each sequence's last token, or after every token."""
         decoder, (sequences, tokens) = self._decoder, token_ids.shape
         steps = torch.arange(tokens) + self._caches[0].count
-        inputs = token_ids, steps + self._offsets[:, None] * (steps > 0), torch.arange(1, sequences + 1) * tokens - 1
+        wanted = torch.arange(sequences * tokens).view(sequences, tokens)[:, 0 if every_token else -1 :]
+        inputs = token_ids, steps + self._offsets[:, None] * (steps > 0), wanted
         token_ids, positions, rows = (x.flatten().to(decoder.device) for x in inputs)
         logits = decoder.logits(token_ids, positions, rows, self._attend)
         if not logits.isfinite().all():
@@ -111,23 +129,30 @@ class _Batch:
 
 @torch.no_grad()
 def run_samples(decoder: Decoder, samples: Samples, observe: Observer, title: str) -> None:
-    length = min(samples.length, decoder.max_seq_len)
-    offsets = torch.linspace(0, (decoder.max_seq_len - length) * samples.spread, samples.sequences).long()
+    length, offsets = _length_and_offsets(decoder, samples)
     quiet = decoder.ranks.rank > 0
     with tqdm(desc=title, total=samples.sequences * length, unit="token", leave=False, disable=quiet) as progress:
         if samples.text is not None:
             for offset, token_ids in zip(offsets.split(1), samples.text, strict=True):
-                batch = _Batch(decoder, offset, length, observe)
+                batch = Batch(decoder, offset, length, observe)
                 for chunk in torch.tensor([token_ids[:length]]).split(_CHUNK, 1):
                     batch.read(chunk)
                     progress.update(chunk.numel())
             return
         first_ids, generator = first_tokens(samples, decoder.vocab_size)
         together = max(1, _CACHED_TOKENS // length)
-        for some_offsets, next_ids in zip(offsets.split(together), first_ids.split(together), strict=True):
-            batch = _Batch(decoder, some_offsets, length, observe)
-            for _ in range(length):
-                totals = batch.read(next_ids).softmax(-1).cumsum(-1).cpu()
-                next_ids = torch.searchsorted(totals, torch.rand(len(totals), 1, generator=generator) * totals[:, -1:])
-                next_ids = decoder.ranks.of_leader(next_ids)  # Another machine may round otherwise.
-                progress.update(len(next_ids))
+        for some_offsets, some_ids in zip(offsets.split(together), first_ids.split(together), strict=True):
+            for step in Batch(decoder, some_offsets, length, observe).sample(some_ids, generator):
+                progress.update(len(step))
+
+
+def sample_text(decoder: Decoder, samples: Samples) -> tuple[Tensor, Tensor]:
+    """The offsets [sequences], and the tokens [sequences, length] that the model samples at them."""
+    length, offsets = _length_and_offsets(decoder, samples)
+    steps = Batch(decoder, offsets, length).sample(*first_tokens(samples, decoder.vocab_size))
+    return offsets, torch.cat(list(steps), 1)
+
+
+def _length_and_offsets(decoder: Decoder, samples: Samples) -> tuple[int, Tensor]:
+    length = min(samples.length, decoder.max_seq_len)
+    return length, torch.linspace(0, (decoder.max_seq_len - length) * samples.spread, samples.sequences).long()

@@ -3,9 +3,7 @@
 from copy import copy
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from tensorrt_llm._torch.models.checkpoint import Checkpoint
 from tensorrt_llm._torch.models.decoder import OUTPUT_PROJECTIONS, HeadShare
@@ -158,8 +156,7 @@ class Sharding:
 
 def check_divisible(checkpoint: Checkpoint, size: int, trust_remote_code: bool) -> None:
     """From the configs alone."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy(checkpoint.config), trust_remote_code=trust_remote_code)
+    model = checkpoint.skeleton(trust_remote_code=trust_remote_code)
 
     def obstacle(ranks: int) -> str | None:
         try:

@@ -20,17 +20,22 @@ def add_shared_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path |
         return cache_specs.add_transforms(specs, decoder, file)
     blank = [replace(spec, kv_heads=share.total) for spec, share in zip(specs, decoder.shares, strict=True)]
     whole: list[LayerSpec] | None = blank
-    if leads:
-        whole = (
-            cache_specs.add_transforms(blank, decoder, file) if file else cache_specs.recall_calibration(blank, decoder)
-        )
+    given = None
+    if leads and file:
+        whole, given = cache_specs.apply_file(blank, decoder, file)
+    elif leads:
+        whole = cache_specs.recall_calibration(blank, decoder)
     if not ranks.least(whole is not None):
         layers = [(_gathered(decoder, i, k), _gathered(decoder, i, v)) for i, (k, v) in enumerate(calibrate(decoder))]
         whole = cache_specs.keep_calibration(blank, decoder, layers) if leads else blank
-    return [
+    own = [
         spec.with_transforms(_dealt(decoder, share, each.key), _dealt(decoder, share, each.value))
         for spec, share, each in zip(specs, decoder.shares, whole or blank, strict=True)
     ]
+    is_doubtful = given is not None and cache_specs.needs_check(own, decoder, given)
+    if not ranks.least(not is_doubtful):
+        cache_specs.check_calibration(own, decoder, given, file or Path())
+    return own
 
 
 def _gathered(decoder: Decoder, layer: int, own: Transform) -> Transform:

@@ -1,20 +1,18 @@
 """Where the weights of a model's linear layers and experts come from."""
 
-from collections.abc import Mapping
+import hashlib
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from tensorrt_llm._torch.models import fingerprint
 from tensorrt_llm._torch.models.names import Names
 from tensorrt_llm._torch.modules.linear import Projection
-from tensorrt_llm.quantization.calibration_file import digest
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.weights.rounding import quantize_weight
 
-_FINGERPRINT_SAMPLES = 4096
 Experts = tuple[list[Projection], list[Projection]]  # Each one's gate and up projections together, and its down one.
 
 
@@ -42,17 +40,6 @@ def expert_matrices(experts: Any, parameter: str) -> Tensor:
     return weights.mT if experts.is_transposed else weights
 
 
-def fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    """Of an even sample of each, since reading a large model whole would slow every start."""
-    samples = {}
-    for name, x in tensors.items():
-        # An odd stride visits all columns. Rounding makes the three dtypes of one BF16 checkpoint agree.
-        at = torch.arange(0, x.numel(), x.numel() // _FINGERPRINT_SAMPLES | 1, device=x.device)
-        x = x.view(torch.uint8) if x.element_size() == 1 else x
-        samples[name] = x.detach().take(at).bfloat16().cpu()
-    return digest({name: x for name, x in samples.items() if x.numel()})
-
-
 class Source:
     """The weights that transformers loaded into the model."""
 
@@ -61,10 +48,13 @@ class Source:
         self.kv_scales: KvScales = {}
 
     def fingerprint(self) -> str:
+        return fingerprint.of_tensors(self.model.state_dict())
+
+    def sampled_fingerprint(self) -> str:
         turned = {
             f"{name}.weight": matrix_of(each) for name, each in self.model.named_modules() if type(each) is Conv1D
         }
-        return fingerprint(dict(self.model.named_parameters()) | turned)
+        return fingerprint.sampled(dict(self.model.named_parameters()) | turned)
 
     def linear(self, name: str, module: Any) -> Projection:
         return Projection(matrix_of(module), module.bias)
@@ -85,6 +75,10 @@ class RoundedSource(Source):
     def __init__(self, model: Any, plan: QuantPlan) -> None:
         super().__init__(model)
         self._plan, self._names = plan, Names(model)
+
+    def fingerprint(self) -> str:
+        formats = [self._plan.exclude_modules, *(rule.format for rule in self._plan.rules)]
+        return hashlib.sha256(f"{super().fingerprint()}{formats}".encode()).hexdigest()
 
     def _rounded(self, name: str, projections: list[Projection]) -> list[Projection]:
         weight_format = self._plan.format_of(name, self._names.stored_module(name))

@@ -21,6 +21,7 @@ from tensorrt_llm._torch.models.install import describe_weights
 from tensorrt_llm._torch.models.loader import build_decoder, build_share, load_source, load_tokenizer, model_dtype
 from tensorrt_llm._torch.models.shared_calibration import add_shared_transforms
 from tensorrt_llm._torch.modules.fused_moe import FusedMoE
+from tensorrt_llm._torch.pyexecutor.cgroups import limit_threads
 from tensorrt_llm._torch.pyexecutor.device import choose_device, describe_kernels
 from tensorrt_llm._torch.pyexecutor.memory import host_pages, pool_pages, release_freed_memory
 from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
@@ -57,11 +58,13 @@ class Prepared(NamedTuple):
 
 
 def prepare(args: LlmArgs) -> Prepared:
+    limit_threads()
     device = choose_device(args.device)
     describe_kernels(args, device)
     checkpoint = open_checkpoint(args)
     dtype = model_dtype(args, checkpoint.config, on_gpu=runtime.gpu_index(device) is not None)
-    return Prepared(_settle_cache(args, checkpoint, dtype, device), checkpoint, load_tokenizer(args), dtype, device)
+    settled = _settle_cache(args, checkpoint, dtype, device)
+    return Prepared(settled, checkpoint, load_tokenizer(args, checkpoint), dtype, device)
 
 
 def load_weights(prepared: Prepared, ranks: Ranks = ALONE) -> Model:
@@ -105,8 +108,10 @@ def assemble(
     lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
     geometry = PageGeometry.of(specs, lookahead)
     pages, spare_pages = _count_pages(args, decoder, geometry), host_pages(cache_config, geometry, decoder.ranks)
-    stored = checkpoint.find(CALIBRATION_FILE) if plan and args.load_format != "dummy" else None
-    specs = add_shared_transforms(specs, decoder, cache_config.calibration_file or stored)
+    file = cache_config.calibration_file
+    if file is None and plan and specs[0].recipe.calibrated and args.load_format != "dummy":
+        file = checkpoint.find(CALIBRATION_FILE)
+    specs = add_shared_transforms(specs, decoder, file)
     if gpu is not None:
         rehearsal = ModelRunner(decoder, PagePool(specs, 1, device), settled)
         pages = _count_pages(args, decoder, geometry, runtime.working_memory(gpu, rehearsal.rehearse))

@@ -71,7 +71,7 @@ def load_model(args: LlmArgs) -> Model:
     crew = launch.start_crew(size, follower.__name__, first.type == "cpu") if rank is None else launch.torchrun_crew()
     _crews.add(crew)
     number = next(crew.numbers)
-    with crew.order("load", number, for_followers(args, first)):
+    with crew.order("load", number, for_followers(args, first) | {"revision": prepared.checkpoint.revision}):
         model = replace(load_weights(prepared, crew.ranks), crew=crew, number=number)
     # The ranks of torchrun stay for the program's next model.
     release = (

@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-from pathlib import Path
 
 import psutil
 import torch
@@ -10,15 +9,11 @@ import torch
 from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.pyexecutor.cgroups import memory_headroom
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 
 # Main memory is shared with the user's other programs, so with no limit given the pool takes this much of what is free.
 _MODEST_FRACTION = 0.25
-# A container's limit, its usage and the statistic for what of that is droppable file cache: cgroup v2, then v1.
-_CGROUPS = (
-    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
-    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
 def free_memory(device: torch.device) -> int:
@@ -27,13 +22,8 @@ def free_memory(device: torch.device) -> int:
 
 
 def _free_main_memory() -> int:
-    free = psutil.virtual_memory().available
-    for folder, limit_file, usage_file, droppable in _CGROUPS:
-        if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
-            stats = folder / "memory.stat"
-            counts = dict(line.split() for line in stats.read_text().splitlines()) if stats.exists() else {}
-            free = min(free, int(limit) - int((folder / usage_file).read_text()) + int(counts.get(droppable, 0)))
-    return max(free, 0)
+    free, headroom = psutil.virtual_memory().available, memory_headroom()
+    return free if headroom is None else max(0, min(free, headroom))
 
 
 def pool_pages(

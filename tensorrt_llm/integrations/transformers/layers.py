@@ -35,7 +35,9 @@ def layers_of(model: Any, config: KvCacheConfig) -> Layers:
         if model not in _known or _known[model][0] != key or config.calibration_file:
             with implementation(model.config, PROBE):
                 decoder = probe(model, resolve_max_seq_len(model.config, None))
-                _known[model] = key, _calibrated(replace(decoder, fingerprint=fingerprint), config)
+                sampled = Source(model).sampled_fingerprint() if config.calibration_file else ""
+                decoder = replace(decoder, fingerprint=fingerprint, sampled_fingerprint=sampled)
+                _known[model] = key, _calibrated(decoder, config)
         return _known[model][1]
 
 

@@ -10,27 +10,31 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.checkpoint.plan import (
     QuantPlan,
     Rule,
+    check_fields,
     checked_patterns,
     checked_size,
+    fp8_blocks,
     take_float_codes,
     take_group_scales,
 )
-from tensorrt_llm.quantization.checkpoint.shards import Shards
+from tensorrt_llm.quantization.checkpoint.shards import FLOATS, Shards
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import (
     E2M1,
     E4M3,
     E4M3_SCALES,
+    E8M0_SCALES,
     INT4,
     INT8,
     WEIGHT_FORMATS,
     Element,
     WeightFormat,
 )
-from tensorrt_llm.quantization.weights.packed import PackedWeight, unpack_codes
+from tensorrt_llm.quantization.weights.packed import PackedWeight, pack_codes, unpack_codes
 
 METHOD = "compressed-tensors"
 _ALGOS = {
@@ -50,6 +54,24 @@ _STORAGE = {
     QuantAlgo.MXFP4: "mxfp4-pack-quantized",
     QuantAlgo.NVFP4: "nvfp4-pack-quantized",
 }
+_READABLE_STORAGE = (
+    *_STORAGE.values(),
+    "pack-quantized",
+    "int-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "dense",
+)
+# Each ends with the fields that only say how the checkpoint was made, or how transformers is to run it.
+_FIELDS = (
+    *("config_groups", "ignore", "format", "kv_cache_scheme", "sparsity_config"),
+    *("quant_method", "quantization_status", "global_compression_ratio", "version", "provider"),
+    *("run_compressed", "dequantize", "use_optimized_inference"),
+)
+_WEIGHT_FIELDS = (
+    *("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure", "scale_dtype", "actorder"),
+    *("zp_dtype", "observer", "observer_kwargs"),
+)
 # Integers are stored with half their range added, which flips each one's top bit.
 _TOP_BITS = {INT4: 0x88, INT8: 0x80}
 
@@ -64,39 +86,56 @@ def read_plan(config: Mapping[str, Any], source: str) -> QuantPlan:
         raise ValueError("it has a transform_config, and rotations at run time are not supported")
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise ValueError("it has a sparsity_config, and sparse storage is not supported")
-    ignored = checked_patterns(config.get("ignore"))
-    named: list[Rule] = []
-    by_class: list[Rule] = []
+    check_fields("it", config, *_FIELDS)
+    ignored, formats = checked_patterns(config.get("ignore")), {}
     for group, scheme in (config.get("config_groups") or {}).items():
-        weight_format = _format(group, scheme) if scheme.get("weights") else None
-        targets = checked_patterns(scheme["targets"])
-        named.append(Rule(partial(_names, targets), weight_format))
-        if weight_format and any(each.isidentifier() and each[0].isupper() for each in targets):
-            by_class.insert(0 if "Linear" in targets else len(by_class), Rule(lambda _: True, weight_format))
-    rules = [Rule(partial(_names, ignored), None), *named, *by_class]
+        if not isinstance(scheme, Mapping):
+            raise ValueError(f"{group} only names a preset; save the model with llmcompressor, which spells it out")
+        check_fields(group, scheme, "targets", "weights", "format", "input_activations", "output_activations")
+        weight_format = _format(group, scheme, scheme.get("format") or config.get("format"))
+        formats |= dict.fromkeys(checked_patterns(scheme["targets"]), weight_format)
+    # That library's order, whatever the groups' is: exact names, regular expressions by the alphabet, and classes.
+    classes = [each for each in formats if each.isidentifier() and each[0].isupper()]
+    named = sorted(formats.keys() - set(classes), key=lambda each: (each.startswith("re:"), each))
+    rules = [Rule(partial(_names, ignored), None), *(Rule(partial(_names, [each]), formats[each]) for each in named)]
+    for each in sorted(classes, key=lambda each: (not each.endswith("Embedding"), each != "Linear")):
+        rules += [Rule(lambda _: True, formats[each], each.endswith("Embedding"))] if formats[each] else []
     excluded = [f"re:(?:{each[3:]}).*" if each.startswith("re:") else each for each in ignored]
     return QuantPlan(source, read_weight, rules, excluded, _kv_cache(config.get("kv_cache_scheme")))
 
 
-def _format(group: str, scheme: Mapping[str, Any]) -> WeightFormat:
-    weights, inputs = scheme["weights"], scheme.get("input_activations") or {}
-    size = weights.get("group_size")
+def _format(group: str, scheme: Mapping[str, Any], storage: str | None) -> WeightFormat | None:
+    if not (weights := scheme.get("weights")):
+        return None
+    check_fields(group, weights, *_WEIGHT_FIELDS)
+    if storage is not None:
+        choose(f"the format of {group}", storage, dict.fromkeys(_READABLE_STORAGE))
+    size, inputs = weights.get("group_size"), scheme.get("input_activations") or {}
     strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
-    kind = weights.get("type", "int"), weights.get("num_bits", 8)
+    kind, is_symmetric = (weights.get("type", "int"), weights.get("num_bits", 8)), weights.get("symmetric", True)
+    described = f"{group} has {kind[1]}-bit {kind[0]} weights scaled by {strategy}, for {scheme['targets'][0]}"
     if (*kind, strategy) not in _ALGOS:
-        raise ValueError(
-            f"{group} has {kind[1]}-bit {kind[0]} weights scaled by {strategy}, for {scheme['targets'][0]}; "
-            f"they must be one of: {', '.join(WEIGHT_FORMATS)}"
-        )
+        raise ValueError(f"{described}; they must be one of: {', '.join(WEIGHT_FORMATS)}")
+    if kind[0] == "float" and not is_symmetric:
+        raise ValueError(f"{described}, with zero points, which only integers may have; quantize with symmetric=True")
+    if weights.get("actorder") in (True, "group", "dynamic"):
+        raise ValueError(f"{group} reorders the groups (actorder); quantize with actorder='weight' instead")
+    found = WEIGHT_FORMATS[_ALGOS[*kind, strategy]]
     if strategy == "block":
-        group_rows, group_size = map(checked_size, weights["block_structure"])
-    return replace(
-        WEIGHT_FORMATS[_ALGOS[*kind, strategy]],
-        group_size=group_size if strategy == "block" else checked_size(size) if "group" in strategy else None,
-        group_rows=group_rows if strategy == "block" else None if strategy == "tensor" else 1,
-        has_zero_point=kind[0] == "int" and not weights.get("symmetric", True),
-        quantizes_inputs=kind[0] == "float" and (inputs.get("type"), inputs.get("num_bits")) == kind,
-    )
+        found = fp8_blocks(*weights["block_structure"])
+    elif found.scale_dtype == E8M0_SCALES and not _has_mx_scales(weights, storage):
+        if found.element is E2M1:
+            raise ValueError(f"{described}, with float scales, which is not supported; use MXFP4 or NVFP4")
+        found = fp8_blocks(1, size)
+    else:
+        group_size = checked_size(size) if "group" in strategy else None
+        found = replace(found, group_size=group_size, group_rows=None if strategy == "tensor" else 1)
+    quantizes_inputs = kind[0] == "float" and (inputs.get("type"), inputs.get("num_bits")) == kind
+    return replace(found, has_zero_point=not is_symmetric, quantizes_inputs=quantizes_inputs)
+
+
+def _has_mx_scales(weights: Mapping[str, Any], storage: str | None) -> bool:
+    return weights.get("scale_dtype") in ("torch.uint8", "torch.float8_e8m0fnu") or str(storage).startswith("mxfp")
 
 
 def _kv_cache(scheme: Mapping[str, Any] | None) -> str | None:
@@ -114,6 +153,8 @@ def read_weight(shards: Shards, name: str, weight_format: WeightFormat, rows: in
     element = weight_format.element
     if has("weight_g_idx"):
         raise shards.error(f"{name}.weight_g_idx", "reorders the groups", "quantize with actorder='weight' instead")
+    if has("weight") and shards.tensors[f"{name}.weight"].dtype in FLOATS:
+        raise shards.error(f"{name}.weight", "is in floats beside its scales", "save it with save_compressed=True")
     if has("weight_shape") and shards.take(f"{name}.weight_shape", [torch.int64, torch.int32], 2).tolist() != [
         rows,
         columns,
@@ -122,8 +163,11 @@ def read_weight(shards: Shards, name: str, weight_format: WeightFormat, rows: in
     if element in (E2M1, E4M3):
         part = "weight_packed" if element is E2M1 else "weight"
         codes = take_float_codes(shards, f"{name}.{part}", weight_format, rows, columns)
-    elif element is INT8 and has("weight"):
-        codes = shards.take(f"{name}.weight", [torch.int8], rows, columns).view(torch.uint8)
+    elif has("weight"):  # A byte for each code, which is how W8A8 and W4AFP8 are stored.
+        values = shards.take(f"{name}.weight", [torch.int8], rows, columns)
+        if not -element.largest - 1 <= int(values.min()) <= int(values.max()) <= element.largest:
+            raise shards.error(f"{name}.weight", f"has values of more than the config's {element.bits} bits")
+        codes = pack_codes(values.view(torch.uint8) & ((1 << element.bits) - 1), element)
     else:
         words = shards.take(f"{name}.weight_packed", [torch.int32], rows, -(-columns * element.bits // 32))
         codes = _codes_in(words, element)[:, : -(-columns * element.bits // 8)]

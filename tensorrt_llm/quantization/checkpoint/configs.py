@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorrt_llm.errors import CheckpointError, choose
-from tensorrt_llm.quantization.checkpoint import compressed_tensors, modelopt
+from tensorrt_llm.quantization.checkpoint import compressed_tensors, fp8, modelopt
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.formats import FORMATS
 
@@ -38,11 +38,12 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None:
     config = read_json(config_file)
     inline = config.get("quantization_config") or config.get("compression_config")
+    layers = config.get("num_hidden_layers") or config.get("n_layer")
     if modelopt_file is not None:
-        plan = _modelopt_plan(modelopt_file, inline, config_file)
+        plan = _modelopt_plan(modelopt_file, inline, config_file, layers)
     elif inline:
         with _reading(config_file):
-            plan = _inline_plan(inline, str(config_file))
+            plan = _inline_plan(inline, str(config_file), layers)
     else:
         return None
     with _reading(config_file):
@@ -56,20 +57,21 @@ def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None
     return replace(plan, kv_cache=ours)
 
 
-def _modelopt_plan(file: Path, inline: Any, config_file: Path) -> QuantPlan:
+def _modelopt_plan(file: Path, inline: Any, config_file: Path, layers: int | None) -> QuantPlan:
     content = read_json(file)
     with _reading(file):
         settings = modelopt.settings_in(content)
-        plan = modelopt.read_plan(settings, str(file))
     with _reading(config_file):
-        twin = {"quant_method": _method(inline), **modelopt.settings_in(inline)} if inline else {}
+        method = _method(inline or {})
+        twin = modelopt.settings_in(inline) if inline and method == "modelopt" else {"quant_method": method}
     for name, value in {"quant_method": "modelopt", **settings}.items():
         if twin.get(name, value) != value:
             raise CheckpointError(
                 f"{file} and {config_file} disagree on {name}: {value!r} against {twin[name]!r}; "
                 "make them agree with the weights, or remove the one that is wrong"
             )
-    return plan
+    with _reading(file):
+        return modelopt.read_plan(twin | settings, str(file), layers)
 
 
 def _method(config: Mapping[str, Any]) -> str:
@@ -77,20 +79,15 @@ def _method(config: Mapping[str, Any]) -> str:
     return "modelopt" if method.startswith("modelopt") else method
 
 
-def _inline_plan(config: Mapping[str, Any], source: str) -> QuantPlan:
+def _inline_plan(config: Mapping[str, Any], source: str, layers: int | None) -> QuantPlan:
     method = _method(config)
     if method == compressed_tensors.METHOD:
         return compressed_tensors.read_plan(config, source)
-    if method == "fp8":  # transformers' own, whose tensors are laid out as ModelOpt's are.
-        block = config.get("weight_block_size")
-        config = {
-            "quant_algo": "FP8_BLOCK_SCALES" if block else "FP8",
-            "group_size": block[1] if block else None,
-            "ignore": config.get("modules_to_not_convert") or config.get("ignored_layers"),
-        }
-    elif method != "modelopt":
+    if method == fp8.METHOD:
+        return fp8.read_plan(config, source)
+    if method != "modelopt":
         raise ValueError(
             f"quant_method is {method!r} but must be one of: modelopt, compressed-tensors, fp8; "
             "use the unquantized model, which trtllm-quantize can convert"
         )
-    return modelopt.read_plan(modelopt.settings_in(config), source)
+    return modelopt.read_plan(modelopt.settings_in(config), source, layers)

@@ -27,12 +27,7 @@ class KvScale:
 KvScales = dict[tuple[int, str], KvScale]  # By layer, and "k" or "v".
 
 
-def is_kv_scale(name: str) -> bool:
-    return _SCALE.search(name) is not None
-
-
 def take_kv_scales(shards: Shards, layers: int) -> KvScales:
-    """There are none, or two for every layer that has any."""
     scales: dict[tuple[int, str], float] = {}
     names, offsets = {}, {}
     for name, tensor in list(shards.tensors.items()):

@@ -1,5 +1,6 @@
 """ModelOpt's checkpoints: hf_quant_config.json, its twin in config.json, and the tensors."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.checkpoint.plan import (
     QuantPlan,
     Rule,
+    check_fields,
     checked_patterns,
     checked_size,
     take_float_codes,
@@ -45,12 +47,21 @@ _ALGOS: dict[str, WeightFormat] = {
 }
 _KV_ALGOS = {"FP8": "fp8", "NVFP4": "nvfp4", "NVFP4_AFFINE": "nvfp4"}
 _FP8_KV_SCHEME = {"dynamic": False, "num_bits": 8, "type": "float"}
-_FIELDS = ("quant_algo", "kv_cache_quant_algo", "group_size", "exclude_modules", "quantized_layers")
+_FIELDS = (
+    *("quant_algo", "group_size", "exclude_modules", "quantized_layers"),
+    *("kv_cache_quant_algo", "kv_cache_quantized_layers"),
+)
+# These repeat other fields, say how the checkpoint was made, or announce tensors that we read wherever they are.
+_HARMLESS = (
+    *("quant_method", "producer", "config_groups", "pre_quant_scale", "smoothquant_val", "use_meta_recipe"),
+    *("kv_cache_schema_version", "kv_cache_deployment_supported"),
+)
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """What either file's config states, under the names of hf_quant_config.json."""
-    config = config.get("quantization", config)
+    config = {name: value for name, value in config.items() if name != "quantization"} | config.get("quantization", {})
+    check_fields("it", config, *_FIELDS, "ignore", "kv_cache_scheme", *_HARMLESS)
     stated = {name: config[name] for name in _FIELDS if name in config}
     if "ignore" in config:
         stated["exclude_modules"] = config["ignore"]
@@ -59,12 +70,14 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     if (scheme := config.get("kv_cache_scheme")) is not None:
         is_fp8 = isinstance(scheme, Mapping) and (scheme.get("num_bits"), scheme.get("type")) == (8, "float")
         stated["kv_cache_quant_algo"] = "FP8" if is_fp8 else str(scheme)
-    if "quant_algo" in stated and stated["quant_algo"] in (None, "NO_QUANT"):
-        stated["quant_algo"] = None
+    for name in stated.keys() & {"quant_algo", "kv_cache_quant_algo"}:
+        algo = str(stated[name]).upper()  # Some versions of ModelOpt write them in lower case.
+        stated[name] = None if algo in ("NONE", "NO_QUANT") else algo
     return stated
 
 
-def read_plan(settings: Mapping[str, Any], source: str) -> QuantPlan:
+def read_plan(settings: Mapping[str, Any], source: str, layers: int | None) -> QuantPlan:
+    """`layers` is the number of the model's layers, if its config has that."""
     kv_algo = settings.get("kv_cache_quant_algo")
     if "quant_algo" not in settings and kv_algo is None:
         raise ValueError("it has no quant_algo")
@@ -73,15 +86,27 @@ def read_plan(settings: Mapping[str, Any], source: str) -> QuantPlan:
     if settings.get("quant_algo") == "MIXED_PRECISION":
         if not settings.get("quantized_layers"):
             raise ValueError("quant_algo is MIXED_PRECISION but it has no quantized_layers")
-        layers = sorted(settings["quantized_layers"].items(), key=lambda layer: -len(layer[0]))
-        rules += [Rule(partial(names_module, [name]), _format(each, f" of {name}")) for name, each in layers]
+        for name, own in sorted(settings["quantized_layers"].items(), key=lambda layer: -len(layer[0])):
+            rules.append(Rule(partial(names_module, [name]), _format(own, f" of {name}")))
+            check_fields(name, own, "quant_algo", "group_size", *_HARMLESS)
     elif settings.get("quant_algo") is not None:
         rules.append(Rule(lambda _: True, _format(settings, "")))
-    return QuantPlan(source, read_weight, rules, excluded, kv_algo and _KV_ALGOS.get(kv_algo, str(kv_algo)))
+    kv_cache = _kv_cache(kv_algo, settings.get("kv_cache_quantized_layers"), layers)
+    return QuantPlan(source, read_weight, rules, excluded, kv_cache)
+
+
+def _kv_cache(algo: str | None, by_layer: Mapping[str, Any] | None, layers: int | None) -> str | None:
+    """All layers of our cache have one format. Anything else gets a name that no format of ours has."""
+    if by_layer:
+        algo = " and ".join(sorted({str(each["quant_algo"]).upper() for each in by_layer.values()}))
+        numbers = {int(number) for name in by_layer for number in re.findall(r"\.(\d+)\.", name)[:1]}
+        if layers and (covered := len(numbers & set(range(layers)))) < layers:
+            return f"{algo} for only {covered} of {layers} layers (kv_cache_quantized_layers)"
+    return algo and _KV_ALGOS.get(algo, algo)
 
 
 def _format(settings: Mapping[str, Any], owner: str) -> WeightFormat:
-    found = choose(f"quant_algo{owner}", settings["quant_algo"], _ALGOS)
+    found = choose(f"quant_algo{owner}", str(settings["quant_algo"]).upper(), _ALGOS)
     if found.group_size is None or settings.get("group_size") is None:
         return found
     size = checked_size(settings["group_size"])

@@ -1,9 +1,9 @@
 """What a checkpoint's configs say about its quantization, whichever tool wrote them."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from tensorrt_llm.quantization.checkpoint.shards import FLOATS, Shards
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.mode import QuantAlgo
-from tensorrt_llm.quantization.weights.formats import E4M3, E8M0_SCALES, WeightFormat
+from tensorrt_llm.quantization.weights.formats import E4M3, E8M0_SCALES, WEIGHT_FORMATS, WeightFormat
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 # (the files, a linear layer's name, its format, its rows, its columns) -> its weight
@@ -21,6 +21,7 @@ ReadWeight = Callable[[Shards, str, WeightFormat, int, int], PackedWeight]
 class Rule(NamedTuple):
     covers: Callable[[str], bool]  # Takes a module's name.
     format: WeightFormat | None  # None leaves it unquantized.
+    only_embeddings: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ class QuantPlan:
     exclude_modules: list[str]
     kv_cache: str | None  # A KvCacheConfig dtype, or the checkpoint's name for a format that we lack.
 
-    def format_of(self, *names: str) -> WeightFormat | None:
+    def format_of(self, *names: str, is_embedding: bool = False) -> WeightFormat | None:
         """Of the module that goes by these names, since configs use the checkpoint's and the model's alike."""
-        return next((rule.format for rule in self.rules if any(map(rule.covers, names))), None)
+        rules = (rule for rule in self.rules if is_embedding or not rule.only_embeddings)
+        return next((rule.format for rule in rules if any(map(rule.covers, names))), None)
 
     @property
     def quant_config(self) -> QuantConfig:
@@ -52,6 +54,21 @@ def config_for(weight_format: WeightFormat | None, kv_cache_quant_algo: QuantAlg
     return QuantConfig(
         weight_format.algo, kv_cache_quant_algo, weight_format.group_size, has_zero_point=weight_format.has_zero_point
     )
+
+
+def check_fields(owner: str, config: Mapping[str, Any], *known: str) -> None:
+    """`known` are the fields that we use, or that change no number. Any other must be empty."""
+    if unknown := [f"{name}={value!r:.60}" for name, value in config.items() if value and name not in known]:
+        raise ValueError(
+            f"{owner} sets {', '.join(unknown)}, which we do not support and which may change what the weights mean; "
+            "quantize without that, or delete the field if you know that it changes nothing"
+        )
+
+
+def fp8_blocks(rows: object, columns: object) -> WeightFormat:
+    """FP8 with a float scale for each block of that size."""
+    blocks = WEIGHT_FORMATS[QuantAlgo.FP8_BLOCK_SCALES]
+    return replace(blocks, group_rows=checked_size(rows), group_size=checked_size(columns))
 
 
 def checked_patterns(patterns: Iterable[object] | None) -> list[str]:
@@ -84,9 +101,10 @@ def take_float_codes(shards: Shards, name: str, weight_format: WeightFormat, row
 def take_group_scales(shards: Shards, name: str, weight_format: WeightFormat, rows: int, columns: int) -> Tensor:
     """[rows, groups], with scales that rows share repeated."""
     dtype = weight_format.scale_dtype
-    dtypes = FLOATS if dtype is None else [dtype, torch.float8_e8m0fnu] if dtype == E8M0_SCALES else [dtype]
+    dtypes = [dtype] if dtype else list(FLOATS)
+    dtypes += [torch.float8_e8m0fnu] if dtype in (None, E8M0_SCALES) else []
     scales = shards.take_scales(name, dtypes, *weight_format.scale_shape(rows, columns))
-    scales = scales if dtype is None else scales.view(dtype)
+    scales = scales.view(dtype) if dtype else scales if scales.dtype in FLOATS else scales.float()
     return (
         scales
         if weight_format.group_rows == 1

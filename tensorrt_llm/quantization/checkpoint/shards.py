@@ -1,6 +1,8 @@
-"""A checkpoint's safetensors files, read so that every error names the file and the tensor."""
+"""A checkpoint's files of weights, read so that every error names the file and the tensor."""
 
 import json
+import pickle
+import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,30 +23,39 @@ _REMEDY = "download or export the checkpoint again"
 class Shards:
     """`tensors` holds those not yet taken. They are views of the files, which stay mapped while any is alive."""
 
-    def __init__(self, paths: Iterable[Path], index: Mapping[str, str] | None = None) -> None:
+    def __init__(self, paths: Iterable[Path], index: Mapping[str, Path] | None = None) -> None:
+        """Where several files hold a tensor, the index decides."""
         self.tensors: dict[str, Tensor] = {}
-        self._files: dict[str, Path] = {}
+        self.files: dict[str, Path] = {}
+        self.stale: dict[str, Path] = {}  # The copies that the index has decided against.
         for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.offset_keys():
-                        self.tensors[name], self._files[name] = file.get_tensor(name), path
-            except (SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path} {_damage(path) or f'cannot be read ({error})'}; {_REMEDY}") from error
-        for name, file_name in (index or {}).items():
+            for name, tensor in _read(path).items():
+                if index and index.get(name, path) != path:
+                    self.stale[name] = path
+                else:
+                    self.tensors[name], self.files[name] = tensor, path
+        for name, path in (index or {}).items():
             if name not in self.tensors:
-                raise CheckpointError(f"{file_name} lacks the tensor {name}, which the index puts there; {_REMEDY}")
+                raise CheckpointError(f"{path} lacks the tensor {name}, which the index puts there; {_REMEDY}")
+        self.unlisted = self.tensors.keys() - index.keys() if index else set()
+
+    def equals(self, other: "Shards") -> bool:
+        return self.tensors.keys() == other.tensors.keys() and all(
+            x.dtype == other.tensors[name].dtype and x.equal(other.tensors[name]) for name, x in self.tensors.items()
+        )
 
     def add(self, name: str, tensor: Tensor, origin: str) -> None:
         """A part of the tensor `origin`, under a name of its own."""
-        self.tensors[name], self._files[name] = tensor, self._files[origin]
+        if name in self.tensors:
+            raise self.error(name, f"is stored a second time, in {origin}", "remove the older of the two")
+        self.tensors[name], self.files[name] = tensor, self.files[origin]
 
     def error(self, name: str, problem: str, remedy: str = _REMEDY) -> CheckpointError:
         """For a tensor that is in no file, it names that of its nearest relative."""
         path = name.split(".")
         relatives = (".".join(path[:depth]) for depth in range(len(path), -1, -1))
-        file = next(file for stem in relatives for other, file in self._files.items() if other.startswith(stem))
-        return CheckpointError(f"{self._files.get(name, file)}: the tensor {name} {problem}; {remedy}")
+        file = next(file for stem in relatives for other, file in self.files.items() if other.startswith(stem))
+        return CheckpointError(f"{self.files.get(name, file)}: the tensor {name} {problem}; {remedy}")
 
     def take(self, name: str, dtypes: Iterable[torch.dtype], *shape: int) -> Tensor:
         """Dimensions of size 1 may be missing or extra, since writers differ in those."""
@@ -73,10 +84,31 @@ class Shards:
         return 1 / value if inverted else value
 
 
+def _read(path: Path) -> dict[str, Tensor]:
+    tensors = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+    if not tensors:
+        raise CheckpointError(f"{path} holds no tensors; {_REMEDY}")
+    return tensors
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} {_damage(path) or f'cannot be read ({error})'}; {_REMEDY}") from error
+
+
+def _read_pickle(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise CheckpointError(f"{path} is damaged, or holds more than tensors; {_REMEDY}") from error
+    return {name: x for name, x in content.items() if isinstance(x, Tensor)} if isinstance(content, dict) else {}
+
+
 def _damage(path: Path) -> str | None:
     """Where a file is cut short, if it is."""
-    if not path.is_file():
-        return "does not exist"
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
