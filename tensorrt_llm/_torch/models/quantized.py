@@ -72,10 +72,11 @@ class QuantizedSource(StoredSource):
 
     def _sort_tensors(self) -> dict[str, Tensor]:
         """Notes which tensors we read ourselves. Returns the others, with stand-ins that take no memory for ours."""
-        tensors, state, self._parts = self._shards.tensors, {}, defaultdict(list)
+        tensors, self._parts = self._shards.tensors, defaultdict(list)
         for name in tensors:
             self._parts[name.rpartition(".")[0]].append(name)
-        ours = {}
+        state: dict[str, Tensor] = {}
+        ours: dict[str, Tensor] = {}
         for stored, names in self._parts.items():
             expert = EXPERT_TENSOR.fullmatch(names[0])
             down = expert and self._names.parameter(f"{expert['experts']}.down_proj")

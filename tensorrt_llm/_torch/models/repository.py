@@ -8,15 +8,16 @@ from typing import Any
 
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError
-from huggingface_hub.utils import httpx
-from tqdm import tqdm
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from tqdm.auto import tqdm
 
 from tensorrt_llm.errors import CheckpointError
 
 
 class _NoProgressBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ def _read(path: Path) -> str:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's group and of all above it, since each one's limit binds."""
-    own = {}  # By controller in v1, and under "" in v2.
+    own: dict[str, PurePosixPath] = {}  # By controller in v1, and under "" in v2.
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         own |= dict.fromkeys(controllers.split(","), PurePosixPath(path))

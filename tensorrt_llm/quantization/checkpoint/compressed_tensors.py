@@ -87,7 +87,8 @@ def read_plan(config: Mapping[str, Any], source: str) -> QuantPlan:
     if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise ValueError("it has a sparsity_config, and sparse storage is not supported")
     check_fields("it", config, *_FIELDS)
-    ignored, formats = checked_patterns(config.get("ignore")), {}
+    ignored = checked_patterns(config.get("ignore"))
+    formats: dict[str, WeightFormat | None] = {}
     for group, scheme in (config.get("config_groups") or {}).items():
         if not isinstance(scheme, Mapping):
             raise ValueError(f"{group} only names a preset; save the model with llmcompressor, which spells it out")
