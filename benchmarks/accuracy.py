@@ -22,7 +22,7 @@ MODELS = [
     "EleutherAI/pythia-160m",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 ]
-CACHES = ["nvfp4", "fp8", "fp8_dynamic", "fp8/calibrated"]
+CACHES = ["nvfp4", "fp8/plain", "fp8_dynamic/plain", "fp8"]
 _TURNS = 5
 
 
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=1024)
     args = parser.parse_args()
 
-    print_header("Model", "Tokens", "Text", *CACHES, "nvfp4 over fp8")
+    print_header("Model", "Tokens", "Text", *CACHES, "nvfp4 over fp8/plain")
     for model in args.models:
         with LLM(model, dtype="float32", device="cpu") as llm, tempfile.TemporaryDirectory() as folder:
             texts = {"prose": args.prose, "code": Path(argparse.__file__), "chat": Path(folder, "chat.txt")}

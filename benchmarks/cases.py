@@ -30,11 +30,13 @@ class Case:
 
 
 class FilledCache:
-    """A pool in the format's default recipe."""
+    """A pool of NVFP4 in its default recipe, or of another format as other engines have it: plain."""
 
     def __init__(self, case: Case, dtype: str, layers: int) -> None:
         side, cache_format = SideSpec(case.dim), FORMATS[dtype]
-        spec = LayerSpec(cache_format, RECIPES[cache_format.default_recipe], case.kv_heads, side, side)
+        spec = LayerSpec(
+            cache_format, RECIPES["calibrated" if dtype == "nvfp4" else "plain"], case.kv_heads, side, side
+        )
         if spec.recipe.calibrated:
             samples = torch.randn(4, case.kv_heads, 2048, case.dim)
             transforms = (fit_transform(Moments().add(samples[i]), second_moment(samples[i + 1])) for i in (0, 2))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.timing import alternate, milliseconds, print_header, print_row, ratio
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm.evaluate.caches import with_cache
 
 # A hit ends 32 tokens before such a prompt's end, the least that it can. That is the worst case for accuracy.
 _PROMPT_TOKENS, _ANSWER_TOKENS = 256, 32
@@ -42,7 +43,7 @@ def cold_and_warm_losses(model: str, text: str, caches: list[str], count: int) -
         exact, _ = answer_logprobs(llm, windows)
     losses = {}
     for cache in caches:
-        with LLM(model, dtype="float32", kv_cache_config=KvCacheConfig(dtype=cache)) as llm:
+        with LLM(model, dtype="float32", kv_cache_config=with_cache(KvCacheConfig(), cache)) as llm:
             (cold, _), (warm, cached) = (answer_logprobs(llm, windows) for _ in range(2))
         if cached != _PROMPT_TOKENS - 32:
             raise RuntimeError(f"only {cached} tokens of a prompt were found in the cache")
@@ -54,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--caches", nargs="+", default=["nvfp4", "fp8", "fp8_dynamic"])
+    parser.add_argument("--caches", nargs="+", default=["nvfp4", "fp8", "fp8/plain", "fp8_dynamic/plain"])
     parser.add_argument("--windows", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -66,7 +67,7 @@ def main() -> None:
         print_row(cache, f"{cold.mean():.4f}", f"{warm.mean():.4f}", *(f"{each:.2f}x" for each in ratios))
 
     print_header("Cache", "First token of 4,096, cold, ms", "After a hit", "Sooner")
-    with LLM(args.model, kv_cache_config=KvCacheConfig(dtype=args.caches[0])) as llm:
+    with LLM(args.model, kv_cache_config=with_cache(KvCacheConfig(), args.caches[0])) as llm:
         prompt, one = llm.tokenizer.encode(text, verbose=False)[:4096], SamplingParams(max_tokens=1)
         salts = (str(turn // 2) for turn in itertools.count())  # Each round has one of its own.
         runs = dict.fromkeys(("cold", "warm"), lambda: llm.generate(prompt, one, cache_salt=next(salts)))

@@ -26,7 +26,11 @@ from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.llmapi import LLM, CudaGraphConfig, KvCacheConfig, SamplingParams
 
 # For each format of weights, the caches that it runs with. nvfp4 is first, and the others are compared with it.
-_CACHES = {"BF16": ("nvfp4", "fp8", "fp8_dynamic", "bfloat16"), "FP8": ("nvfp4", "fp8"), "W4A16": ("nvfp4", "fp8")}
+_CACHES = {
+    "BF16": ("nvfp4", "fp8/plain", "fp8_dynamic/plain", "bfloat16"),
+    "FP8": ("nvfp4", "fp8/plain", "fp8"),
+    "W4A16": ("nvfp4", "fp8/plain"),
+}
 _SPARE_TOKENS = 96  # For each sequence's answer. It has room for its ring besides.
 _RING_TOKENS = 160  # What a ring's pages could hold in nvfp4.
 _BYTES_BESIDE_LAYERS, _BYTES_PER_LAYER = 10e9, 2e9  # With its weights and its part of all four caches.
@@ -81,9 +85,10 @@ def _open_engines(stack: ExitStack, sizes: Sizes, weights: str, caches: Sequence
     )
     model, engines = load_model(args), {}
     for name in caches:
-        spare = _SPARE_TOKENS + _RING_TOKENS * (name == "nvfp4")
+        dtype, _, recipe = name.partition("/")
+        spare = _SPARE_TOKENS + _RING_TOKENS * (name in ("nvfp4", "fp8"))
         tokens = max(batch * (context + spare) for batch, context in sizes.contexts.items())
-        cache = KvCacheConfig(dtype=name, max_tokens=tokens, enable_block_reuse=False)
+        cache = KvCacheConfig(dtype=dtype, recipe=recipe or None, max_tokens=tokens, enable_block_reuse=False)
         engines[name] = stack.enter_context(LLM._on(model, args.model_copy(update={"kv_cache_config": cache})))
     return engines
 

@@ -87,7 +87,9 @@ def latency(model: str, /, **flags: Any) -> None:
 
 @main.command()
 @click.option(
-    "--formats", default="bfloat16,fp8,nvfp4", help="Each is DTYPE or DTYPE/RECIPE. The first is the baseline."
+    "--formats",
+    default="bfloat16,fp8/plain,fp8,nvfp4",
+    help="Each is DTYPE or DTYPE/RECIPE. The first is the baseline.",
 )
 @click.option("--rounds", default=3, type=POSITIVE, help="How often the formats take turns.")
 @plot_flag(default="kv-cache-formats.png")

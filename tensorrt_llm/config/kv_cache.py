@@ -63,10 +63,12 @@ class KvCacheConfig(KvCacheTuning):
         return size or None
 
 
-def resolve_format(config: KvCacheConfig, model_dtype: torch.dtype) -> tuple[CacheFormat, Recipe]:
+def resolve_format(
+    config: KvCacheConfig, model_dtype: torch.dtype, has_kv_scales: bool = False
+) -> tuple[CacheFormat, Recipe]:
     """What `auto` and the default recipe come to, if the fields agree with each other."""
     cache_format = FORMATS[dtype_name(model_dtype) if config.dtype == "auto" else config.dtype]
-    recipe = RECIPES[config.recipe or cache_format.default_recipe]
+    recipe = RECIPES[config.recipe or cache_format.default_recipe(has_kv_scales and config.calibration_file is None)]
     if cache_format.quant_algo is None and recipe.name != "plain":
         raise ValueError(
             f"recipe is {recipe.name!r} but a {cache_format.name} cache is not quantized; "

@@ -31,7 +31,8 @@ def with_cache(base: KvCacheConfig, name: str) -> KvCacheConfig:
 
 def name_of(llm: LLM) -> str:
     config = llm.args.kv_cache_config
-    return config.dtype if config.recipe == FORMATS[config.dtype].default_recipe else f"{config.dtype}/{config.recipe}"
+    default = FORMATS[config.dtype].default_recipe(bool(llm._running().decoder.kv_scales))
+    return config.dtype if config.recipe == default else f"{config.dtype}/{config.recipe}"
 
 
 def every_recipe(dtype: str) -> list[str]:

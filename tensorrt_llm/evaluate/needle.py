@@ -38,10 +38,10 @@ class Needle:
         return percentage([each.right for each in _ask_all(llm, self._haystacks(caches))]).value
 
     def compare(self, model: ModelOrLlm, caches: Sequence[str] | None = None, **llm_options: Any) -> Report:
-        """The first cache is the reference. By default that is a 16-bit one, beside the chosen one or fp8 and nvfp4."""
+        """The first cache is the reference. By default that is a 16-bit one, beside the chosen one or FP8 and NVFP4."""
         loaded = Caches(model, caches, llm_options, precise=True)
         haystacks, lengths = self._haystacks(loaded), self._lengths(loaded)
-        default = [loaded.sixteen_bit, *(["fp8", "nvfp4"] if loaded.config.dtype == "auto" else ["auto"])]
+        default = [loaded.sixteen_bit, *(["fp8/plain", "fp8", "nvfp4"] if loaded.config.dtype == "auto" else ["auto"])]
         rows: dict[str, dict[str, Any]] = {}
         reference: list[_Answer] = []
         for name in caches or default:

@@ -31,7 +31,10 @@ class CacheFormat:
     kernel_id: int  # CacheFormat in cpp/kernels/nvfp4_kv/params.h.
     element: torch.dtype
     quant_algo: QuantAlgo | None = None
-    default_recipe: str = "plain"
+
+    def default_recipe(self, has_kv_scales: bool = False) -> str:
+        """A checkpoint that brings KV scales was calibrated for plain FP8. Without them plain FP8 ruins some models."""
+        return "plain" if self.quant_algo is None or has_kv_scales else "calibrated"
 
     def code_bytes(self, dim: int) -> int:
         return dim * self.element.itemsize
@@ -63,6 +66,9 @@ class DynamicFp8Format(CacheFormat):
 
 
 class Nvfp4Format(CacheFormat):
+    def default_recipe(self, has_kv_scales: bool = False) -> str:
+        return "calibrated"
+
     def code_bytes(self, dim: int) -> int:
         return dim // 2
 
@@ -84,6 +90,6 @@ FORMATS = {
         CacheFormat("float16", 2, torch.float16),
         CacheFormat("fp8", 3, torch.float8_e4m3fn, QuantAlgo.FP8),
         DynamicFp8Format("fp8_dynamic", 4, torch.float8_e4m3fn, QuantAlgo.FP8_DYNAMIC),
-        Nvfp4Format("nvfp4", 5, torch.uint8, QuantAlgo.NVFP4, default_recipe="calibrated"),
+        Nvfp4Format("nvfp4", 5, torch.uint8, QuantAlgo.NVFP4),
     )
 }

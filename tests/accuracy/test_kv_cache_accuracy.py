@@ -42,13 +42,20 @@ def _free_logits():
         *(pytest.param(m, marks=pytest.mark.post_merge) for m in (models.GPT2, models.SMOL_360M, models.GRANITE)),
     ],
 )
-def test_the_default_recipe_loses_at_most_half_of_what_fp8_does(model, prose):
-    assert 0 < loss(model, prose, "nvfp4") <= 0.5 * loss(model, prose, "fp8")
+def test_the_default_recipe_loses_at_most_half_of_what_plain_fp8_does(model, prose):
+    assert 0 < loss(model, prose, "nvfp4") <= 0.5 * loss(model, prose, "fp8", "plain")
 
 
 def test_the_default_recipe_survives_pythias_key_outliers(prose):
     assert loss(models.PYTHIA, prose, "nvfp4") < 0.01
-    assert loss(models.PYTHIA, prose, "fp8") > 0.1
+    assert loss(models.PYTHIA, prose, "fp8", "plain") > 0.1
+
+
+@pytest.mark.parametrize("dtype", ["nvfp4", "fp8", "fp8_dynamic"])
+@pytest.mark.parametrize("model", [models.SMOL, models.PYTHIA])
+def test_every_quantized_cache_is_accurate_with_no_recipe_given(model, dtype, prose, record_property):
+    record_property("kl", lost := loss(model, prose, dtype))
+    assert 0 < lost < 0.05
 
 
 def test_the_recipes_rank_as_documented(prose):
@@ -74,15 +81,15 @@ def test_dynamic_fp8_stays_level_with_fp8_at_any_size_of_keys_and_values(prose, 
         model.save_pretrained(tmp_path)
         AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
         name = tmp_path
-    exact, fp8 = logits(models.SMOL, prose, "float32"), loss(models.SMOL, prose, "fp8")
-    record_property("ratio", ratio := kl(exact, logits(name, prose, "fp8_dynamic")) / fp8)
+    exact, fp8 = logits(models.SMOL, prose, "float32"), loss(models.SMOL, prose, "fp8", "plain")
+    record_property("ratio", ratio := kl(exact, logits(name, prose, "fp8_dynamic", "plain")) / fp8)
     assert ratio <= 1.2
-    assert factor == 1 or kl(exact, logits(name, prose, "fp8")) > 10 * fp8
+    assert factor == 1 or kl(exact, logits(name, prose, "fp8", "plain")) > 10 * fp8
 
 
 @pytest.mark.post_merge
-@pytest.mark.parametrize("dtype", ["nvfp4", "fp8", "fp8_dynamic"])
-def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, dtype, record_property):
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8/plain", "fp8_dynamic/plain"])
+def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, kind, record_property):
     """Three windows of 200 tokens, since in one a few unlucky positions move the mean by a quarter."""
     token_ids = torch.tensor(AutoTokenizer.from_pretrained(models.SMOL).encode(prose))
     windows = token_ids.unfold(0, 201, (len(token_ids) - 201) // 2).tolist()
@@ -94,13 +101,13 @@ def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, dtyp
         logits[..., window[len(history[0])]] += 1e3
 
     decoded, losses = [], {}
-    with load(models.SMOL, dtype) as llm:
+    with load(models.SMOL, *kind.split("/")) as llm:
         for window in windows:
             llm.generate(window[:1], SamplingParams(max_tokens=200, logits_processor=partial(force, window)))
     losses["decoding"] = kl(exact, torch.stack(decoded))
     params = SamplingParams(max_tokens=1, prompt_logprobs=0, return_context_logits=True)
     for chunk in (1, 7, 200):
-        with load(models.SMOL, dtype, max_num_tokens=chunk) as llm:
+        with load(models.SMOL, *kind.split("/"), max_num_tokens=chunk) as llm:
             results = [llm.generate(window[:200], params) for window in windows]
         for window, result in zip(windows, results, strict=True):
             scores = [result.outputs[0].prompt_logprobs[at][window[at + 1]].logprob for at in range(199)]

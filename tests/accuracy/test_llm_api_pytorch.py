@@ -39,7 +39,8 @@ def load(model, quant_algo, kv_cache_dtype, attn_backend, torch_compile, **optio
     )
     llm = LLM(
         model,
-        kv_cache_config=KvCacheConfig(dtype=kv_cache_dtype),
+        # The FP8 references are those of the cache that other engines have.
+        kv_cache_config=KvCacheConfig(dtype=kv_cache_dtype, recipe="plain" if kv_cache_dtype == "fp8" else None),
         attn_backend=attn_backend,
         torch_compile_config=compiling if torch_compile else None,
         cuda_graph_config=CudaGraphConfig(enable_padding=torch_compile, batch_sizes=[4]),

@@ -38,7 +38,7 @@ def test_the_command_measures_every_format_and_recipe(command, tiny):
     assert len(rows) == 3 + 3 * 3
     assert all(f"| {name} " in output for name in rows)
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
-    ranked = [rows[name] for name in ("float16", "bfloat16", "fp8", "nvfp4/plain")]
+    ranked = [rows[name] for name in ("float16", "bfloat16", "fp8/plain", "nvfp4/plain")]
     for better, worse in itertools.pairwise(ranked):
         assert better["kl"]["high"] < worse["kl"]["low"]
         assert all(0 < a < b < 0.5 for a, b in zip(better["error_by_layer"], worse["error_by_layer"], strict=True))
@@ -65,7 +65,7 @@ def test_a_layers_error_is_its_own(tiny, monkeypatch):
     [
         (["--kv_cache_dtype", "NVFP4"], [], ["nvfp4/plain", "nvfp4/rotated", "nvfp4"]),
         (["--kv_cache_dtype", "fp8", "--kv_cache_recipe", "rotated"], [], ["fp8/rotated"]),
-        ([], ["--caches", "fp8, FP8/plain,float32"], ["fp8"]),
+        ([], ["--caches", "fp8, FP8/calibrated,float32"], ["fp8"]),
     ],
 )
 def test_choosing_caches(command, tiny, before, after, expected):

@@ -47,7 +47,7 @@ def test_the_command(command, tiny):
     flags = "--lengths 600,800 --haystacks 2 --questions 3 --output_json r.json --plot p.svg"
     output = command(tiny, "needle", *flags.split())
     rows = json.loads(Path("r.json").read_text())["caches"]
-    assert list(rows) == ["float16", "fp8", "nvfp4"]
+    assert list(rows) == ["float16", "fp8/plain", "fp8", "nvfp4"]
     assert rows["nvfp4"]["grid"] == [[0] * 3] * 2  # Its weights are random.
     assert 0 < rows["fp8"]["kl"]["low"] < rows["fp8"]["kl"]["high"]
     assert "Recall by length" in output

@@ -10,15 +10,21 @@ from tensorrt_llm import SamplingParams
 from tensorrt_llm.errors import EngineError
 from tests.support.models import kl, load_tiny, random_prompts, save_family, save_tiny, their_logits, transformers_model
 
-formats = pytest.mark.parametrize("dtype", ["float32", "fp8", "fp8_dynamic", "nvfp4"])
+RING_PAGES = {"float32": 0, "fp8/plain": 0, "fp8_dynamic/plain": 0, "fp8": 3, "nvfp4": 4}
+formats = pytest.mark.parametrize("dtype", RING_PAGES)
 
 
 def params(count=8, **more):
     return SamplingParams(max_tokens=count, ignore_eos=True, return_generation_logits=True, **more)
 
 
-def load(folder, **cache):
-    return load_tiny(folder, cache=cache, enable_iter_perf_stats=True)
+def chosen(kind):
+    dtype, _, recipe = kind.partition("/")
+    return {"dtype": dtype, "recipe": recipe or None}
+
+
+def load(folder, dtype="auto", **cache):
+    return load_tiny(folder, cache=chosen(dtype) | cache, enable_iter_perf_stats=True)
 
 
 def logits(result):
@@ -42,7 +48,7 @@ def test_a_prefix_is_computed_once_and_stays_as_accurate(tiny_llama, dtype):
     cold = llm.generate(prompts, params(40))
     llm.get_stats()
     warm, stats = llm.generate(prompts, params(40)), llm.get_stats()
-    reused = 160 if dtype == "nvfp4" else 192  # The ring needs the last 32 tokens computed.
+    reused = 160 if RING_PAGES[dtype] else 192  # The ring needs the last 32 tokens computed.
     assert [each.cached_tokens for each in cold + warm] == [0] * 6 + [reused] * 6
     assert total(stats, "numCtxTokens") == 6 * (200 - reused)
     assert stats[-1]["kvCacheStats"]["cacheHitRate"] == pytest.approx(reused // 32 / 14)
@@ -77,7 +83,7 @@ def test_a_scored_prompt_is_computed_whole(tiny_llama):
 def test_answers_share_their_prompts_pages_and_copy_the_last(tiny_llama, dtype):
     llm, (prompt,) = load(tiny_llama, dtype=dtype, enable_block_reuse=False), random_prompts(200)
     result = llm.generate(prompt, params(n=4, temperature=1, seed=0))
-    stats, ring = llm.get_stats(), 4 * (dtype == "nvfp4")
+    stats, ring = llm.get_stats(), RING_PAGES[dtype]
     assert total(stats, "numCtxTokens") == 200
     assert stats[-1]["kvCacheStats"]["usedNumBlocks"] == 6 + 4 * (1 + ring)
     assert len({tuple(each.token_ids) for each in result.outputs}) == 4
@@ -106,7 +112,7 @@ def test_a_swapped_sequence_gives_the_same_bits(tiny_llama, dtype):
     """The second request is preempted at a known step and then runs alone, so only the swap could change its bits."""
     first, second = random_prompts(32, 70)
     cache = {"dtype": dtype, "host_cache_size": 2**20, "enable_block_reuse": False}
-    tight = load(tiny_llama, max_tokens=160 + 128 * (dtype == "nvfp4"), **cache)
+    tight = load(tiny_llama, max_tokens=160 + 32 * RING_PAGES[dtype], **cache)
     swapped, stats = tight.generate([first, second], [params(100), params(60)])[1], tight.get_stats()
     together = next(i for i, step in enumerate(stats) if step["inflightBatchingStats"]["numPausedRequests"])
     assert 1 < together < 60
@@ -130,10 +136,10 @@ def test_an_evicted_prefix_comes_back_from_the_host_bit_for_bit(tiny_llama, dtyp
 @formats
 def test_pages_behind_a_window_are_freed(tmp_path, family, dtype):
     folder = save_family(tmp_path, family)
-    llm = load_tiny(folder, cache={"dtype": dtype}, max_num_tokens=64, enable_iter_perf_stats=True)
+    llm = load_tiny(folder, cache=chosen(dtype), max_num_tokens=64, enable_iter_perf_stats=True)
     model, (prompt,) = transformers_model(folder), random_prompts(400)
     cold = llm.generate(prompt, params(40))
-    ring, used = 4 * (dtype == "nvfp4"), llm.get_stats()[-1]["kvCacheStats"]["usedNumBlocks"]
+    ring, used = RING_PAGES[dtype], llm.get_stats()[-1]["kvCacheStats"]["usedNumBlocks"]
     assert used == (ring + 4) + (family == "gemma2") * (ring + 14)  # Positions 339 to 438, and in a full layer all.
     warm = llm.generate(prompt, params(40))
     assert warm.cached_tokens >= 352

@@ -21,7 +21,10 @@ from tests.support.models import load_tiny
             "recipe is 'best' but must be one of: plain, rotated, calibrated",
         ),
         ({"cache": {"recipe": "rotated"}}, "float32 cache is not quantized; set dtype"),
-        ({"cache": {"dtype": "fp8", "calibration_file": "x"}}, "reads none; use .*recipe='calibrated'"),
+        (
+            {"cache": {"dtype": "fp8", "recipe": "plain", "calibration_file": "x"}},
+            "reads none; use .*recipe='calibrated'",
+        ),
         ({"cache": {"tokens_per_block": 24}}, "multiple of 16"),
         (
             {"cache": {"dtype": "nvfp4", "max_gpu_total_bytes": 20_000}},

@@ -235,5 +235,5 @@ def test_layers_may_differ_in_head_size_and_count(tmp_path):
     llm = load_tiny(tmp_path)
     assert [layer.spec.key.dim for layer in llm._engine.pool.layers] == [32, 80]
     assert worst_kl(transformers_model(tmp_path), our_logits(llm, random_prompts(150, 7), 4)) < 1e-5
-    llm = LLM(tmp_path, skip_tokenizer_init=True, kv_cache_config=KvCacheConfig(dtype="fp8", recipe="calibrated"))
+    llm = LLM(tmp_path, skip_tokenizer_init=True, kv_cache_config=KvCacheConfig(dtype="fp8"))
     assert worst_kl(transformers_model(tmp_path), our_logits(llm, random_prompts(150, 7), 4)) < 0.05

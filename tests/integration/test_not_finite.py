@@ -34,5 +34,5 @@ def test_values_that_overflow_float16_give_an_error_whose_remedy_works(tmp_path,
         tensors["model.layers.0.self_attn.o_proj.weight"] /= 1e3
     prompt = list(range(10, 50))
     with pytest.raises(RequestError, match=r"NaN or infinity.*bfloat16.*KvCacheConfig"):
-        load_tiny(tmp_path, model, {"dtype": cache}).generate(prompt, FEW)
+        load_tiny(tmp_path, model, {"dtype": cache, "recipe": "plain"}).generate(prompt, FEW)
     assert load_tiny(tmp_path, "bfloat16", {"dtype": "bfloat16"}).generate(prompt, FEW).finished

@@ -46,7 +46,17 @@ def loss(folder, **cache):
 @pytest.mark.parametrize("names", NAMES)
 def test_scales_are_loaded_under_each_name(large, tiny_llama, tmp_path, names):
     folder = with_scales(large, tmp_path, "FP8", NAMES[names])
-    assert loss(folder) < 2 * loss(tiny_llama, dtype="fp8") < 0.1 * loss(large, dtype="fp8")
+    plain = {"dtype": "fp8", "recipe": "plain"}
+    assert loss(folder) < 2 * loss(tiny_llama, **plain) < 0.1 * loss(large, **plain)
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "fp8_dynamic"])
+def test_fp8_is_plain_by_default_only_with_the_checkpoints_scales(tiny_llama, tmp_path, dtype):
+    def recipe(folder):
+        return load_tiny(folder, cache={"dtype": dtype}).args.kv_cache_config.recipe
+
+    assert recipe(tiny_llama) == recipe(with_scales(tiny_llama, tmp_path / "named", "FP8", ())) == "calibrated"
+    assert recipe(with_scales(tiny_llama, tmp_path / "scaled", "FP8")) == "plain"
 
 
 def test_scales_for_each_head_inverted_ones_and_those_with_no_config_are_loaded(large, tmp_path):

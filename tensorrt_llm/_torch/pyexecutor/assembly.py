@@ -75,9 +75,11 @@ def load_weights(prepared: Prepared, ranks: Ranks = ALONE) -> Model:
     return Model(checkpoint, tokenizer, build_share(args, source, device, checkpoint.plan, ranks))
 
 
-def _settle_cache(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> LlmArgs:
+def _settle_cache(
+    args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, has_kv_scales: bool = False
+) -> LlmArgs:
     config = follow_checkpoint(args.kv_cache_config, checkpoint.plan)
-    cache_format, recipe = resolve_format(config, dtype)
+    cache_format, recipe = resolve_format(config, dtype, has_kv_scales)
     if runtime.gpu_index(device) is not None and args.attn_backend == "TRTLLM":
         check_gpu_format(cache_format)
     return args.frozen_copy(kv_cache_config=config.frozen_copy(dtype=cache_format.name, recipe=recipe.name))
@@ -93,7 +95,7 @@ def assemble(
     checkpoint, decoder, plan = model.checkpoint, model.decoder, model.checkpoint.plan
     device = choose_device(args.device)
     gpu, kernels = runtime.gpu_index(device), describe_kernels(args, device)
-    settled = _settle_cache(args, checkpoint, decoder.dtype, device).frozen_copy(
+    settled = _settle_cache(args, checkpoint, decoder.dtype, device, bool(decoder.kv_scales)).frozen_copy(
         device=str(device), dtype=dtype_name(decoder.dtype), max_seq_len=decoder.max_seq_len
     )
     cache_config = settled.kv_cache_config
