@@ -170,7 +170,7 @@ def test_a_long_prompt_is_not_starved_by_short_ones(tiny_llama):
 
 def test_the_work_for_each_request_does_not_grow_with_the_queue(tiny_llama):
     """It counts the lines of Python that the engine's thread runs, which no other program's load can disturb."""
-    llm = load_tiny(tiny_llama, max_batch_size=20, enable_iter_perf_stats=True)
+    llm = load_tiny(tiny_llama, max_batch_size=20, max_num_tokens=8192, enable_iter_perf_stats=True)  # Not paced.
 
     def lines_for_each(queued):
         lines = 0
@@ -181,12 +181,14 @@ def test_the_work_for_each_request_does_not_grow_with_the_queue(tiny_llama):
             return count if "pyexecutor" in frame.f_code.co_filename or "kv_cache" in frame.f_code.co_filename else None
 
         def aborting(index):
-            return lambda *_: (submitted.wait(60), results[-1 - index].abort())
+            return lambda *_: results[-1 - index].abort()
 
-        submitted, prompts = threading.Event(), random_prompts(*[5] * queued)
+        started, submitted, prompts = threading.Event(), threading.Event(), random_prompts(*[5] * queued)
         threading.settrace(count)
         try:
             settings = [params(2, logits_processor=aborting(i) if i < queued // 5 else None) for i in range(queued)]
+            llm.generate_async([5], params(1, logits_processor=lambda *_: (started.set(), submitted.wait(60))))
+            started.wait(60)  # The whole queue is then there for the next step.
             results = [llm.generate_async(*each) for each in zip(prompts, settings, strict=True)]
             submitted.set()
             for result in results:
