@@ -13,6 +13,7 @@ from tests.support.models import (
     load_tiny,
     our_logits,
     random_prompts,
+    save_family,
     save_tiny,
     their_logits,
     transformers_model,
@@ -88,6 +89,28 @@ def test_other_models_and_settings(tmp_path, family, kind, options):
     assert cached > 0
 
 
+def come_back_to_older_prompts(llm, prompts):
+    """All prompts, then all again from the latest to the oldest, and then the oldest once more."""
+    rounds = [generate(llm, each, 4) for each in (prompts, prompts[::-1], prompts[:1])]
+    return *rounds, sum(llm.collective_rpc(losses))
+
+
+@LONG
+@pytest.mark.parametrize("family", ["llama3", "gemma2"])
+def test_an_older_prompt_is_answered_as_it_was_at_first(tmp_path, family):
+    model, prompts = save_family(tmp_path, family), random_prompts(*[70, 90, 170] * 3)
+    options = TINY | {"dtype": "float32", "max_num_seqs": 2}
+    first, again, (oldest,), lost = in_vllm(
+        model, come_back_to_older_prompts, prompts, environment={OPTION: "nvfp4/rotated"}, **options
+    )
+    exact = transformers_model(model)
+    for (token_ids, missed, _), (_, repeated, _) in zip([*first, first[0]], [*again[::-1], oldest], strict=True):
+        formats_loss = kl(their_logits(exact, token_ids[:-1])[-4:], missed)
+        assert kl(missed[:1], repeated[:1]) < 0.15 * formats_loss
+    assert lost == 0
+    assert all(cached for *_, cached in [*again[:3], oldest])
+
+
 @LONG
 def test_each_rank_calibrates_its_own_heads(tiny_llama):
     prompts, exact, found = random_prompts(200, 200, 200, 200), transformers_model(tiny_llama), []
@@ -118,11 +141,11 @@ def test_it_holds_over_three_times_the_sequences_and_loses_less_than_fp8(prose, 
 
 
 def parts(llm):
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
+    from vllm.v1.core.sched.scheduler import Scheduler
 
     (worker,) = llm.collective_rpc(lambda wrapper: wrapper.worker)
     impl = worker.get_model().model.layers[0].self_attn.attn.impl
-    is_wrapped = hasattr(KVCacheManager.__init__, "__wrapped__")
+    is_wrapped = hasattr(Scheduler.__init__, "__wrapped__")
     return {each.__module__.partition(".")[0] for each in (worker, impl)}, is_wrapped
 
 

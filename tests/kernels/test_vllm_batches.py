@@ -10,7 +10,7 @@ import torch
 
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, LayerCache
 from tensorrt_llm.integrations.vllm.batches import Batches
-from tensorrt_llm.integrations.vllm.rings import RingTable, Row, ring_pages_for
+from tensorrt_llm.integrations.vllm.rings import FirstPages, RingTable, Row, ring_pages_for
 from tests.support import reference, targets
 from tests.support.cache import Cache, joined, make_spec, on_device, tolerance
 
@@ -173,3 +173,18 @@ def test_a_block_that_is_written_again_loses_its_tail(in_process):
     assert rings.step([Row(1, 32, 1, 47, 48)], [48]).exact == [(4, 32)]
     rings.step([Row(16, 0, 3, 48, 63)], range(48, 64))
     assert rings.step([Row(5, 33, 1, 48, 53)], range(49, 54)).exact == [(4, 0)]
+
+
+def test_the_first_pages_that_are_kept_do_not_depend_on_a_steps_order_or_on_a_warm_up(in_process):
+    random, in_scheduler, in_worker = Random(0), FirstPages(3), FirstPages(3)
+    in_worker.step([(1, 0), (2, 0)])
+    for _ in range(200):
+        step = [
+            (block, random.choice([0, 16]) if in_scheduler.get(block) else 0)
+            for block in random.sample(range(1, 12), 3)
+        ]
+        in_scheduler.step(step)
+        in_worker.step(step[::-1])
+        pages = [in_worker.get(block) for block in range(1, 12) if in_scheduler.get(block)]
+        assert None not in pages
+        assert 3 <= len(set(pages)) == len(pages)

@@ -8,7 +8,6 @@ from torch import Tensor
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache, append, paged_attention
 from tensorrt_llm._torch.kernels.cuda.runtime import upload
 from tensorrt_llm.integrations.vllm.rings import TAIL_PAGES, RingTable, Row
-from tensorrt_llm.logger import logger
 
 
 class Batch(NamedTuple):
@@ -53,14 +52,7 @@ class Batches:
         return self._with_rings(batch, self.rings, [Row(*each) for each in fields], slots.tolist())
 
     def _with_rings(self, batch: Batch, rings: RingTable, rows: list[Row], slots: list[int]) -> Batch:
-        lost = rings.lost_firsts
         step, tables = rings.step(rows, slots), batch.tables
-        if rings.lost_firsts.bit_length() > lost.bit_length():
-            logger.warning(
-                "%d prefix hits have read their first four tokens packed, which is less accurate; "
-                "a larger --max-num-seqs keeps those of more prompts",
-                rings.lost_firsts,
-            )
         tables.sequences[:, 3:] = self._on_device(step.exact)
         tables.rings[:] = self._on_device(step.pages)
         if any(step.early):

@@ -17,8 +17,9 @@ CACHE_HOOKS = (
     "vllm.v1.attention.backend:AttentionBackend.customize_spec",
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
     "vllm.v1.attention.backends.registry:register_backend",
+    "vllm.v1.core.block_pool:BlockPool.evict_blocks",
     "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit",
-    "vllm.v1.core.kv_cache_manager:KVCacheManager",
+    "vllm.v1.core.sched.scheduler:Scheduler.schedule",
     "vllm.v1.kv_cache_interface:AttentionSpec.state_content_bytes",
 )
 LAYER_HOOKS = (

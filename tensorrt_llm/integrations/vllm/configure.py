@@ -11,7 +11,8 @@ from tensorrt_llm.config.kv_cache import KvCacheConfig, resolve_format
 from tensorrt_llm.errors import UnsupportedError, choose
 from tensorrt_llm.integrations.vllm.compatibility import CACHE_HOOKS, require_vllm
 from tensorrt_llm.integrations.vllm.plugin import OPTION
-from tensorrt_llm.quantization.recipes import EXACT_RECENT, RECIPES, Recipe
+from tensorrt_llm.integrations.vllm.prefix_hits import PrefixHits
+from tensorrt_llm.quantization.recipes import RECIPES, Recipe
 from tensorrt_llm.quantization.spec import TILE_TOKENS
 
 # In vLLM's additional_config, which reaches every worker and is part of the key of its compiled graphs.
@@ -49,7 +50,7 @@ def install(option: str, calibration_file: str | None) -> None:
 
     type(current_platform).check_and_update_config = staticmethod(configure)
     if recipe.has_ring:
-        _shorten_prefix_hits()
+        _limit_prefix_hits()
 
 
 def _configure(config: Any, cache_config: KvCacheConfig, recipe: Recipe) -> None:
@@ -67,9 +68,10 @@ def _configure(config: Any, cache_config: KvCacheConfig, recipe: Recipe) -> None
 
 def _features(config: Any, our_backend: Any, calibrates: bool) -> Iterator[tuple[str, object]]:
     import vllm.envs
+    from vllm.v1.core.sched.scheduler import Scheduler
 
-    model, cache, parallel, attention = (
-        getattr(config, f"{name}_config") for name in ("model", "cache", "parallel", "attention")
+    model, cache, parallel, attention, scheduler = (
+        getattr(config, f"{name}_config") for name in ("model", "cache", "parallel", "attention", "scheduler")
     )
     # These put tokens in pages, or take them back, behind the rings' backs.
     yield "speculative decoding", config.speculative_config
@@ -77,6 +79,10 @@ def _features(config: Any, our_backend: Any, calibrates: bool) -> Iterator[tuple
     yield "--prefix-match-unit", cache.prefix_match_unit
     yield "pipeline parallelism", parallel.pipeline_parallel_size > 1
     yield "micro-batches", parallel.use_ubatching
+    yield (
+        "a scheduler class that does not derive from vLLM's",
+        scheduler.scheduler_cls and not issubclass(scheduler.get_scheduler_cls(), Scheduler),
+    )
 
     yield "context parallelism", parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1
     yield "batch invariance", vllm.envs.VLLM_BATCH_INVARIANT
@@ -99,16 +105,14 @@ def _features(config: Any, our_backend: Any, calibrates: bool) -> Iterator[tuple
     yield "chunked or reference-window attention", model.attention_chunk_size or model.rswa_window
 
 
-def _shorten_prefix_hits() -> None:
-    """A hit leaves the prompt's last 32 tokens to be computed, which refills the ring."""
-    from vllm.v1.core.kv_cache_manager import KVCacheManager
+def _limit_prefix_hits() -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
 
-    initialize = KVCacheManager.__init__
+    initialize = Scheduler.__init__
 
     @wraps(initialize)
-    def with_shorter_hits(manager: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(manager, *args, **kwargs)
-        find = manager.coordinator.find_longest_cache_hit
-        manager.coordinator.find_longest_cache_hit = lambda hashes, most: find(hashes, max(0, most + 1 - EXACT_RECENT))
+    def with_limited_hits(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(scheduler, *args, **kwargs)
+        PrefixHits(scheduler)
 
-    KVCacheManager.__init__ = with_shorter_hits
+    Scheduler.__init__ = with_limited_hits

@@ -46,23 +46,44 @@ def ring_pages_for(sequences: int) -> int:
     return 1 + sequences * (_FIRSTS_A_SEQUENCE + TAIL_PAGES)
 
 
+class FirstPages:
+    """The pages of the most recently used first blocks. Which blocks those are does not depend on a step's order.
+
+    An entry may outlive its block, since a block is not first again before it is written from the start.
+    """
+
+    def __init__(self, sequences: int) -> None:
+        self._free = list(range(1, 1 + sequences * _FIRSTS_A_SEQUENCE))
+        self._pages: OrderedDict[int, int] = OrderedDict()  # The least recently used first.
+
+    def get(self, block: int) -> int | None:
+        return self._pages.get(block)
+
+    def step(self, sequences: Sequence[tuple[int, int]]) -> None:
+        """Takes each sequence's first block, and how many of its tokens came before this step."""
+        pages = {block: self._pages.pop(block) for block, _ in sequences if block in self._pages}
+        for block, past in sequences:
+            if not past and block not in pages:
+                pages[block] = self._free.pop() if self._free else self._pages.popitem(last=False)[1]
+        self._pages.update(sorted(pages.items()))
+
+
 class RingTable:
-    """Of one group of layers. Both tables have the least recently used first."""
+    """Of one group of layers."""
 
     def __init__(self, sequences: int) -> None:
         tails_from = 1 + sequences * _FIRSTS_A_SEQUENCE
-        self._free_firsts = list(range(1, tails_from))
         self._free_tails = list(range(tails_from, ring_pages_for(sequences), TAIL_PAGES))
-        self._firsts: OrderedDict[int, int] = OrderedDict()
-        self._tails: OrderedDict[int, _Tail] = OrderedDict()
-        self.lost_firsts = 0  # Prefix hits that read their first tokens packed, since that page had gone to another.
+        self._firsts = FirstPages(sequences)
+        self._tails: OrderedDict[int, _Tail] = OrderedDict()  # The least recently used first.
+        self.lost_firsts = 0  # Prefix hits that found no first page. `PrefixHits` keeps the scheduler from making any.
         self.lost_tails = 0  # Decoding steps that found no tail.
 
     def step(self, rows: Sequence[Row], written_slots: Iterable[int]) -> Step:
         for slot in self._tails.keys() & written_slots:  # The block has gone to another sequence.
             self._free_tails.append(self._tails.pop(slot).first_page)
         live = [row for row in rows if row.new]
-        self._place_firsts(live)
+        self._firsts.step([(row.first_block, row.past) for row in live])
         readers = Counter(row.first_block for row in live)
         claims = {row.previous_slot for row in live if row.past} & self._tails.keys()
         found = {slot: self._tails.pop(slot) for slot in claims}
@@ -90,16 +111,6 @@ class RingTable:
             step.early.append(max(0, min(row.new, EXACT_FIRST - row.past)) if readers[row.first_block] > 1 else 0)
         self._tails.update(ends)
         return step
-
-    def _place_firsts(self, rows: Sequence[Row]) -> None:
-        """An entry may outlive its block, since a block is not first again before it is written from the start."""
-        for row in rows:
-            if row.first_block in self._firsts:
-                self._firsts.move_to_end(row.first_block)
-        for row in rows:
-            if not row.past and row.first_block not in self._firsts:
-                page = self._free_firsts.pop() if self._free_firsts else self._firsts.popitem(last=False)[1]
-                self._firsts[row.first_block] = page
 
     def _take_tail(self) -> int:
         """vLLM schedules every running request before it admits one, so the oldest tail is a finished request's."""
