@@ -26,8 +26,10 @@ from tensorrt_llm.quantization.calibration_file import Calibration, save_calibra
 from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
+from tensorrt_llm.quantization.weights.rounding import is_searched
 from tensorrt_llm.quantize.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.quantize.folder import check_output, clear_killed_runs, staged
+from tensorrt_llm.quantize.for_transformers import experts_amax
 from tensorrt_llm.quantize.layers import Selection
 from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics, measure
@@ -109,16 +111,16 @@ def _write_checkpoint(
     algo = QuantAlgo(options.scheme)
     packs_row_pairs = (algo, options.format) == (QuantAlgo.W4A16, "modelopt")
     selection = Selection(loaded.model, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs)
-    if selection.convolutions and options.format == "llm_compressor":
-        logger.warning("LLM will load this export, but transformers reads no quantized Conv1D layers")
+    amax = experts_amax(loaded.model, selection) if options.format == "llm_compressor" else None
+    searches = is_searched(selection.format) and not options.disable_opt_rtn
     statistics = None
-    if not options.disable_opt_rtn or algo in STATIC_INPUT_SCALES or options.kv_cache_dtype:
+    if searches or algo in STATIC_INPUT_SCALES or options.kv_cache_dtype:
         statistics = loaded.measure(samples)
         if unreached := sum(each.unreached for name, each in statistics.inputs.items() if name.endswith("down_proj")):
             logger.info("No calibration token reached %d experts; they take their layers' statistics", unreached)
     elif options.dataset:
         logger.info("The dataset has no effect: rounding %s weights to nearest needs no text", algo)
-    export = Export(selection, statistics, options, loaded.device)
+    export = Export(selection, statistics, options, loaded.device, amax)
     export.write(folder)
 
     inline, files = export.configs()

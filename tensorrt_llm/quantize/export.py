@@ -16,7 +16,6 @@ from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 from tensorrt_llm.quantization.weights.rounding import quantize_weight, tensor_scale
-from tensorrt_llm.quantize.expert_storage import ExpertStorage, storage_for_transformers
 from tensorrt_llm.quantize.layers import Layer, Selection, Unit, block_of
 from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics
@@ -27,19 +26,20 @@ STATIC_INPUT_SCALES = (QuantAlgo.FP8, QuantAlgo.NVFP4)
 
 class Export:
     def __init__(
-        self, selection: Selection, statistics: Statistics | None, options: QuantizeOptions, device: torch.device
+        self,
+        selection: Selection,
+        statistics: Statistics | None,
+        options: QuantizeOptions,
+        device: torch.device,
+        experts_amax: float | None,
     ) -> None:
         self._selection, self._statistics, self._options, self._device = selection, statistics, options, device
         self._format, self._layout = selection.format, _LAYOUTS[options.format]
-        experts = [unit for unit in selection.units if unit.layers[0].expert is not None]
-        self._experts = ExpertStorage()
-        if experts and self._layout is compressed_tensors:
-            self._experts = storage_for_transformers(self._format, experts)
+        self._experts_amax = experts_amax
 
     def configs(self) -> tuple[Any, dict[str, Any]]:
         """config.json's quantization_config, and the further files by name."""
-        more = filter(None, [self._experts.format])
-        inline, files = self._layout.configs(self._format, self._selection.ignored, self._options.kv_cache_dtype, *more)
+        inline, files = self._layout.configs(self._format, self._selection.ignored, self._options.kv_cache_dtype)
         return inline, files
 
     def write(self, folder: Path) -> None:
@@ -80,7 +80,7 @@ class Export:
             for layer, size in zip(layers, sizes, strict=True):
                 if not size < torch.inf:
                     raise ValueError(f"the tensor {layer.name}.weight holds NaN or infinity; check the model's weights")
-                amax = max(sizes) if layer.expert is None else self._experts.amax or max(sizes)
+                amax = max(sizes) if layer.expert is None else self._experts_amax or max(sizes)
                 tensors = self._layout.weight_tensors(self._quantized(layer, amax))
                 for part, tensor in (tensors | ({} if layer.bias is None else {"bias": layer.bias})).items():
                     yield f"{layer.name}.{part}", tensor
@@ -96,6 +96,5 @@ class Export:
                 input_scale = tensor_scale(self._format, inputs.amax(layer.expert or 0))
         # compressed-tensors' readers keep scales in the model's type, so they are rounded to it before the codes are.
         float_scales = layer.weight.dtype if self._layout is compressed_tensors else torch.float32
-        weight_format = self._format if layer.expert is None else self._experts.format or self._format
-        packed = quantize_weight(layer.weight.to(self._device), weight_format, importance, amax, float_scales)
+        packed = quantize_weight(layer.weight.to(self._device), self._format, importance, amax, float_scales)
         return replace(packed.by_row(Tensor.cpu), input_scale=input_scale)

@@ -2,11 +2,13 @@
 
 import json
 import logging
+import re
+from itertools import product
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tensorrt_llm._torch.models import cache_specs
@@ -32,8 +34,9 @@ QUICK = {"nsamples": 4, "seqlen": 32}
 LONG = pytest.mark.post_merge
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize(
+    ("family", "scheme"), [each for each in product(["llama", "mixtral"], SCHEMES) if each != ("mixtral", "MXFP8")]
+)
 def test_transformers_gives_our_logits(sources, tmp_path, family, scheme, record_property):
     source = copy_of(sources / family, tmp_path)
     with editing(source / "config.json") as config:
@@ -207,24 +210,74 @@ def test_fused_layers_share_nvfp4s_tensor_scale(sources, tmp_path):
         assert len({float(tensors[f"model.layers.0.{owner}.{part}_proj.weight_scale_2"]) for part in parts}) == 1
 
 
-def test_mxfp8_experts_are_stored_as_transformers_can_load_them_and_that_is_said(sources, tmp_path, caplog):
-    for layout, others in {"modelopt": set(), "llm_compressor": {"FP8_PER_CHANNEL_PER_TOKEN"}}.items():
-        folder = quantize(sources / "mixtral", tmp_path / layout, scheme="MXFP8", format=layout, disable_opt_rtn=True)
-        assert algos_of(load_tiny(folder)) == {"MXFP8", *others}
-        assert ("transformers cannot load MXFP8 experts" in caplog.text) == bool(others)
+@pytest.mark.parametrize("layout", ["llm_compressor", "modelopt"])
+def test_mxfp8_experts_are_stored_as_mxfp8(sources, tmp_path, layout):
+    folder = quantize(sources / "mixtral", tmp_path / "out", scheme="MXFP8", format=layout)
+    assert algos_of(load_tiny(folder)) == {"MXFP8"}
+    if layout == "llm_compressor":  # It cannot read them, and must not misread them.
+        for options in ({}, {"quantization_config": CompressedTensorsConfig(dequantize=True)}):
+            with pytest.raises(RuntimeError, match="conversion"):
+                AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-def test_small_nvfp4_experts_keep_their_tensor_scale_with_a_warning(sources, tmp_path, caplog):
+@pytest.mark.parametrize("small", [".experts.", r"layers\.1\..*\.w2\."])
+def test_small_nvfp4_experts_are_refused_unless_the_format_keeps_their_scale(sources, tmp_path, small):
     source = copy_of(sources / "mixtral", tmp_path)
     with editing(source / "model.safetensors") as tensors:
         for name, x in tensors.items():
-            x *= 0.01 if ".experts." in name else 1
-    folder = quantize(source, tmp_path / "out", scheme="NVFP4", **QUICK)
-    assert "transformers 5.27 will misread this export" in caplog.text
-    assert (
-        load_file(folder / "model.safetensors")["model.layers.0.block_sparse_moe.experts.0.w1.weight_global_scale"]
-        > 1e4
+            x *= 0.01 if re.search(small, name) else 1
+    with pytest.raises(ValueError, match=r"too small for NVFP4.*--format modelopt"):
+        quantize(source, tmp_path / "out", scheme="NVFP4", **QUICK)
+    folder = quantize(source, tmp_path / "out", scheme="NVFP4", format="modelopt", **QUICK)
+    assert load_file(folder / "model.safetensors")["model.layers.1.block_sparse_moe.experts.0.w2.weight_scale_2"] < 1e-4
+
+
+def test_nvfp4_experts_of_the_usual_size_are_taken(tmp_path):
+    config = models.tiny_config("qwen3_moe", **models.FAMILIES["qwen3_moe"][1], initializer_range=0.02)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
+    assert algos_of(load_tiny(quantize(tmp_path / "source", tmp_path / "out", scheme="NVFP4", **QUICK))) == {"NVFP4"}
+
+
+def test_experts_that_transformers_cannot_load_keep_their_tensor_scale(sources, tmp_path, caplog):
+    folder = quantize(sources / "granitemoe", tmp_path / "out", scheme="NVFP4", **QUICK)
+    scales = [x for name, x in load_file(folder / "model.safetensors").items() if name.endswith("weight_global_scale")]
+    assert min(scales) > 1
+    assert "transformers cannot: it will report granitemoe's quantized experts as missing" in caplog.text
+    assert AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "MXFP8"])
+def test_8_bit_floats_are_rounded_to_nearest_by_default(tiny_llama, tmp_path, scheme):
+    default, nearest = (
+        quantize(tiny_llama, tmp_path / str(each), scheme=scheme, disable_opt_rtn=each, **QUICK) / "model.safetensors"
+        for each in (False, True)
     )
+    assert default.read_bytes() == nearest.read_bytes()
+
+
+@torch.no_grad()
+def round_as_auto_round(model, group_size):
+    """Its symmetric INT4 without a search: a group's float16 scale puts the extreme weight at -8."""
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            groups = weight.view(-1, group_size)
+            low, high = groups.aminmax(dim=1, keepdim=True)
+            scales = (torch.where(high < -low, low, high) / -8).half()
+            groups.copy_((groups / scales).round().clamp(-8, 7) * scales)
+    return model
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=LONG)])
+def test_w4a16_to_nearest_loses_no_more_than_auto_round(sources, tmp_path, is_real, prose, record_property):
+    source = SMOL if is_real else sources / "llama"
+    token_ids = AutoTokenizer.from_pretrained(SMOL).encode(prose) if is_real else PROMPT
+    folder = quantize(source, tmp_path / "out", scheme="W4A16", disable_opt_rtn=True)
+    model = transformers_model(source)
+    exact, ours = their_logits(model, token_ids), exact_logits(folder, token_ids)
+    theirs = their_logits(round_as_auto_round(model, 64 if is_real else 128), token_ids)
+    record_property("kl", losses := (kl(exact, ours), kl(exact, theirs)))
+    assert losses[0] <= 1.01 * losses[1]
+    assert kl(theirs, ours) < 0.05 * losses[1]
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,6 @@ _ALGOS = {
 }
 _STORAGE = {
     QuantAlgo.FP8: "float-quantized",
-    QuantAlgo.FP8_PER_CHANNEL_PER_TOKEN: "float-quantized",
     QuantAlgo.MXFP8: "mxfp8-quantized",
     QuantAlgo.MXFP4: "mxfp4-pack-quantized",
     QuantAlgo.NVFP4: "nvfp4-pack-quantized",
@@ -225,7 +224,7 @@ def kv_scale_name(attention: str, side: str) -> str:
     return f"{attention}.{side}_scale"
 
 
-def _scheme(weight_format: WeightFormat, target: str) -> dict[str, Any]:
+def _scheme(weight_format: WeightFormat) -> dict[str, Any]:
     element, has_tensor_scale = weight_format.element, weight_format.scale_dtype == E4M3_SCALES
     weights: dict[str, Any] = {
         "num_bits": element.bits,
@@ -238,26 +237,21 @@ def _scheme(weight_format: WeightFormat, target: str) -> dict[str, Any]:
         weights |= {"strategy": "tensor_group" if has_tensor_scale else "group", "group_size": weight_format.group_size}
     if weight_format.scale_dtype:
         weights["scale_dtype"] = str(weight_format.scale_dtype)
-    scheme = {"targets": [target], "weights": weights, "format": _STORAGE.get(weight_format.algo, "pack-quantized")}
+    scheme = {"targets": ["Linear"], "weights": weights, "format": _STORAGE.get(weight_format.algo, "pack-quantized")}
     if weight_format.quantizes_inputs:
         dynamic = "local" if has_tensor_scale else weight_format.group_rows is not None
-        strategy = "token" if weights["strategy"] == "channel" else weights["strategy"]
-        scheme["input_activations"] = weights | {"dynamic": dynamic, "strategy": strategy}
+        scheme["input_activations"] = weights | {"dynamic": dynamic}
     return scheme
 
 
-def configs(
-    weight_format: WeightFormat, ignored: list[str], kv_cache: str | None, expert_format: WeightFormat | None = None
-) -> tuple[Any, dict[str, Any]]:
+def configs(weight_format: WeightFormat, ignored: list[str], kv_cache: str | None) -> tuple[Any, dict[str, Any]]:
     """config.json's quantization_config, and the further files by name."""
-    groups = {"group_0": _scheme(weight_format, "Linear")}
-    if expert_format:
-        groups["group_1"] = _scheme(expert_format, r"re:.*\.experts\.\d+\..*")
+    scheme = _scheme(weight_format)
     config = {
         "quant_method": METHOD,
         "quantization_status": "compressed",
-        "format": "mixed-precision" if expert_format else groups["group_0"]["format"],
-        "config_groups": groups,
+        "format": scheme["format"],
+        "config_groups": {"group_0": scheme},
         "ignore": ignored,
     }
     if kv_cache == "fp8":  # The only KV format that other readers of these checkpoints take.

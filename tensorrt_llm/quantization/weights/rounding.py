@@ -28,6 +28,11 @@ def tensor_scale(weight_format: WeightFormat, amax: float) -> float:
     return max(float(torch.tensor(amax) / largest), _TINY) if amax else 1.0
 
 
+def is_searched(weight_format: WeightFormat) -> bool:
+    """FP8's relative error is the same under any scale that fits, so a search there would only fit noise."""
+    return weight_format.element is not E4M3
+
+
 def quantize_weight(
     weight: Tensor,
     weight_format: WeightFormat,
@@ -77,9 +82,9 @@ def _round_rows(
         return shared(errors.square_().mul_(in_groups(importance, groups.shape[-1])).sum(-1)).sum(1)
 
     low, high = shared(groups.amin(-1)).amin(1), shared(groups.amax(-1)).amax(1)
-    candidates = _candidates(torch.where(high > -low, high, low), weight_format, factor, float_scales)
+    candidates = _candidates(torch.where(high >= -low, high, low), weight_format, factor, float_scales)
     scales = next(candidates)
-    if importance is not None:
+    if importance is not None and is_searched(weight_format):
         least = cost(scales, importance)
         for candidate in candidates:
             costs = cost(candidate, importance)
@@ -118,10 +123,11 @@ def _candidates(
         return scales.abs().clamp(limits.tiny * limits.eps * 128, limits.max).copysign(scales).to(float_scales)
 
     if element is E4M3:
-        yield from (stored(amax / element.largest * 2 ** (i / 8)) for i in range(8))
+        yield stored(amax / element.largest)
         return
-    yield stored(amax / (element.largest + 0.5))
     # Integers reach one further below zero than above it, so a scale's sign can put the extreme there.
+    yield stored(extreme / -(element.largest + 1))
+    yield stored(amax / (element.largest + 0.5))
     for shrink in torch.linspace(0.7 if element.bits == 4 else 0.9, 1.1, 17).tolist():
         yield stored(extreme / -(element.largest + 1) * shrink)
         yield stored(extreme / element.largest * shrink)
