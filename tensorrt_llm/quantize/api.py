@@ -31,10 +31,10 @@ from tensorrt_llm.quantize.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.quantize.folder import check_output, clear_killed_runs, staged
 from tensorrt_llm.quantize.for_transformers import experts_amax
 from tensorrt_llm.quantize.layers import Selection
+from tensorrt_llm.quantize.manifest import LONE_CALIBRATION, MANIFEST, write_manifest
 from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics, measure
 
-_LONE_CALIBRATION = "calibration.safetensors"
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _COPIED_FILES = ("generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 
@@ -47,7 +47,7 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
     dataset = chosen.dataset and chosen.dataset.expanduser()
     inputs = [Path(source_of(args.model)), *filter(None, [dataset])]
     clear_killed_runs(folder)
-    check_output(folder, chosen.overwrite, inputs, _LONE_CALIBRATION if only_calibrates else "config.json")
+    check_output(folder, chosen.overwrite, inputs, only_calibrates)
     device, checkpoint = choose_device(chosen.device), open_checkpoint(args)
     if checkpoint.plan and checkpoint.plan.quant_config.quant_algo and not only_calibrates:
         raise ValueError(f"{args.model} is quantized already; start from the unquantized model")
@@ -58,7 +58,7 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
         samples = cut_samples(read_documents(dataset, tokenizer), tokenizer, chosen.nsamples, chosen.seqlen, dataset)
     with staged(folder, chosen.overwrite) as partial:
         if only_calibrates:
-            _write_calibration(args, checkpoint, samples, device, partial / _LONE_CALIBRATION)
+            _write_calibration(args, checkpoint, samples, device, partial / LONE_CALIBRATION)
         else:
             with _loaded(args, checkpoint, chosen, device) as loaded:
                 _write_checkpoint(loaded, checkpoint, chosen, samples, partial)
@@ -69,7 +69,8 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
                 gc.collect()  # The unquantized model goes before the quantized one comes.
                 exported = LlmArgs(model=str(partial), trust_remote_code=args.trust_remote_code)
                 _write_calibration(exported, open_checkpoint(exported), samples, device, partial / CALIBRATION_FILE)
-    result = folder / _LONE_CALIBRATION if only_calibrates else folder
+            write_manifest(partial)
+    result = folder / LONE_CALIBRATION if only_calibrates else folder
     logger.info("Wrote %s", result)
     return result
 
@@ -124,7 +125,7 @@ def _write_checkpoint(
     export.write(folder)
 
     inline, files = export.configs()
-    stamp = {"version": STAMP_VERSION, "kv_cache_dtype": options.kv_cache_dtype}
+    stamp = {"version": STAMP_VERSION, "kv_cache_dtype": options.kv_cache_dtype, "manifest": MANIFEST}
     files["config.json"] = read_json(checkpoint.config_file) | {"quantization_config": inline, STAMP: stamp}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
