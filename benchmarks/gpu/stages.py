@@ -17,8 +17,8 @@ _PYTEST = (*_PLAIN_PYTEST, "--gpu")  # That flag drops every test without a kern
 _SANITIZED_TESTS = "not vanilla and (every_format_and or padding_row or splits_merge)"
 _VLLM_TESTS = {
     "the packed cache": "test_cache.py::test_rings_survive_hits_chunks_and_preemption",
-    "a dense model's exports": "test_loader.py::test_vllm_loads_a_dense_export",
-    "exports of experts": "test_loader.py::test_vllm_loads_exported_experts",
+    "a dense model's exports": "test_exports.py::test_vllm_loads_a_dense_export",
+    "exports of experts": "test_exports.py::test_vllm_loads_exported_experts",
 }
 
 

@@ -20,7 +20,7 @@ from tensorrt_llm._torch.models.stored import check_tensors
 from tensorrt_llm._torch.pyexecutor.device import choose_device
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.documents import read_documents
-from tensorrt_llm.integrations.vllm.compatibility import LAYER_HOOKS, require_vllm
+from tensorrt_llm.integrations.vllm.compatibility import LOADER_HOOKS, require_vllm
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
 from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
@@ -98,7 +98,7 @@ def _loaded(args: LlmArgs, checkpoint: Checkpoint, options: QuantizeOptions, dev
             source.model, lambda text: measure(build_decoder(args, source, device, fuses=False), text), device
         )
         return
-    require_vllm(LAYER_HOOKS)
+    require_vllm(LOADER_HOOKS)
     check_tensors(checkpoint, options.trust_remote_code)
     from tensorrt_llm.quantize.vllm_loading import loaded_by_vllm
 

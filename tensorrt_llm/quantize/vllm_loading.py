@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from vllm import LLM, EngineArgs, SamplingParams
+from vllm.config.model import str_dtype_to_torch_dtype
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.attention import Attention
 
@@ -22,9 +24,20 @@ from tensorrt_llm.quantize.options import QuantizeOptions
 from tensorrt_llm.quantize.statistics import Statistics
 from tensorrt_llm.quantize.vllm_weights import Twin, mismatch
 
-_IN_PROCESS = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _CACHED_TOKENS = 16384
 _TOLERANCE = 0.25  # Relative, of the logits. Rounding gives a tenth of it, and one misplaced matrix four times as much.
+_CHECKPOINT_READERS = ("auto", "hf", "safetensors", "pt", "fastsafetensors", "instanttensor", "runai_streamer")
+# With one of these, vLLM's weights or activations would not be those of the checkpoint that the export is made from.
+_CHANGE_THE_MODEL = (
+    "model_weights",
+    "ignore_patterns",
+    "hf_config_path",
+    "hf_overrides",
+    "quantization_config",
+    "speculative_config",
+    "spec_method",
+    "spec_model",
+)
 
 
 class VllmModel:
@@ -35,9 +48,8 @@ class VllmModel:
         self._check_twin()
 
     def _generate(self, prompts: list[list[int]], tokens: int, show: bool = True) -> None:
-        params = [
-            SamplingParams(max_tokens=tokens, ignore_eos=True, seed=i, detokenize=False) for i in range(len(prompts))
-        ]
+        # The engine's seed makes this repeatable. A request's own would crash vLLM on a CPU, if prefilled in chunks.
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, detokenize=False)
         self._llm.generate([{"prompt_token_ids": each} for each in prompts], params, use_tqdm=show)
 
     @torch.no_grad()
@@ -82,8 +94,27 @@ class VllmModel:
                     yield next(owners[each] for each in parent.children() if each in owners), child
 
 
-@contextmanager
-def loaded_by_vllm(checkpoint: Checkpoint, options: QuantizeOptions, dtype: torch.dtype) -> Iterator[VllmModel]:
+def _check_keywords(keywords: dict[str, Any], fixed: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name not in EngineArgs.__dataclass_fields__:
+            raise ValueError(unknown_name("vLLM's option", name, EngineArgs.__dataclass_fields__))
+        if name == "dtype" and isinstance(value, str):
+            value = fixed[name] if value.lower() == "auto" else str_dtype_to_torch_dtype(value.lower())
+        if fixed.get(name, value) != value:
+            raise ValueError(
+                f"vllm_model_kwargs sets {name}, but quantizing needs it to be {fixed[name]!r}; leave it out"
+            )
+        if name in _CHANGE_THE_MODEL and value:
+            raise ValueError(f"vllm_model_kwargs sets {name}, but the export must be the model as stored; leave it out")
+        if name == "load_format" and str(value).lower() not in _CHECKPOINT_READERS:
+            raise ValueError(
+                f"vllm_model_kwargs sets load_format to {value!r}, which does not read the model's own weights; "
+                f"it must be one of: {', '.join(_CHECKPOINT_READERS)}"
+            )
+
+
+def _keywords(checkpoint: Checkpoint, options: QuantizeOptions, dtype: torch.dtype) -> dict[str, Any]:
+    """For vLLM's `LLM`."""
     config = checkpoint.config
     length = min(options.seqlen + 1, resolve_max_seq_len(config, None))
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -103,25 +134,25 @@ def loaded_by_vllm(checkpoint: Checkpoint, options: QuantizeOptions, dtype: torc
         "skip_tokenizer_init": True,
         "distributed_executor_backend": "uni",
     }
-    for name, value in options.vllm_model_kwargs.items():
-        if name not in EngineArgs.__dataclass_fields__:
-            raise ValueError(unknown_name("vLLM's option", name, EngineArgs.__dataclass_fields__))
-        if fixed.get(name, value) != value:
-            raise ValueError(
-                f"vllm_model_kwargs sets {name}, but quantizing needs it to be {fixed[name]!r}; leave it out"
-            )
-    keywords = defaults | options.vllm_model_kwargs | fixed
+    _check_keywords(options.vllm_model_kwargs, fixed)
+    return defaults | options.vllm_model_kwargs | fixed
+
+
+@contextmanager
+def loaded_by_vllm(checkpoint: Checkpoint, options: QuantizeOptions, dtype: torch.dtype) -> Iterator[VllmModel]:
+    keywords = _keywords(checkpoint, options, dtype)
     if EngineArgs(**keywords).create_model_config().is_diffusion:
         raise UnsupportedError(f"{checkpoint.source} is a diffusion model; only causal language models are quantized")
-
-    before, os.environ[_IN_PROCESS] = os.environ.get(_IN_PROCESS), "0"
-    try:
+    with (
+        patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        # Where vLLM wraps transformers' class, this would change that class for good, so that only vLLM can make one.
+        patch("vllm.model_executor.models.transformers.base.Base._decorate_for_torch_compile"),
+        # It renders a chat, which fails with a traceback where there is no tokenizer.
+        patch("vllm.renderers.base.BaseRenderer.warmup"),
+    ):
         llm = LLM(**keywords)
         try:
             yield VllmModel(llm, checkpoint, dtype, options.trust_remote_code)
         finally:
             llm.llm_engine.engine_core.shutdown()
             cleanup_dist_env_and_memory()
-    finally:
-        del os.environ[_IN_PROCESS]
-        os.environ.update({} if before is None else {_IN_PROCESS: before})

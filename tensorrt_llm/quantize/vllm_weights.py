@@ -1,5 +1,6 @@
 """The weights of a model that vLLM has loaded, unfused, under transformers' names and in its model."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,7 +65,9 @@ class Twin:
 
     def _tensors(self, theirs: Any) -> Iterator[tuple[str, Tensor, Any]]:
         experts = {_block(name): name for name, each in self.model.named_modules() if are_experts(each)}
-        for name, module in theirs.named_modules():
+        for their_name, module in theirs.named_modules():
+            # Where vLLM wraps transformers' class, it calls the base model "model", whatever the family calls it.
+            name = re.sub(r"^model\b", self.model.base_model_prefix, their_name)
             if isinstance(module, RoutedExperts) and (ours := experts.get(_block(name))):
                 parameters = expert_parameters(self.model.get_submodule(ours))
                 for parameter, tensor in zip(parameters, (module.w13_weight, module.w2_weight), strict=True):

@@ -1,6 +1,6 @@
-"""Quantizing through vLLM's loader, and loading our exports in vLLM."""
+"""Quantizing through vLLM's loader."""
 
-import re
+import logging
 from unittest.mock import patch
 
 import pytest
@@ -9,26 +9,19 @@ from safetensors.torch import load_file
 
 from tensorrt_llm._torch.models.samples import run_samples
 from tensorrt_llm.quantize import quantize
-from tests.support.checkpoints import FAMILIES, PROMPT, WIDE, exact_logits, in_transformers
-from tests.support.in_vllm import NEEDS_VLLM, TINY, in_vllm, isolated, prompt_logits
-from tests.support.models import PROSE, kl, save_tiny, their_logits, transformers_model
-from tests.support.server import save_tiny_chat
+from tests.support.checkpoints import PROMPT, exact_logits, in_transformers
+from tests.support.in_vllm import NEEDS_VLLM, isolated, save_source
+from tests.support.models import PROSE, kl, their_logits, transformers_model
 
 pytestmark = [*NEEDS_VLLM, pytest.mark.post_merge]
 SCHEMES = ["W4A16", "W8A16", "MXFP8", "MXFP4", "NVFP4"]
-NO_KERNEL = r"Failed to find a kernel|No \w+ MoE backend|no attribute 'cpu_gemm_wna16'"  # The last needs AVX-512.
 QUICK = {"nsamples": 8, "seqlen": 64}
-
-
-def save_source(folder, family):
-    # With all experts chosen, rounding sends no token to another.
-    settings = FAMILIES[family] | ({"num_experts_per_tok": 4} if family == "mixtral" else {})
-    return save_tiny(save_tiny_chat(folder / "source"), family, vocab_size=264, **WIDE, **settings)
+NEAREST = {"disable_opt_rtn": True}
 
 
 def export_all(source, folder, settings, through_vllm):
     return [
-        quantize(source, folder / str(index), enable_vllm_loading=through_vllm, **QUICK, **options)
+        quantize(source, folder / str(index), enable_vllm_loading=through_vllm, **QUICK | options)
         for index, options in enumerate(settings)
     ]
 
@@ -65,7 +58,8 @@ def test_exports_equal_the_direct_ones_and_load(tmp_path, family):
     exact = their_logits(transformers_model(source), PROMPT)
     for options, ours, direct in both_ways(source, tmp_path, settings):
         logits = exact_logits(ours, PROMPT)
-        assert kl(in_transformers(ours, PROMPT)[0], logits) < 0.002
+        if (family, options["scheme"]) != ("mixtral", "MXFP8"):  # transformers refuses those.
+            assert kl(in_transformers(ours, PROMPT)[0], logits) < 0.002
         if options["disable_opt_rtn"]:
             assert_same(ours, direct)
         else:
@@ -87,9 +81,53 @@ def test_other_families(tmp_path, family):
 
 def test_vllm_samples_its_own_text(tmp_path):
     source, options = save_source(tmp_path, "llama"), {"vllm_model_kwargs": {"max_num_seqs": 4}}
-    searched, nearest = isolated(export_all, source, tmp_path, [options, {"disable_opt_rtn": True}], True)
+    searched, nearest = isolated(export_all, source, tmp_path, [options, NEAREST], True)
     exact = their_logits(transformers_model(source), PROMPT)
     assert kl(exact, exact_logits(searched, PROMPT)) < kl(exact, exact_logits(nearest, PROMPT))
+
+
+def export_and_then_go_without_vllm(source, folder, options):
+    exports = export_all(source, folder / "vllm", [options], True)
+    export_all(source, folder / "afterwards", [NEAREST], False)
+    return exports
+
+
+@pytest.mark.parametrize("family", ["smollm3", "gpt_neox", "olmo2"])
+def test_families_that_vllm_serves_with_transformers_classes(tmp_path, family):
+    source = save_source(tmp_path, family)
+    options = {"scheme": "NVFP4", "disable_opt_rtn": True, "kv_cache_dtype": "fp8", "dataset": PROSE}
+    (ours,) = isolated(export_and_then_go_without_vllm, source, tmp_path, options)
+    with patch("tensorrt_llm.quantize.statistics.run_samples", at_the_start_of_the_context):
+        assert_same(ours, *export_all(source, tmp_path / "direct", [options], False))
+
+
+def test_samples_that_vllm_prefills_in_chunks(tmp_path):
+    settings = {
+        "scheme": "FP8",
+        "dataset": PROSE,
+        "seqlen": 200,
+        "vllm_model_kwargs": {"max_num_batched_tokens": 150, "max_num_seqs": 4},
+    }
+    source = save_source(tmp_path, "llama")
+    whole = settings | {"vllm_model_kwargs": {"max_num_seqs": 1}}
+    assert_same(*isolated(export_all, source, tmp_path, [settings, whole], True))
+
+
+def tracebacks_of_exports(*arguments):
+    handler, records = logging.Handler(), []
+    handler.emit = records.append
+    logging.getLogger("vllm.renderers").addHandler(handler)
+    export_all(*arguments)
+    return [each.getMessage() for each in records if each.exc_info]
+
+
+def test_a_run_logs_no_traceback(tmp_path):
+    assert not isolated(tracebacks_of_exports, save_source(tmp_path, "llama"), tmp_path, [NEAREST], True)
+
+
+def test_the_models_own_dtype_is_taken(tmp_path):
+    settings = [NEAREST | {"vllm_model_kwargs": {"dtype": dtype}} for dtype in ("bfloat16", "auto")]
+    assert_same(*isolated(export_all, save_source(tmp_path, "llama"), tmp_path, settings, True))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +135,9 @@ def test_vllm_samples_its_own_text(tmp_path):
     [
         ("llama", {"max_num_seq": 4}, "max_num_seqs"),
         ("llama", {"enforce_eager": False}, "sets enforce_eager"),
+        ("llama", {"dtype": "float16"}, "sets dtype, but quantizing needs it to be torch.bfloat16"),
+        ("llama", {"load_format": "dummy"}, "'dummy', which does not read the model's own weights"),
+        ("llama", {"hf_overrides": {"rms_norm_eps": 1e-3}}, "sets hf_overrides"),
         ("gpt_oss", {}, "has biases, or a clamped"),
     ],
 )
@@ -104,25 +145,3 @@ def test_refusals(tmp_path, family, keywords, message):
     with pytest.raises(ValueError, match=message):
         isolated(export_all, save_source(tmp_path, family), tmp_path, [{"vllm_model_kwargs": keywords}], True)
     assert [each.name for each in tmp_path.iterdir()] == ["source"]
-
-
-def assert_loads_in_vllm(tmp_path, family, scheme):
-    (folder,) = export_all(save_source(tmp_path, family), tmp_path, [{"scheme": scheme}], False)
-    try:
-        theirs = in_vllm(folder, prompt_logits, PROMPT, **TINY)
-    except (ValueError, NotImplementedError, AttributeError) as error:
-        if torch.cuda.is_available() or not re.search(NO_KERNEL, str(error)):
-            raise
-        pytest.skip(f"vLLM has no kernel for {scheme} on this CPU")
-    ours = exact_logits(folder, PROMPT, device="cpu")
-    assert kl(ours, theirs) < (0.01 if scheme.endswith("A16") else 0.4 * kl(ours, ours.roll(1, 0)))
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_vllm_loads_a_dense_export(tmp_path, scheme):
-    assert_loads_in_vllm(tmp_path, "llama", scheme)
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_vllm_loads_exported_experts(tmp_path, scheme):
-    assert_loads_in_vllm(tmp_path, "mixtral", scheme)

@@ -11,11 +11,27 @@ import torch
 from pydantic import ValidationError
 
 from benchmarks.peers.vllm_environment import SETTINGS
+from tests.support.checkpoints import FAMILIES, WIDE
+from tests.support.models import save_tiny
+from tests.support.server import save_tiny_chat
 
 NEEDS_VLLM = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM; see docs/development.md")]
 TINY = {"skip_tokenizer_init": True, "max_model_len": 512, "max_num_seqs": 4, "max_logprobs": -1}
 _DEFAULTS = {"enforce_eager": True, "kv_cache_memory_bytes": 2**25}
 _IMPORTED_ONCE = ["vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker", "tests.support.models"]
+# With all experts chosen, rounding sends no token to another.
+_SOURCES = FAMILIES | {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 4},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},
+}
+
+
+def save_source(folder, family):
+    """A tiny BF16 model to quantize, with a tokenizer."""
+    return save_tiny(save_tiny_chat(folder / "source"), family, vocab_size=264, **WIDE, **_SOURCES[family])
 
 
 def isolated(job, *arguments, **environment):

@@ -29,6 +29,12 @@ LAYER_HOOKS = (
     "vllm.model_executor.layers.linear:register_weight_loader_v2_supported_method",
     "vllm.model_executor.layers.quantization:register_quantization_config",
 )
+LOADER_HOOKS = (
+    *LAYER_HOOKS,
+    "vllm.config.model:str_dtype_to_torch_dtype",
+    "vllm.model_executor.models.transformers.base:Base._decorate_for_torch_compile",
+    "vllm.renderers.base:BaseRenderer.warmup",
+)
 
 
 @cache
