@@ -16,6 +16,9 @@ from benchmarks.peers import run_peer
 from benchmarks.timing import print_header, print_row
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tensorrt_llm.quantization.checkpoint.configs import read_plan
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
+from tensorrt_llm.quantization.weights.rounding import is_searched
 from tensorrt_llm.quantize import quantize
 
 
@@ -50,9 +53,10 @@ def main() -> None:
     print_header("Scheme", "llmcompressor", "Ours, to nearest", "Ours, searched", "Searched against our nearest")
     for scheme in args.schemes:
         with tempfile.TemporaryDirectory() as temporary:
-            folders = theirs, nearest, searched = [Path(temporary, name) for name in ("theirs", "nearest", "searched")]
+            folders = theirs, nearest = [Path(temporary, name) for name in ("theirs", "nearest")]
             quantize(args.model, nearest, scheme=scheme, disable_opt_rtn=True, nsamples=1, seqlen=16)
-            quantize(args.model, searched, scheme=scheme)
+            if searches := is_searched(WEIGHT_FORMATS[QuantAlgo(scheme)]):
+                folders.append(quantize(args.model, Path(temporary, "searched"), scheme=scheme))
             job = {
                 "source": args.model,
                 "output": theirs,
@@ -63,7 +67,8 @@ def main() -> None:
                 job["group_size"] = read_plan(nearest / "config.json", None).quant_config.group_size or -1
             run_peer("with_llmcompressor", [job])
             losses = [(exact.exp() * (exact - logprobs(each, windows))).sum(-1).mean() for each in folders]
-        print_row(scheme, *(f"{loss:.4f}" for loss in losses), f"{losses[2] / losses[1] - 1:+.0%}")
+        gain = [f"{losses[2] / losses[1] - 1:+.0%}"] if searches else ["No search", ""]
+        print_row(scheme, *(f"{loss:.4f}" for loss in losses), *gain)
 
 
 if __name__ == "__main__":
