@@ -139,6 +139,7 @@ def _fields(draw: random.Random) -> Iterator[tuple[str, dict[str, Any]] | tuple[
         yield name, _format(schema(size))
         yield f"{name}, forced", {"tools": _tools(1, _object({"a": {}}) | schema(size)), "tool_choice": "required"}
     yield "a crowd of costly schemas", _format(_pattern("^(.*a.{200})+$")), 16
+    yield "a crowd of schemas that fill their workers", _format(_pattern("^(a{1000}){1000}$")), 16
     yield "one schema for 128 prompts", {"prompt": ["a"] * 128, **_format(wide)}
 
 

@@ -69,10 +69,11 @@ class _Watch:
         setattr(self.harm, name, max(getattr(self.harm, name), value))
 
     def _resident_bytes(self) -> int:
-        total = 0
-        for process in (self._server, *self._server.children(recursive=True)):
+        """Grammar workers are forks that share most of their pages, so they count by Linux's proportional set size."""
+        total: int = self._server.memory_info().rss
+        for process in self._server.children(recursive=True):
             with suppress(psutil.NoSuchProcess):  # A child may end at any time.
-                total += process.memory_info().rss
+                total += process.memory_full_info().pss
         return total
 
     def probe_memory(self) -> None:
