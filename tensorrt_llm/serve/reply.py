@@ -61,7 +61,7 @@ class Reply(PartsResponse):
     async def parts(self) -> Parts:
         service, workers = self._service, self._service.workers
         with service.place_in_queue(self.prompts), Generation(service) as generation:
-            preparing = service.grammar_workers if self.has_grammar else workers
+            preparing = service.grammar_threads if self.has_grammar else workers
             prepared = await preparing.run(self.body_bytes, lambda: service.prepare(*self.prepare(), self.fields))
             service.limit_reply(prepared.results, self.echoes_prompt, self.top_logprobs)
             generation.start(prepared)

@@ -36,7 +36,9 @@ class Service:
         self.model_name = settings.served_model_name or llm.args.model
         self.metrics = Metrics(self.engine)
         self.workers = Workers()
-        self.grammar_workers = Workers((16, 4, 2, 2))  # They wait for a compiler, for seconds even on a small grammar.
+        # These threads also wait for the engine to compile a grammar, which limits how many it does at once. Even a
+        # small one may take seconds, so there are threads to spare where templating and tokenizing cost little.
+        self.grammar_threads = Workers((64, 4, 2, 2))
         self._prompts = 0  # Accepted and not yet answered.
 
     def check(self, request: GenerationRequest, answers: int) -> None:

@@ -4,12 +4,13 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.pyexecutor.guided import worker_pool
+from tensorrt_llm._torch.pyexecutor.guided import protocol, worker_pool
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi import GuidedDecodingParams
 from tests.support.server import children_of, wait_until
@@ -138,6 +139,17 @@ def test_a_small_worker_serves_the_next_grammar_and_a_large_one_ends(llm, monkey
     spare.kill()
     wait_until(lambda: not llm.workers())
     assert llm.generate("a", guided("(a{500}){500}", max_tokens=2)).outputs[0].text == "aa"
+
+
+def test_a_costly_grammar_waits_for_its_turn_to_compile_and_a_quick_one_does_not(llm, monkeypatch):
+    with ThreadPoolExecutor() as threads:
+        with llm._running().guides._pool._slow_turn:
+            assert threads.submit(llm.generate, "a", guided()).result(60).outputs[0].text == llm.expected
+            monkeypatch.setattr(protocol, "QUICK_COMPILE_SECONDS", 0.001)  # So that it is costly on any machine.
+            costly = threads.submit(llm.generate, "a", guided("(a{300}){300}", max_tokens=2))
+            with pytest.raises(TimeoutError):
+                costly.result(1)
+        assert costly.result(60).outputs[0].text == "aa"
 
 
 SCRIPT = """

@@ -361,7 +361,9 @@ def test_a_seeded_mix_gets_one_servers_replies_and_leaves_no_page(model, single,
     with deployed(model, tmp_path) as (front, context, generation), ThreadPoolExecutor(6) as threads:
         expected = list(threads.map(lambda request: reply(single, *request), requests))
         replies = list(threads.map(lambda request: reply(front, *request), requests))
-        wait_until(lambda: not pages(context, generation), 1)
+        ended = time.monotonic()
+        wait_until(lambda: not pages(context, generation), SOON)
+        print(f"{len(requests)} requests; no page is held {time.monotonic() - ended:.2f} s after the last")
         assert generation.metrics()["requests_total:disconnected"]
         assert generation.metrics()["kv_transfer_received_bytes_total"]
     for (kind, route, _), (status, values), wanted in zip(requests, replies, expected, strict=True):

@@ -1,5 +1,6 @@
 """Large, deep, repetitive and invalid bodies against a real server process, under caps on memory and time."""
 
+import sys
 from collections import Counter
 from contextlib import contextmanager
 
@@ -9,6 +10,8 @@ from benchmarks import tiny_model
 from benchmarks.costly_bodies import random_cases, worst_cases
 from benchmarks.worst_requests import SERVER_FLAGS, TARGETS, watching
 from tests.support.server import process_server
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads the workers' proportional set size")
 
 
 @contextmanager

@@ -133,19 +133,10 @@ class Guides:
     def _compile(self, params: GuidedDecodingParams, source: Source) -> _Grammar:
         if find_spec("llguidance") is None:
             raise InvalidRequestError("guided decoding needs llguidance, which is missing; pip install llguidance")
-        worker, held = None, False
-        try:
-            while worker is None or worker.closed:  # A spare one may have been ended from outside.
-                worker = self._pool.take(source)
-                worker.ask({0: []})
-            first = worker.receive()[0]
-            if first.error:
-                raise InvalidRequestError(f"{_REFUSAL}: {first.error}")
-            held = self._pool.hold(worker)
-            return _Grammar(params, source, first, self._pool, worker if held else None)
-        finally:
-            if worker and not held:
-                self._pool.give_back(worker)
+        first, worker = self._pool.compile(source)
+        if first.error:
+            raise InvalidRequestError(f"{_REFUSAL}: {first.error}")
+        return _Grammar(params, source, first, self._pool, worker)
 
 
 def _ask(guides: Iterable[Guide]) -> tuple[dict[int, tuple[Worker, list[Guide]]], set[int]]:

@@ -7,7 +7,7 @@ MIB = 2**20
 MAX_SOURCE_CHARACTERS = 4 * MIB
 MAX_BYTES, MAX_BYTES_PER_ANSWER = 160 * MIB, MIB // 2
 MAX_SMALL_BYTES = 16 * MIB
-MAX_COMPILE_SECONDS = 5.0
+QUICK_COMPILE_SECONDS, MAX_COMPILE_SECONDS = 0.1, 5.0
 SECONDS_PER_TOKEN, MAX_SAVED_SECONDS = 0.05, 2.0  # What quick tokens leave over is saved for slow ones.
 
 # With free white space, a weak model can fill its whole answer with it.
@@ -23,6 +23,7 @@ class Step(NamedTuple):
     """The engine's message. The answer is a Reply, or the exception that kept a worker from starting."""
 
     source: Source | None  # A grammar to take the place of the worker's last one.
+    compile_seconds: float  # The limit for that grammar.
     tokens: dict[int, list[int]]  # For each answer, those that the worker has not seen.
     ended: list[int]  # Answers that it can forget.
 

@@ -70,7 +70,7 @@ def _serve(engine: Connection, tokens: Tokens, size: int) -> NoReturn:
         step: Step = engine.recv()
         if step.source:
             grammar = None  # The last one's memory is free for this one.
-            grammar = _Grammar(step.source, tokens, size)
+            grammar = _Grammar(step.source, step.compile_seconds, tokens, size)
         assert grammar
         states = grammar.follow(step)
         # Page faults also count what it has copied from the fork server, which its resident size does not show.
@@ -82,12 +82,12 @@ def _serve(engine: Connection, tokens: Tokens, size: int) -> NoReturn:
 class _Grammar:
     """Follows any number of answers through one grammar, within the limits."""
 
-    def __init__(self, source: Source, tokens: Tokens, size: int) -> None:
+    def __init__(self, source: Source, compile_seconds: float, tokens: Tokens, size: int) -> None:
         """`size` is that of a new worker's address space."""
         self._tokens, self._size, self._most_answers = tokens, size, 0
         self._first_size: int | None = None
         self._matchers: dict[int, LLMatcher] = {}
-        self._limit(protocol.MAX_COMPILE_SECONDS)
+        self._limit(compile_seconds)
         try:
             self._start = compile_grammar(source, tokens)
             self._first = self._state(self._start)

@@ -18,6 +18,7 @@ from tensorrt_llm.errors import RequestError
 MAX_WORKERS = 256  # In use by answers. Each takes a file descriptor, and many systems allow 1,024.
 MAX_SPARE = 32  # A used worker compiles a small grammar several times faster than a new one is forked and warm.
 _MAX_HELD, _MAX_HELD_IF_LARGE = 64, 8  # With this many in use, a request that has not started holds none.
+_MAX_QUICK_COMPILES = 4
 _IDLE_SECONDS = 1.0  # With MAX_WORKERS in use, one that has been idle for this long gives way.
 
 _LOST = State(
@@ -37,14 +38,15 @@ class Worker:
         self._connection: Connection | None = None
         self._start_error: Exception | None = None
         self._unsent_source: Source | None = None
+        self._compile_seconds = protocol.MAX_COMPILE_SECONDS
         self._sent: dict[int, int] = {}  # For each answer, how many of its tokens the worker has.
         self._ended: list[int] = []
         self.asked: list[int] = []  # The answers that the worker is busy with.
         self.last_used = time.monotonic()
         self.is_small = self.closed = False
 
-    def assign(self, source: Source) -> None:
-        self._unsent_source, self._sent, self._ended = source, {}, []
+    def assign(self, source: Source, compile_seconds: float) -> None:
+        self._unsent_source, self._compile_seconds, self._sent, self._ended = source, compile_seconds, {}, []
 
     def fileno(self) -> int:
         """Readable once `receive` will not wait for the worker to compute."""
@@ -54,7 +56,7 @@ class Worker:
     def ask(self, token_ids: dict[int, list[int]]) -> None:
         """Asks where these answers stand after all their tokens. It closes if the process has ended while idle."""
         new = {answer: ids[self._sent.get(answer, 0) :] for answer, ids in token_ids.items()}
-        step = Step(self._unsent_source, new, self._ended)
+        step = Step(self._unsent_source, self._compile_seconds, new, self._ended)
         self._sent |= {answer: len(ids) for answer, ids in token_ids.items()}
         self.asked, self._unsent_source, self._ended = list(token_ids), None, []
         if self._connection is None:
@@ -110,19 +112,44 @@ class WorkerPool:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._fork_server = ForkServer(tokenizer, vocab_size)
-        self._lock = threading.RLock()  # The garbage collector may call `close`.
+        self._make_locks()
         self._spare: list[Worker] = []
         self._in_use: WeakSet[Worker] = WeakSet()  # A request that is never submitted takes its worker with it.
         _pools.add(self)
 
-    def take(self, source: Source) -> Worker:
-        """For checking a grammar. It is the caller's, who is to `hold` it or give it back."""
+    def compile(self, source: Source) -> tuple[State, Worker | None]:
+        """A grammar's first state, and the worker that now holds it, if there is room for one more in use.
+
+        Each grammar gets a short try. Those that outlast it start again one at a time, so that a crowd of costly ones
+        takes the memory and the CPU of one, and the quick ones do not wait for them.
+        """
+        with self._quick_turns:
+            first, worker = self._compile_within(source, protocol.QUICK_COMPILE_SECONDS)
+        if first is not _LOST:
+            return first, worker
+        with self._slow_turn:
+            return self._compile_within(source, protocol.MAX_COMPILE_SECONDS)
+
+    def _compile_within(self, source: Source, seconds: float) -> tuple[State, Worker | None]:
+        worker, held = None, False
+        try:
+            while worker is None or worker.closed:  # A spare one may have been ended from outside.
+                worker = self._take(source, seconds)
+                worker.ask({0: []})
+            first = worker.receive()[0]
+            held = not first.error and self._hold(worker)
+            return first, worker if held else None
+        finally:
+            if worker and not held:
+                self.give_back(worker)
+
+    def _take(self, source: Source, compile_seconds: float) -> Worker:
         with self._lock:
             worker = self._spare.pop() if self._spare else Worker(self._fork_server)
-        worker.assign(source)
+        worker.assign(source, compile_seconds)
         return worker
 
-    def hold(self, worker: Worker) -> bool:
+    def _hold(self, worker: Worker) -> bool:
         """Counts it as in use, if few enough are. So the requests in a long queue take no processes."""
         with self._lock:
             if has_room := len(self._in_use) < min(MAX_WORKERS, _MAX_HELD if worker.is_small else _MAX_HELD_IF_LARGE):
@@ -138,7 +165,7 @@ class WorkerPool:
                     return None
                 oldest.close()
                 self._in_use.remove(oldest)
-            self._in_use.add(worker := self.take(source))
+            self._in_use.add(worker := self._take(source, protocol.MAX_COMPILE_SECONDS))
             return worker
 
     def give_back(self, worker: Worker) -> None:
@@ -159,9 +186,13 @@ class WorkerPool:
                 worker.close()
             self._spare, self._in_use = [], WeakSet()
 
+    def _make_locks(self) -> None:
+        self._lock = threading.RLock()  # The garbage collector may call `close`.
+        self._quick_turns, self._slow_turn = threading.Semaphore(_MAX_QUICK_COMPILES), threading.Lock()
+
     def _after_fork(self) -> None:
         """In the child process, which starts workers of its own."""
-        self._lock = threading.RLock()
+        self._make_locks()
         self._fork_server.forget()
         self._close_workers()
 
