@@ -59,6 +59,11 @@ def _has_a_prompt(value: object) -> object:
     return value
 
 
+def _none_if_false(value: object) -> object:
+    """pydantic would read false as 0, which asks for the chosen tokens' logprobs."""
+    return None if value is False else value
+
+
 # A union without a discriminator would validate a value once for each member, and report the errors of all.
 # A tag is in angle brackets, so that it can be told from a field's name in an error's location.
 One = Annotated[T, Tag("<one>")]
@@ -190,7 +195,7 @@ class GenerationRequest(Body):
 class CompletionRequest(GenerationRequest):
     prompt: Prompts
     best_of: Positive | None = None
-    logprobs: Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None = None
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=_MOST_LOGPROBS)] | None, BeforeValidator(_none_if_false)] = None
     add_special_tokens: bool = True
 
     @property

@@ -106,8 +106,9 @@ def test_extreme_temperatures(llm):
 
 @pytest.mark.parametrize("wanted", [True, False])
 def test_logprobs_may_be_a_boolean(llm, wanted):
-    (answer,) = llm.generate(PROMPT, SamplingParams(max_tokens=2, logprobs=wanted, prompt_logprobs=wanted)).outputs
+    (answer,) = llm.generate(PROMPT, SamplingParams(max_tokens=2, logprobs=wanted)).outputs
     assert [list(each) for each in answer.logprobs] == [[each] for each in answer.token_ids if wanted]
+    (answer,) = llm.generate(PROMPT, SamplingParams(max_tokens=2, prompt_logprobs=wanted)).outputs
     assert len(answer.prompt_logprobs) == len(PROMPT) * wanted
 
 

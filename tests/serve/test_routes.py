@@ -69,6 +69,11 @@ def test_several_prompts_and_answers_stream_as_they_come_whole(tiny, seed):
     assert texts == [result.prompt * fields["echo"] + each.text for result in direct for each in result.outputs]
 
 
+def test_a_completion_with_logprobs_false_has_none(tiny):
+    assert tiny.complete("a", logprobs=False, max_tokens=1).choices[0].logprobs is None
+    assert len(tiny.complete("a", logprobs=0, max_tokens=1).choices[0].logprobs.tokens) == 1
+
+
 def test_logprobs_of_an_echoed_prompt(tiny):
     result = tiny.complete("aé!", echo=True, logprobs=1, max_tokens=0)
     (choice,), expected = result.choices, tiny.llm.generate("aé!", SamplingParams(prompt_logprobs=0))
