@@ -161,7 +161,8 @@ def test_bad_halves(pair, change, message):
 
 
 def test_a_ticket_that_is_sent_eight_times_at_once_is_good_once(pair):
-    (context, generation), (prompt,) = pair, random_prompts(400)
+    """The prompt is short, so that all eight have room and none waits for another."""
+    (context, generation), (prompt,) = pair, random_prompts(5)
     with pytest.raises(TransferError, match="no longer has these pages") as failure:
         generation.generate([prompt] * 8, LONG, disaggregated_params=read(context, prompt))
     assert sorted(each.outputs[0].length for each in failure.value.outputs) == [0] * 7 + [50]
