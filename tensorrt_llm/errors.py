@@ -19,7 +19,7 @@ class RequestError(RuntimeError):
 
 
 class InvalidRequestError(RequestError, ValueError):
-    """A request was refused before it started. `param` is the field at fault, where that is known."""
+    """The request itself is at fault, and mostly refused before it starts. `param` is the field, if that is known."""
 
     def __init__(self, *args: object, param: str | None = None) -> None:
         super().__init__(*args)

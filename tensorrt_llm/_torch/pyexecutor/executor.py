@@ -74,7 +74,7 @@ class Executor:
     @property
     def failure(self) -> str | None:
         """Why the engine has died."""
-        return self._failure or (self._runner.failure and _obituary(f"RankError: {self._runner.failure}"))
+        return self._failure or (self._runner.failure and _death_message(f"RankError: {self._runner.failure}"))
 
     def submit(self, requests: Iterable[Request]) -> None:
         submission = next(self._submissions)
@@ -140,7 +140,7 @@ class Executor:
     def _die(self, cause: BaseException) -> None:
         self._runner.release_graphs()
         with self._lock:
-            self._failure = _obituary(f"{type(cause).__name__}: {cause}")
+            self._failure = _death_message(f"{type(cause).__name__}: {cause}")
             requests, self._unfinished, self._arrivals = self._unfinished | self._arrivals, {}, {}
             self._thread = None
             self._lock.notify_all()
@@ -291,7 +291,7 @@ def _pass_on(handoff: Handoff, answers: list[Sequence]) -> None:
     handoff.let_go()
 
 
-def _obituary(cause: str) -> str:
+def _death_message(cause: str) -> str:
     return f"the engine has died of {cause}; it must be loaded again"
 
 
