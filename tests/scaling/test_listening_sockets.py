@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import stat
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,9 +17,10 @@ import psutil
 import pytest
 import torch.distributed as dist
 
+from benchmarks.hosts import LINK
 from benchmarks.serving import worker_flags
 from tensorrt_llm._torch.distributed.ranks import Group
-from tests.support.server import children_of, front_server, process_server, wait_until
+from tests.support.server import children_of, command, front_server, process_server, wait_until
 
 _ACCEPTS_CONNECTIONS = 0x10000  # A flag in /proc/net/unix.
 
@@ -76,6 +78,24 @@ def guards_of(*servers):
 def test_tensor_parallelism(isolated, tiny_chat, tmp_path):
     with process_server(tmp_path / "log", tiny_chat, "--tp_size=2") as server:
         assert guards_of(server) == ["loopback"] * 3  # The server's, and gloo's on each rank.
+
+
+@pytest.mark.post_merge
+def test_ranks_that_torchrun_starts_on_one_machine(isolated, tiny_chat, tmp_path):
+    """torchrun's own port is not ours. gloo would take the interface that it is told, or that of the host's name."""
+    log, words = tmp_path / "log", ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--no-python"]
+    words += [command("trtllm-serve"), tiny_chat, "--tp_size=2", "--port=0"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LINK}
+    with (
+        log.open("w") as file,
+        subprocess.Popen([command("torchrun"), *words], stderr=file, env=environment) as process,
+    ):
+        try:
+            wait_until(lambda: "Serving on" in log.read_text() or process.poll() is not None, 300)
+            hosts = [host for rank in children_of(process)() for host, _ in listening(rank)]
+        finally:
+            process.terminate()
+    assert hosts == ["127.0.0.1"] * 3
 
 
 @pytest.mark.post_merge

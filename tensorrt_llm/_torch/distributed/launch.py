@@ -45,7 +45,8 @@ def join_torchrun() -> Group:
     store = dist.PrefixStore(f"{_PREFIX}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     store.set(f"ready {rank}", "")
     store.wait([f"ready {each}" for each in range(size)])
-    return Group(store, rank, size, ranks_on_this_machine(size), loopback=False)
+    here = ranks_on_this_machine(size)
+    return Group(store, rank, size, here, loopback=here == size)
 
 
 @cache
