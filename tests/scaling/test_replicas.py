@@ -103,6 +103,17 @@ def test_prefix_routing_hits_more_than_round_robin(isolated, tiny_chat, tmp_path
 
 
 @pytest.mark.post_merge
+def test_replicas_on_one_cpu_leave_half_its_memory(isolated, tiny_chat, tmp_path):
+    page_bytes, free = 32 * 1024, psutil.virtual_memory().available
+    with process_server(tmp_path / "log", tiny_chat, "--num_replicas=3") as server:
+        pages, alive = by_replica(server, "kv_cache_max_blocks"), children_of(server.process)
+        server.process.terminate()
+        wait_until(lambda: not alive(), 60)
+    assert len(pages) == 3
+    assert sum(pages.values()) * page_bytes < 0.55 * free
+
+
+@pytest.mark.post_merge
 def test_an_existing_cluster_is_left_as_it_was_found(isolated, tiny_chat, tmp_path):
     from tensorrt_llm.serve.replicas.cluster import connected
 

@@ -12,9 +12,13 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from tensorrt_llm.config.options_file import overlaid
 from tensorrt_llm.logger import logger
 from tensorrt_llm.serve.replicas.replica import Replica
 from tensorrt_llm.serve.settings import ServerSettings
+
+_CPU_POOLS_FRACTION = 0.5  # Of a node's free memory, for all its replicas. By itself each would take a quarter.
+_SIZE_LIMITS = ("free_gpu_memory_fraction", "max_gpu_total_bytes", "max_tokens")
 
 
 @contextmanager
@@ -23,8 +27,11 @@ def deployed(
 ) -> Iterator[list[DeploymentHandle[Any]]]:
     """Each replica is an application of its own, so that the front chooses among them, and not Ray."""
     logging = {"log_level": "WARNING", "enable_access_log": False}
+    share = _share(llm_options, count)
+    if "num_cpus" in share:
+        llm_options = _sharing_memory(llm_options, math.ceil(count / len(_cores_by_node())))
     deployment: Any = serve.deployment(
-        ray_actor_options=_share(llm_options, count) | {"runtime_env": {"env_vars": environment}},
+        ray_actor_options=share | {"runtime_env": {"env_vars": environment}},
         max_ongoing_requests=2**20,  # A replica has a queue, and a limit, of its own.
         health_check_period_s=2,
         max_constructor_retry_count=1,
@@ -61,8 +68,20 @@ def _share(llm_options: dict[str, Any], count: int) -> dict[str, Any]:
                 f"{count} replicas need {count * ranks} GPUs but the cluster has {gpus:g} free; lower --num_replicas"
             )
         return {"num_gpus": ranks}
-    cores = [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+    cores = _cores_by_node()
     if not free.get("CPU"):
         raise ValueError("the Ray cluster has no free CPU; add a node, or end what runs there")
     share = min(min(cores) / math.ceil(count / len(cores)), free["CPU"] / count)
     return {"num_cpus": int(share) or math.floor(share * 1000) / 1000}
+
+
+def _cores_by_node() -> list[float]:
+    return [node["Resources"]["CPU"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
+
+
+def _sharing_memory(llm_options: dict[str, Any], on_one_node: int) -> dict[str, Any]:
+    """A CPU pool's memory counts as free until it is used, so replicas cannot see what the others will take."""
+    cache = llm_options.get("kv_cache_config", {})
+    if on_one_node <= 2 or any(cache.get(name) for name in _SIZE_LIMITS):
+        return llm_options
+    return overlaid(llm_options, {"kv_cache_config": {"free_gpu_memory_fraction": _CPU_POOLS_FRACTION / on_one_node}})
