@@ -1,7 +1,7 @@
 """Loads the model to be quantized with vLLM, and measures its activations while vLLM generates."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -75,9 +75,9 @@ class VllmModel:
                 for tap in filter(partial(hasattr, module), taps):
                     hooks.enter_context(statistics.watch(getattr(module, tap), taps[tap]))
             for name, attention in self._attention_layers():
-                hooks.enter_context(
-                    attention.register_forward_pre_hook(lambda _, qkv, name=name: statistics.add_kv(name, *qkv[1:3]))
-                )
+                # Not a hook: where vLLM wraps transformers' class, it calls `forward` itself.
+                watched = partial(_attend, partial(statistics.add_kv, name), attention.forward)
+                hooks.enter_context(patch.object(attention, "forward", watched))
             length = min(samples.length, self._llm.model_config.max_model_len - 1)
             if samples.text is None:
                 self._generate(first_tokens(samples, self.model.config.vocab_size)[0].tolist(), length)
@@ -92,6 +92,13 @@ class VllmModel:
             for child in parent.children():
                 if isinstance(child, Attention):
                     yield next(owners[each] for each in parent.children() if each in owners), child
+
+
+def _attend(
+    watch: Callable[[Tensor, Tensor], None], forward: Callable[..., Tensor], *qkv: Tensor, **rest: Any
+) -> Tensor:
+    watch(*qkv[1:3])
+    return forward(*qkv, **rest)
 
 
 def _check_keywords(keywords: dict[str, Any], fixed: dict[str, Any]) -> None:

@@ -26,6 +26,7 @@ _SOURCES = FAMILIES | {
     "qwen3_moe": {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128},
     "smollm3": {"no_rope_layer_interval": 2},
     "olmo2": {},
+    "gpt_neox": {"num_key_value_heads": 4},  # transformers ignores this field here, but vLLM reads it.
 }
 
 
