@@ -31,7 +31,7 @@ def with_cache(base: KvCacheConfig, name: str) -> KvCacheConfig:
 
 def name_of(llm: LLM) -> str:
     config = llm.args.kv_cache_config
-    default = FORMATS[config.dtype].default_recipe(bool(llm._running().decoder.kv_scales))
+    default = FORMATS[config.dtype].default_recipe(llm._running().model.relies_on_kv_scales)
     return config.dtype if config.recipe == default else f"{config.dtype}/{config.recipe}"
 
 

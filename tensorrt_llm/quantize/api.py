@@ -23,7 +23,7 @@ from tensorrt_llm.documents import read_documents
 from tensorrt_llm.integrations.vllm.compatibility import LOADER_HOOKS, require_vllm
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
-from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_VERSION, read_json
+from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_RECIPE, STAMP_VERSION, read_json
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.rounding import is_searched
@@ -126,6 +126,8 @@ def _write_checkpoint(
 
     inline, files = export.configs()
     stamp = {"version": STAMP_VERSION, "kv_cache_dtype": options.kv_cache_dtype, "manifest": MANIFEST}
+    if options.kv_cache_dtype:
+        stamp["kv_cache_recipe"] = STAMP_RECIPE
     files["config.json"] = read_json(checkpoint.config_file) | {"quantization_config": inline, STAMP: stamp}
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -314,9 +314,31 @@ def test_a_stored_cache_format_needs_no_calibration_at_load(tiny_llama, tmp_path
     caplog.clear()
     llm, exact = load_tiny(folder), exact_logits(folder, PROMPT, attn_backend="VANILLA")
     assert llm.args.kv_cache_config.dtype == cache
-    assert (llm._engine.pool.layers[0].spec.key.scale != 1) == (cache == "fp8")
+    assert llm.args.kv_cache_config.recipe == "calibrated"
+    plain = load_tiny(folder, cache={"recipe": "plain"})
+    assert (plain._engine.pool.layers[0].spec.key.scale != 1) == (cache != "fp8_dynamic")
     assert 0 < kl(exact, our_logits(llm, [PROMPT])[0][1]) < 0.01
     assert load_tiny(folder, cache={"dtype": "nvfp4"}).args.kv_cache_config.recipe == "calibrated"
     assert "other weights" not in caplog.text
     if layout == "llm_compressor":
         assert kl(exact, in_transformers(folder, PROMPT)[1]) < 0.01
+
+
+@pytest.mark.parametrize("cache", ["fp8", "fp8_dynamic"])
+def test_an_export_that_names_no_recipe_keeps_the_plain_fp8_cache(tiny_llama, tmp_path, cache):
+    folder = quantize(tiny_llama, tmp_path / "out", scheme="W8A16", kv_cache_dtype=cache, **QUICK)
+    with editing(folder / "config.json") as config:
+        config["trtllm_nvfp4_kv"] = {"version": 1, "kv_cache_dtype": cache}  # As 0.1.0 wrote it.
+    assert load_tiny(folder).args.kv_cache_config.recipe == "plain"
+
+
+@LONG
+def test_an_exported_fp8_cache_survives_pythias_key_outliers(tmp_path, prose, record_property):
+    source = models.PYTHIA
+    folder = quantize(source, tmp_path / "out", scheme="FP8", kv_cache_dtype="fp8", nsamples=8, seqlen=128)
+    token_ids = AutoTokenizer.from_pretrained(source).encode(prose)[:256]
+    exact, lost = exact_logits(folder, token_ids), []
+    for cache in ({}, {"recipe": "plain"}):
+        lost.append(kl(exact, our_logits(load_tiny(folder, "float32", cache), [token_ids])[0][1]))
+    record_property("kl", lost)
+    assert lost[0] < 0.05 < lost[1]

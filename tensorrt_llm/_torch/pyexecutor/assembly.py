@@ -46,6 +46,12 @@ class Model:
     number: int = 0  # What the followers know it by.
     release: Callable[[], object] = lambda: None  # Frees the followers' parts, without waiting for garbage collection.
 
+    @property
+    def relies_on_kv_scales(self) -> bool:
+        """Our own exports hold KV scales too, but only for other engines: they come with a calibration."""
+        plan = self.checkpoint.plan
+        return bool(self.decoder.kv_scales) and not (plan and plan.kv_recipe)
+
 
 class Prepared(NamedTuple):
     """All that is known before the weights are read."""
@@ -95,7 +101,7 @@ def assemble(
     checkpoint, decoder, plan = model.checkpoint, model.decoder, model.checkpoint.plan
     device = choose_device(args.device)
     gpu, kernels = runtime.gpu_index(device), describe_kernels(args, device)
-    settled = _settle_cache(args, checkpoint, decoder.dtype, device, bool(decoder.kv_scales)).frozen_copy(
+    settled = _settle_cache(args, checkpoint, decoder.dtype, device, model.relies_on_kv_scales).frozen_copy(
         device=str(device), dtype=dtype_name(decoder.dtype), max_seq_len=decoder.max_seq_len
     )
     cache_config = settled.kv_cache_config

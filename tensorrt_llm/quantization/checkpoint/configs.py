@@ -15,6 +15,7 @@ from tensorrt_llm.quantization.formats import FORMATS
 # The key in config.json under which our exports state their version, and a KV format that the tools have no name for.
 STAMP = "trtllm_nvfp4_kv"
 STAMP_VERSION = 1
+STAMP_RECIPE = "calibrated"
 CALIBRATION_FILE = "kv_cache/calibration.safetensors"  # Beside the weights, other loaders would take it for some.
 
 
@@ -54,7 +55,9 @@ def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None
             return plan
         if plan.kv_cache not in (None, choose("kv_cache_dtype", ours, FORMATS).name):
             raise ValueError(f"its {STAMP} makes the KV cache {ours}, but {plan.source} makes it {plan.kv_cache}")
-    return replace(plan, kv_cache=ours)
+        if (recipe := stamp.get("kv_cache_recipe")) not in (None, STAMP_RECIPE):
+            raise ValueError(f"its kv_cache_recipe is {recipe!r}, but must be {STAMP_RECIPE!r} or absent")
+    return replace(plan, kv_cache=ours, kv_recipe=recipe)
 
 
 def _modelopt_plan(file: Path, inline: Any, config_file: Path, layers: int | None) -> QuantPlan:

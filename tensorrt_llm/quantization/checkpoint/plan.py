@@ -31,6 +31,7 @@ class QuantPlan:
     rules: Sequence[Rule]  # The first that covers a module decides.
     exclude_modules: list[str]
     kv_cache: str | None  # A KvCacheConfig dtype, or the checkpoint's name for a format that we lack.
+    kv_recipe: str | None = None  # What our own export was made for. Its KV scales are then for other engines.
 
     def format_of(self, *names: str, is_embedding: bool = False) -> WeightFormat | None:
         """Of the module that goes by these names, since configs use the checkpoint's and the model's alike."""
