@@ -44,7 +44,7 @@ def serve_twice(llm, prompts):
 def compare(model, kind, folder, **options):
     """Returns the tokens that hits have saved, and the preemptions."""
     dtype, _, recipe = kind.partition("/")
-    file = quantize(model, folder / "calibration", scheme="none", nsamples=4, seqlen=128) if kind == "nvfp4" else None
+    file = quantize(model, folder / "calibration", scheme="none", nsamples=4, seqlen=128) if not recipe else None
     start, *ends = random_prompts(100, 3, 60, 35, 90)
     prompts = [*(start + end for end in ends), start[:2], start[:33]]
     environment = {OPTION: kind, "TLLM_VLLM_CALIBRATION_FILE": file or ""}
@@ -75,6 +75,7 @@ def test_rings_survive_hits_chunks_and_preemption(tiny_llama, tmp_path):
         ("qwen3", "nvfp4", {"tensor_parallel_size": 2}),  # Both ranks hold its one KV head.
         ("llama3", "nvfp4", {"enforce_eager": False, "block_size": 16}),
         ("llama3", "fp8_dynamic", {"block_size": 64}),
+        ("llama3", "fp8_dynamic/plain", {}),
         ("mixtral", "fp8_dynamic/rotated", {}),
         ("gemma2", "nvfp4", {}),
         ("mistral", "nvfp4/plain", {}),
@@ -97,18 +98,18 @@ def come_back_to_older_prompts(llm, prompts):
 
 @LONG
 @pytest.mark.parametrize("family", ["llama3", "gemma2"])
-def test_an_older_prompt_is_answered_as_it_was_at_first(tmp_path, family):
+def test_an_older_prompt_is_answered_as_it_was_at_first(tmp_path, family, record_property):
     model, prompts = save_family(tmp_path, family), random_prompts(*[70, 90, 170] * 3)
-    options = TINY | {"dtype": "float32", "max_num_seqs": 2}
+    options = TINY | {"dtype": "float32", "max_num_seqs": 2, "block_size": 32}
     first, again, (oldest,), lost = in_vllm(
         model, come_back_to_older_prompts, prompts, environment={OPTION: "nvfp4/rotated"}, **options
     )
-    exact = transformers_model(model)
-    for (token_ids, missed, _), (_, repeated, _) in zip([*first, first[0]], [*again[::-1], oldest], strict=True):
-        formats_loss = kl(their_logits(exact, token_ids[:-1])[-4:], missed)
-        assert kl(missed[:1], repeated[:1]) < 0.15 * formats_loss
+    record_property("cached", [cached for *_, cached in [*again, oldest]])
+    # First tokens are kept for four prompts.
+    for (_, missed, _), (_, repeated, _) in zip(first[:5], again[::-1], strict=False):
+        assert kl(missed, repeated) < 1e-5
     assert lost == 0
-    assert all(cached for *_, cached in [*again[:3], oldest])
+    assert all(cached for *_, cached in [*again[:4], oldest])
 
 
 @LONG
@@ -119,6 +120,16 @@ def test_each_rank_calibrates_its_own_heads(tiny_llama):
         answers = in_vllm(tiny_llama, generate, prompts, 100, environment={OPTION: "nvfp4"}, **options)
         found.append(sum(kl(their_logits(exact, ids[:-1])[-100:], logprobs) for ids, logprobs, _ in answers))
     assert found[1] == pytest.approx(found[0], rel=0.25)
+
+
+@LONG
+def test_fp8_is_calibrated_by_default_also_where_vllm_wraps_transformers_class(tmp_path):
+    model, lost = save_tiny(tmp_path, "gpt_neox", num_key_value_heads=4), {}
+    exact, options = transformers_model(model), TINY | {"dtype": "float32"}
+    for kind in ("fp8_dynamic", "fp8_dynamic/plain"):
+        answers = in_vllm(model, generate, random_prompts(100, 100), 8, environment={OPTION: kind}, **options)
+        lost[kind] = sum(kl(their_logits(exact, ids[:-1])[-8:], logprobs) for ids, logprobs, _ in answers)
+    assert lost["fp8_dynamic"] < lost["fp8_dynamic/plain"]
 
 
 def sequences_and_logits(llm, token_ids):
