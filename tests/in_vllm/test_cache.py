@@ -99,7 +99,7 @@ def come_back_to_older_prompts(llm, prompts):
 @LONG
 @pytest.mark.parametrize("family", ["llama3", "gemma2"])
 def test_an_older_prompt_is_answered_as_it_was_at_first(tmp_path, family, record_property):
-    model, prompts = save_family(tmp_path, family), random_prompts(*[70, 90, 170] * 3)
+    model, prompts = save_family(tmp_path, family), random_prompts(*[70, 90, 80] * 3)
     options = TINY | {"dtype": "float32", "max_num_seqs": 2, "block_size": 32}
     first, again, (oldest,), lost = in_vllm(
         model, come_back_to_older_prompts, prompts, environment={OPTION: "nvfp4/rotated"}, **options
