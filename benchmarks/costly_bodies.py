@@ -130,6 +130,7 @@ def _fields(draw: random.Random) -> Iterator[tuple[str, dict[str, Any]] | tuple[
     stops = {"stop": [f"{'a' * 250}{index}" for index in range(16)], "stop_token_ids": list(range(256))}
     bias = {"logit_bias": dict.fromkeys(range(1024), -1), "repetition_penalty": 2, "top_p": 0.9}
     yield "every sampling option", {"prompt": "a", "n": 128, "max_tokens": 32, "stream": True, **stops, **bias}
+    yield "the longest prompt, every option", {"prompt": text(draw, CONTEXT - 1000), "n": 128, **stops, **bias}
     yield "128 scored echoes", {"prompt": text(draw, 250), "n": 128, **echo}
     yield "128 scored echoes, streamed", {"prompt": text(draw, 250), "n": 128, "stream": True, **echo}, 4
     yield "128 long scored echoes", {"prompt": text(draw, 7700), "n": 128, **echo}

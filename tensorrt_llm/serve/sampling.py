@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from tensorrt_llm.config.sampling_params import GuidedDecodingParams, LogitsProcessor, SamplingParams
+from tensorrt_llm._torch.pyexecutor.logit_bias import LogitBias
+from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.protocol import GenerationRequest
 
@@ -28,12 +26,7 @@ def sampling_params(request: GenerationRequest, vocab_size: int, **own: Any) -> 
         raise InvalidRequestError(str(error)) from error
 
 
-def _biasing(bias: Mapping[int, float], vocab_size: int) -> LogitsProcessor:
+def _biasing(bias: Mapping[int, float], vocab_size: int) -> LogitBias:
     if max(bias) >= vocab_size:
         raise InvalidRequestError(f"logit_bias has token id {max(bias)} but the model's ids end at {vocab_size - 1}")
-    token_ids, values = torch.tensor(list(bias)), torch.tensor(list(bias.values()), dtype=torch.float32)
-
-    def add(_: int, logits: Tensor, *__: object) -> None:
-        logits[0, 0, token_ids] += values.to(logits.device)
-
-    return add
+    return LogitBias(bias)

@@ -4,7 +4,10 @@ import asyncio
 from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
+
+from tensorrt_llm._torch.pyexecutor.memory import release_freed_memory
 
 T = TypeVar("T")
 
@@ -24,8 +27,17 @@ class Workers:
     async def run(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
         """`size` is about how many bytes the job reads or writes. If cancelled while it waits, it never runs."""
         pool = self._pools[bisect_left(_SIZE_CLASSES, size)]
-        return await asyncio.get_running_loop().run_in_executor(pool, function, *arguments)
+        job = partial(_run_and_trim, function) if size > _SIZE_CLASSES[-1] else function
+        return await asyncio.get_running_loop().run_in_executor(pool, job, *arguments)
 
     async def run_if_large(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
         """For a job whose time depends on its size alone. A small one runs on the event loop."""
         return function(*arguments) if size <= SMALL_BYTES else await self.run(size, function, *arguments)
+
+
+def _run_and_trim(function: Callable[..., T], *arguments: Any) -> T:
+    """glibc keeps what a thread has freed for that thread alone, so the peaks of all threads would add up."""
+    try:
+        return function(*arguments)
+    finally:
+        release_freed_memory()

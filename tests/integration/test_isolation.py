@@ -159,6 +159,23 @@ def test_a_prompt_is_scored_once_for_all_answers_and_in_chunks(tmp_path, monkeyp
         assert each.prompt_logprobs == outputs[0].prompt_logprobs[:-1] + each.logprobs
 
 
+def test_a_step_takes_the_logprobs_of_its_answers_together(llm, monkeypatch):
+    params = [
+        SamplingParams(max_tokens=1, n=16, temperature=1, seed=0, logprobs=top, return_generation_logits=True)
+        for top in (2, 0, 2)
+    ]
+    rows, log_softmax = [], torch.Tensor.log_softmax
+    monkeypatch.setattr(torch.Tensor, "log_softmax", lambda x, dim: rows.append(len(x)) or log_softmax(x, dim))
+    results = llm.generate(random_prompts(3, 4, 5), params)
+    assert sorted(rows) == [16, 32]
+    for result, top in zip(results, (2, 0, 2), strict=True):
+        for answer in result.outputs:
+            expected = log_softmax(answer.generation_logits[0], -1)
+            listed = {*answer.token_ids, *expected.topk(top).indices.tolist()}
+            ours = {token_id: entry.logprob for token_id, entry in answer.logprobs[0].items()}
+            assert ours == pytest.approx({token_id: expected[token_id].item() for token_id in listed})
+
+
 FORKING = """
 import os, signal, sys, threading
 from tensorrt_llm import LLM, SamplingParams

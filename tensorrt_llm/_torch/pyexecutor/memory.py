@@ -83,6 +83,6 @@ def host_pages(config: KvCacheConfig, geometry: PageGeometry, ranks: Ranks = ALO
 
 
 def release_freed_memory() -> None:
-    """Loading leaves gaps between the weights, which glibc would keep from the system."""
+    """Gives the gaps in the heap, such as loading leaves between the weights, back to the system. glibc would not."""
     if trim := sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

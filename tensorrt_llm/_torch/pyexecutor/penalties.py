@@ -41,7 +41,7 @@ class Penalties:
         self._banned_after = {beginning: _id_tensor(token_ids) for beginning, token_ids in last_tokens.items()}
         self._lengths = {len(beginning) for beginning in last_tokens}
 
-    def apply(self, logits: Tensor, history: list[int], counts: "TokenCounts") -> Tensor:
+    def apply(self, logits: Tensor, history: Sequence[int], counts: "TokenCounts") -> Tensor:
         """logits: [vocab], which stay as they are. `history` is the prompt and the answer, `counts` the answer's."""
         params, device = self._params, logits.device
         if self._in_prompt is not None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.pyexecutor.draw import Draw, choose_tokens
+from tensorrt_llm._torch.pyexecutor.logit_bias import LogitBias
 from tensorrt_llm._torch.pyexecutor.request import Logprob, Token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm.config.sampling_params import as_list
@@ -18,6 +20,14 @@ GPU_ERRORS = (GpuError, torch.AcceleratorError)  # A GPU stays in error, so thes
 _ROWS_AT_ONCE = 64  # Bounds the memory of the copies of logits, and of the float64 weights.
 
 Fail = Callable[[Sequence, BaseException], None]
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Row(NamedTuple):
+    logits: Tensor  # [vocab]
+    target: int
+    top: int  # How many of the likeliest tokens to list beside it.
 
 
 @contextmanager
@@ -56,26 +66,45 @@ def sample(logits: dict[Sequence, Tensor], fail: Fail) -> None:
                 processed[sequence] = _processed(sequence, logits[sequence])
                 scores = _constrained(sequence, processed[sequence])
                 draws[sequence] = Draw(scores, sequence.request.params, sequence.random.random())
-        for sequence, choice in _choose(draws, fail).items():
+        token_ids = {}
+        for sequence, choice in _together(choose_tokens, draws, fail).items():
             with _failing_only(sequence, fail):
-                token, top = _token(sequence, processed[sequence], *choice), sequence.request.params.prompt_logprobs
-                if top is not None and not sequence.generated:
-                    sequence.update.prompt_logprobs += _logprobs(logits[sequence][None], [token.id], top)
-                sequence.append(token)
+                token_ids[sequence] = _checked(sequence, *choice)
+        _append(token_ids, logits, processed, fail)
 
 
-def _choose(draws: dict[Sequence, Draw], fail: Fail) -> dict[Sequence, tuple[int, float]]:
-    """All are drawn together. If that fails, each is drawn alone, to find those at fault."""
+def _append(
+    token_ids: dict[Sequence, int], logits: dict[Sequence, Tensor], processed: dict[Sequence, Tensor], fail: Fail
+) -> None:
+    """A first token is also the last entry of its prompt's logprobs, which come from the unprocessed logits."""
+    of_prompts, of_answers = {}, {}
+    for sequence, token_id in token_ids.items():
+        params = sequence.request.params
+        if params.prompt_logprobs is not None and not sequence.generated:
+            of_prompts[sequence] = _Row(logits[sequence], token_id, params.prompt_logprobs)
+        if params.logprobs is not None or (params.best_of or 1) > 1:
+            of_answers[sequence] = _Row(processed[sequence], token_id, params.logprobs or 0)
+    for sequence, position in _together(_logprobs_of_rows, of_prompts, fail).items():
+        sequence.update.prompt_logprobs.append(position)
+    positions = _together(_logprobs_of_rows, of_answers, fail)
+    for sequence, token_id in token_ids.items():
+        if not sequence.finished:
+            with _failing_only(sequence, fail):
+                sequence.append(_token(sequence, processed[sequence], token_id, positions.get(sequence)))
+
+
+def _together(function: Callable[[list[T]], list[R]], items: dict[Sequence, T], fail: Fail) -> dict[Sequence, R]:
+    """One call for all, since each torch call waits for the GIL or a GPU. If it fails, one for each finds the fault."""
     try:
-        return dict(zip(draws, choose_tokens(list(draws.values())), strict=True))
+        return dict(zip(items, function(list(items.values())), strict=True))
     except GPU_ERRORS:
         raise
     except Exception:  # noqa: BLE001 - it is raised again below, for the request that caused it.
-        choices = {}
-        for sequence, draw in draws.items():
+        results = {}
+        for sequence, item in items.items():
             with _failing_only(sequence, fail):
-                (choices[sequence],) = choose_tokens([draw])
-        return choices
+                (results[sequence],) = function([item])
+        return results
 
 
 def _processed(sequence: Sequence, logits: Tensor) -> Tensor:
@@ -85,7 +114,8 @@ def _processed(sequence: Sequence, logits: Tensor) -> Tensor:
     logits, gpu = logits.clone(), runtime.gpu_index(logits.device)
     stream = None if gpu is None else runtime.current_stream(gpu)
     for processor in processors:
-        processor(sequence.request.id, logits.view(1, 1, -1), [list(sequence.token_ids)], stream, None)
+        history = [] if isinstance(processor, LogitBias) else [list(sequence.token_ids)]
+        processor(sequence.request.id, logits.view(1, 1, -1), history, stream, None)
     return logits
 
 
@@ -94,8 +124,7 @@ def _constrained(sequence: Sequence, logits: Tensor) -> Tensor:
     return sequence.guide.masked(logits) if sequence.guide else logits
 
 
-def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float) -> Token:
-    params = sequence.request.params
+def _checked(sequence: Sequence, token_id: int, best_score: float) -> int:
     if best_score == -math.inf:
         raise InvalidRequestError(
             "every token is ruled out by bad words, min_tokens, guided decoding or a logits processor; loosen one"
@@ -105,15 +134,26 @@ def _token(sequence: Sequence, logits: Tensor, token_id: int, best_score: float)
             "the logits hold NaN or infinity; if values overflow float16, try dtype='bfloat16' or 'float32' for the "
             "model, and KvCacheConfig(dtype='bfloat16') for the cache"
         )
-    token_id, logprobs = token_id if sequence.given_token is None else sequence.given_token, None
-    if params.logprobs is not None or (params.best_of or 1) > 1:
-        (logprobs,) = _logprobs(logits[None], [token_id], params.logprobs or 0)
+    return token_id if sequence.given_token is None else sequence.given_token
+
+
+def _token(sequence: Sequence, logits: Tensor, token_id: int, logprobs: dict[int, Logprob] | None) -> Token:
+    params = sequence.request.params
     return Token(
         token_id,
         logprobs[token_id].logprob if logprobs else None,
         logprobs if params.logprobs is not None else None,
         logits.to("cpu", copy=True) if params.return_generation_logits else None,
     )
+
+
+def _logprobs_of_rows(rows: list[_Row]) -> list[dict[int, Logprob]]:
+    results: dict[int, dict[int, Logprob]] = {}
+    for top in {row.top for row in rows}:
+        group = {at: row for at, row in enumerate(rows) if row.top == top}
+        logits, targets = torch.stack([row.logits for row in group.values()]), [row.target for row in group.values()]
+        results.update(zip(group, _logprobs(logits, targets, top), strict=True))
+    return [results[at] for at in range(len(rows))]
 
 
 def _logprobs(logits: Tensor, targets: list[int], top: int) -> list[dict[int, Logprob]]:

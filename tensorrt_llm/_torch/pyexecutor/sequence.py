@@ -2,7 +2,8 @@
 
 import random
 import traceback
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, MutableSequence
 
 from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
@@ -18,7 +19,8 @@ class Sequence:
         self.id = sequence_id
         self.request = request
         self.submission = submission  # The same for requests that came in one call.
-        self.token_ids = list(request.prompt) if index == 0 else request.prompt  # The others copy it in `catch_up`.
+        # Packed, since each of a request's answers has a copy. The others make theirs in `catch_up`.
+        self.token_ids: MutableSequence[int] = array("i", request.prompt) if index == 0 else request.prompt
         self.counts = TokenCounts()
         self.cached = 0  # Tokens whose keys and values are in the pool.
         self.finished = False
@@ -73,7 +75,7 @@ class Sequence:
     def catch_up(self, leader: "Sequence") -> None:
         """Takes over what another answer has made of the prompt."""
         self.cached, self.scored, self.admitted = leader.cached, leader.scored, True
-        self.token_ids = list(leader.token_ids)
+        self.token_ids = leader.token_ids[:]
         self.names = leader.names.branch(self.token_ids) if leader.names else None
         self.update.prompt_logprobs = list(leader.update.prompt_logprobs)
 
