@@ -39,7 +39,8 @@ class Harm:
     name: str
     statuses: Counter[int] = field(default_factory=Counter)  # That of a stream which ends in an error is the error's.
     seconds: float = 0.0
-    megabytes: float = 0.0  # The peak growth since the watch began, with child processes.
+    megabytes: float = 0.0  # The peak growth while the body is served, with child processes.
+    total_megabytes: float = 0.0  # The same since the watch began, so with what all earlier bodies have left.
     health_seconds: float = 0.0
     token_seconds: float = 0.0  # The neighbour's longest wait, for a first token or a later one.
 
@@ -61,9 +62,13 @@ class _Watch:
 
     def __init__(self, http: httpx2.Client, pid: int) -> None:
         self._http, self._server = http, psutil.Process(pid)
-        self.harm, self._resident = Harm("warming up"), 0
+        self.harm = Harm("warming up")
         self.probe_neighbour()
-        self._resident = self._resident_bytes()
+        self._first = self._before = self._resident_bytes()
+
+    def begin(self, name: str) -> Harm:
+        self.harm, self._before = Harm(name), self._resident_bytes()
+        return self.harm
 
     def _note(self, name: str, value: float) -> None:
         setattr(self.harm, name, max(getattr(self.harm, name), value))
@@ -73,11 +78,14 @@ class _Watch:
         total: int = self._server.memory_info().rss
         for process in self._server.children(recursive=True):
             with suppress(psutil.NoSuchProcess):  # A child may end at any time.
-                total += process.memory_full_info().pss
+                if process.cmdline() != self._server.cmdline():  # Until its exec, a child has the server's own memory.
+                    total += process.memory_full_info().pss
         return total
 
     def probe_memory(self) -> None:
-        self._note("megabytes", growth := (self._resident_bytes() - self._resident) / 1e6)
+        resident = self._resident_bytes()
+        self._note("megabytes", (resident - self._before) / 1e6)
+        self._note("total_megabytes", growth := (resident - self._first) / 1e6)
         if growth > _CAP_MEGABYTES:
             for process in (*self._server.children(recursive=True), self._server):
                 with suppress(psutil.NoSuchProcess):
@@ -107,7 +115,7 @@ def watching(url: str, process: subprocess.Popen[bytes]) -> Iterator[Callable[[C
         watch = _Watch(http, process.pid)
 
         def measure(case: Case) -> Harm:
-            harm = watch.harm = Harm(case.name)
+            harm = watch.begin(case.name)
             done, started = threading.Event(), time.perf_counter()
 
             def repeat(probe: Callable[[], None]) -> None:
@@ -134,7 +142,7 @@ def watching(url: str, process: subprocess.Popen[bytes]) -> Iterator[Callable[[C
 def _print(harm: Harm) -> None:
     statuses = ", ".join(f"{count} x {status}" if count > 1 else str(status) for status, count in harm.statuses.items())
     seconds = (f"{each:.2f}" for each in (harm.seconds, harm.health_seconds, harm.token_seconds))
-    print_row(harm.name, statuses, f"{harm.megabytes:.0f}", *seconds)
+    print_row(harm.name, statuses, f"{harm.megabytes:.0f}", f"{harm.total_megabytes:.0f}", *seconds)
 
 
 def _misses(harm: Harm) -> bool:
@@ -150,7 +158,7 @@ def main() -> None:
     args, harms = parser.parse_args(), []
     known = worst_cases(args.seed, lambda name: any(text in name for text in args.only))
     cases = itertools.chain(known, random_cases(args.seed, args.random, 200_000))
-    print_header("Body", "Status", "Growth, MB", "Answered, s", "/health, s", "Neighbour's token, s")
+    print_header("Body", "Status", "Growth, MB", "Since the start", "Answered, s", "/health, s", "Neighbour's token, s")
     with tempfile.TemporaryDirectory() as folder:
         flags = tiny_model.save(Path(folder, "model")), "--host=127.0.0.1", "--port=0", *SERVER_FLAGS
         with serving(Path(folder, "log"), *flags) as (url, process), watching(url, process) as measure:
@@ -158,7 +166,7 @@ def main() -> None:
                 harms.append(measure(case))
                 if args.all or _misses(harms[-1]):
                     _print(harms[-1])
-    for name in TARGETS:
+    for name in (*TARGETS, "total_megabytes"):
         worst = max(harms, key=lambda harm: getattr(harm, name))
         _print(replace(worst, name=f"The most {name.replace('_', ' ')}: {worst.name}"))
     missed = sum(map(_misses, harms))
