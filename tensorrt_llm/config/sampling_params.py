@@ -105,6 +105,8 @@ class SamplingParams:
     exclude_input_from_output: bool = True
     # The answer is decoded as a text of its own, as a chat message is, and not as the prompt's continuation.
     _starts_text: bool = field(default=False, repr=False)
+    # Logprobs come as packed mappings, and not as dicts. The server may hold a million entries for one reply.
+    _packs_logprobs: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         """Turns every value into a plain Python one, and copies the lists, so the engine meets no other types."""

@@ -14,7 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.pyexecutor.request import FinishReason, Logprob, Request, Update
+from tensorrt_llm._torch.pyexecutor.logprobs import Position
+from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Update
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.errors import EngineError, RequestError
 
@@ -27,8 +28,8 @@ class CompletionOutput:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float | None = None
-    logprobs: list[dict[int, Logprob]] = field(default_factory=list)
-    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    logprobs: list[Position] = field(default_factory=list)
+    prompt_logprobs: list[Position] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     disaggregated_params: DisaggregatedParams | None = None
@@ -50,7 +51,7 @@ class CompletionOutput:
         return self.token_ids[self._seen[1] :]
 
     @property
-    def logprobs_diff(self) -> list[dict[int, Logprob]]:
+    def logprobs_diff(self) -> list[Position]:
         return self.logprobs[self._seen[2] :]
 
     @property

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tensorrt_llm._torch.pyexecutor.logprobs import Position
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.serve.echo import Echo, echo_of
-from tensorrt_llm.serve.logprobs import Position, completion_logprobs, text_offsets
+from tensorrt_llm.serve.logprobs import completion_logprobs, text_offsets
 from tensorrt_llm.serve.protocol import CompletionRequest
 from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.sampling import sampling_params

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tensorrt_llm._torch.pyexecutor.request import Logprob
+from tensorrt_llm._torch.pyexecutor.logprobs import Logprob, Position
 from tensorrt_llm._torch.pyexecutor.vocabulary import Vocabulary
 from tensorrt_llm.llmapi.outputs import CompletionOutput
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity.
-
-Position = dict[int, Logprob]
 
 
 def _name(data: bytes) -> str:
@@ -25,6 +23,7 @@ def completion_logprobs(
     vocabulary: Vocabulary, token_ids: Sequence[int], positions: Sequence[Position | None], offsets: Sequence[int]
 ) -> dict[str, list[Any]]:
     """An echoed prompt's first token has no position."""
+    positions = [None if position is None else dict(position.items()) for position in positions]
     pairs = zip(token_ids, positions, strict=True)
     return {
         "tokens": [_name(vocabulary.bytes_of(token_id)) for token_id in token_ids],
@@ -90,8 +89,9 @@ def chat_logprobs(vocabulary: Vocabulary, tokens: Iterable[ContentToken], top: i
         data = token.data if token_id == token.id else vocabulary.bytes_of(token_id)
         return {"token": _name(data), "logprob": _value(token.position[token_id]), "bytes": list(data)}
 
-    def likeliest(token: ContentToken) -> list[dict[str, Any]]:
+    def with_likeliest(token: ContentToken) -> dict[str, Any]:
+        token = token._replace(position=dict(token.position.items()))
         ranked = sorted(token.position, key=lambda each: -token.position[each].logprob)
-        return [entry(each, token) for each in ranked[:top]]
+        return entry(token.id, token) | {"top_logprobs": [entry(each, token) for each in ranked[:top]]}
 
-    return {"content": [entry(token.id, token) | {"top_logprobs": likeliest(token)} for token in tokens]}
+    return {"content": list(map(with_likeliest, tokens))}

@@ -21,7 +21,7 @@ def sampling_params(request: GenerationRequest, vocab_size: int, **own: Any) -> 
     if request.logit_bias:
         fields["logits_processor"] = _biasing(request.logit_bias, vocab_size)
     try:
-        return SamplingParams(**fields | own)
+        return SamplingParams(**fields | own, _packs_logprobs=True)
     except ValueError as error:
         raise InvalidRequestError(str(error)) from error
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from tensorrt_llm._torch.pyexecutor.request import Logprob
+from tensorrt_llm._torch.pyexecutor.logprobs import Position
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 from tensorrt_llm.llmapi.llm import LLM
@@ -105,7 +105,7 @@ class Progress:
     is_first: bool
     text: str
     token_ids: list[int]
-    logprobs: list[dict[int, Logprob]]
+    logprobs: list[Position]
 
 
 class Generation:

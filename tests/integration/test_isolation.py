@@ -159,6 +159,14 @@ def test_a_prompt_is_scored_once_for_all_answers_and_in_chunks(tmp_path, monkeyp
         assert each.prompt_logprobs == outputs[0].prompt_logprobs[:-1] + each.logprobs
 
 
+def test_a_short_prompt_does_not_wait_until_a_long_one_is_scored(tmp_path):
+    llm = load_tiny(save_tiny(tmp_path, "llama", max_position_embeddings=2048), enable_iter_perf_stats=True)
+    scored, plain = SamplingParams(max_tokens=1, prompt_logprobs=0), SamplingParams(max_tokens=1)
+    results = llm.generate(random_prompts(1100, 5, 7), [scored, plain, scored])
+    assert [step["inflightBatchingStats"]["numCtxTokens"] for step in llm.get_stats()] == [512 + 5, 512, 76 + 7]
+    assert [len(each.outputs[0].prompt_logprobs) for each in results] == [1100, 0, 7]
+
+
 def test_a_step_takes_the_logprobs_of_its_answers_together(llm, monkeypatch):
     params = [
         SamplingParams(max_tokens=1, n=16, temperature=1, seed=0, logprobs=top, return_generation_logits=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorrt_llm._torch.distributed.transceiver import Parcel
 from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
 from tensorrt_llm._torch.pyexecutor.guided.guide import Guide
+from tensorrt_llm._torch.pyexecutor.logprobs import Position
 from tensorrt_llm._torch.pyexecutor.penalties import Penalties
 from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
@@ -19,19 +20,13 @@ from tensorrt_llm.errors import RequestError
 FinishReason = Literal["stop", "length", "timeout", "cancelled"]
 
 
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    logprob: float
-    rank: int | None = None  # From 1.
-
-
 @dataclass(slots=True)
 class Token:
     """A generated token, with what the request asked to know about it."""
 
     id: int
     logprob: float | None = None
-    logprobs: dict[int, Logprob] | None = None
+    logprobs: Position | None = None
     logits: Tensor | None = None
     span: range = range(0)  # The characters of the answer's text that it has bytes in.
 
@@ -44,7 +39,7 @@ class Update:
     tokens: list[Token] = field(default_factory=list)
     text: str = ""
     generated: int = 0  # Tokens so far, with those that are held back or were cut off.
-    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_logprobs: list[Position] = field(default_factory=list)
     context_logits: list[Tensor] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None

@@ -11,7 +11,8 @@ from torch import Tensor
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.pyexecutor.draw import Draw, choose_tokens
 from tensorrt_llm._torch.pyexecutor.logit_bias import LogitBias
-from tensorrt_llm._torch.pyexecutor.request import Logprob, Token
+from tensorrt_llm._torch.pyexecutor.logprobs import PackedPosition, Position, position_of
+from tensorrt_llm._torch.pyexecutor.request import Token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm.config.sampling_params import as_list
 from tensorrt_llm.errors import GpuError, InvalidRequestError
@@ -28,6 +29,7 @@ class _Row(NamedTuple):
     logits: Tensor  # [vocab]
     target: int
     top: int  # How many of the likeliest tokens to list beside it.
+    packed: bool
 
 
 @contextmanager
@@ -46,11 +48,12 @@ def score_prompt(sequence: Sequence, logits: Tensor, fail: Fail) -> None:
     The prompt's last position scores the first generated token, so each answer does that one when it samples.
     """
     request, top = sequence.request, sequence.request.params.prompt_logprobs
+    packed = request.params._packs_logprobs
     with _failing_only(sequence, fail):
         targets = request.prompt[sequence.scored + 1 : sequence.cached + 1]
         for at in range(0, len(targets), _ROWS_AT_ONCE) if top is not None else ():
             some = targets[at : at + _ROWS_AT_ONCE]
-            sequence.update.prompt_logprobs += _logprobs(logits[at : at + len(some)], some, top or 0)
+            sequence.update.prompt_logprobs += _logprobs(logits[at : at + len(some)], some, top or 0, packed)
         if sequence.wants_context_logits:
             sequence.update.context_logits.append(logits.to("cpu", copy=True))
         sequence.scored = sequence.cached
@@ -81,9 +84,9 @@ def _append(
     for sequence, token_id in token_ids.items():
         params = sequence.request.params
         if params.prompt_logprobs is not None and not sequence.generated:
-            of_prompts[sequence] = _Row(logits[sequence], token_id, params.prompt_logprobs)
+            of_prompts[sequence] = _Row(logits[sequence], token_id, params.prompt_logprobs, params._packs_logprobs)
         if params.logprobs is not None or (params.best_of or 1) > 1:
-            of_answers[sequence] = _Row(processed[sequence], token_id, params.logprobs or 0)
+            of_answers[sequence] = _Row(processed[sequence], token_id, params.logprobs or 0, params._packs_logprobs)
     for sequence, position in _together(_logprobs_of_rows, of_prompts, fail).items():
         sequence.update.prompt_logprobs.append(position)
     positions = _together(_logprobs_of_rows, of_answers, fail)
@@ -137,7 +140,7 @@ def _checked(sequence: Sequence, token_id: int, best_score: float) -> int:
     return token_id if sequence.given_token is None else sequence.given_token
 
 
-def _token(sequence: Sequence, logits: Tensor, token_id: int, logprobs: dict[int, Logprob] | None) -> Token:
+def _token(sequence: Sequence, logits: Tensor, token_id: int, logprobs: Position | None) -> Token:
     params = sequence.request.params
     return Token(
         token_id,
@@ -147,27 +150,20 @@ def _token(sequence: Sequence, logits: Tensor, token_id: int, logprobs: dict[int
     )
 
 
-def _logprobs_of_rows(rows: list[_Row]) -> list[dict[int, Logprob]]:
-    results: dict[int, dict[int, Logprob]] = {}
-    for top in {row.top for row in rows}:
-        group = {at: row for at, row in enumerate(rows) if row.top == top}
+def _logprobs_of_rows(rows: list[_Row]) -> list[Position]:
+    results: dict[int, Position] = {}
+    for kind in {(row.top, row.packed) for row in rows}:
+        group = {at: row for at, row in enumerate(rows) if (row.top, row.packed) == kind}
         logits, targets = torch.stack([row.logits for row in group.values()]), [row.target for row in group.values()]
-        results.update(zip(group, _logprobs(logits, targets, top), strict=True))
+        results.update(zip(group, _logprobs(logits, targets, *kind), strict=True))
     return [results[at] for at in range(len(rows))]
 
 
-def _logprobs(logits: Tensor, targets: list[int], top: int) -> list[dict[int, Logprob]]:
+def _logprobs(logits: Tensor, targets: list[int], top: int, packed: bool) -> list[Position]:
     """For each row of logits: its target token first, then the `top` likeliest."""
     logprobs = logits.log_softmax(-1)
     chosen = logprobs.gather(1, torch.tensor(targets, device=logits.device)[:, None])
     ranks = (logprobs > chosen).sum(-1) + 1
     best = logprobs.topk(min(top, logits.shape[1]))
-    rows = []
-    for target, logprob, rank, values, token_ids in zip(
-        targets, chosen[:, 0].tolist(), ranks.tolist(), best.values.tolist(), best.indices.tolist(), strict=True
-    ):
-        likeliest = {
-            i: Logprob(value, place) for place, (i, value) in enumerate(zip(token_ids, values, strict=True), 1)
-        }
-        rows.append({target: Logprob(logprob, rank)} | likeliest)
-    return rows
+    columns = targets, chosen[:, 0].tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist()
+    return list(map(PackedPosition if packed else position_of, *columns))

@@ -75,12 +75,16 @@ class Scheduler:
         # However slow the step is, prompts get a share of it that grows with the batch, or the batch could not refill.
         seconds, owed = PREFILL_SECONDS, max(CHUNK_UNIT, 2 * len(generations))
         submissions = {s.submission for s in self.running if s.decoding} if self._pacer else set()
-        while budget > 0 and scoring_budget > 0 and (seconds > 0 or owed > 0):
+        while budget > 0 and (seconds > 0 or owed > 0):
             # After a preemption, any newcomer would only be the next to go.
-            sequence = prefilling.popleft() if prefilling else None if preempted else self._admit(budget)
+            sequence = (
+                prefilling.popleft() if prefilling else None if preempted else self._admit(budget, scoring_budget)
+            )
             if sequence is None:
                 break
             if sequence.paused:  # It was preempted while it waited for its grammar.
+                continue
+            if sequence.scoring and not scoring_budget:  # Prompts that are not scored need not wait for it.
                 continue
             if sequence.uncached == 0:
                 restored.append(sequence)
@@ -131,11 +135,13 @@ class Scheduler:
         self.preemptions += preempted
         return preempted
 
-    def _admit(self, budget: int) -> Sequence | None:
+    def _admit(self, budget: int, scoring_budget: int) -> Sequence | None:
         """Starts the next waiting sequence, if the pool holds all its tokens: a half-read prompt is wasted work."""
         if not self.waiting or len(self.running) >= self._max_running:
             return None
         sequence = next(iter(self.waiting))
+        if sequence.scoring and not scoring_budget:
+            return None
         tokens = len(sequence.token_ids)
         if parcel := sequence.parcel:
             fits = self._pool.restore(sequence.id, tokens, sequence.names, parcel.pages, parcel.exact_from)
