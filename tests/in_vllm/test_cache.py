@@ -5,6 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tensorrt_llm.quantize import quantize
+from tests.support.checkpoints import save_with_large_means, tuned
 from tests.support.in_vllm import NEEDS_VLLM, TINY, generate, in_vllm, prompt_logits
 from tests.support.models import (
     FAMILIES,
@@ -130,6 +131,17 @@ def test_fp8_is_calibrated_by_default_also_where_vllm_wraps_transformers_class(t
         answers = in_vllm(model, generate, random_prompts(100, 100), 8, environment={OPTION: kind}, **options)
         lost[kind] = sum(kl(their_logits(exact, ids[:-1])[-8:], logprobs) for ids, logprobs, _ in answers)
     assert lost["fp8_dynamic"] < lost["fp8_dynamic/plain"]
+
+
+@LONG
+def test_a_calibration_from_other_weights_is_refused(tmp_path):
+    base = save_with_large_means(tmp_path / "base")
+    file = quantize(base, tmp_path / "calibration", scheme="none", nsamples=32, seqlen=64)
+    environment = {OPTION: "nvfp4", "TLLM_VLLM_CALIBRATION_FILE": file}
+    options = TINY | {"dtype": "float32"}
+    assert in_vllm(tuned(base, tmp_path / "close", 0.02), repr, environment=environment, **options)
+    with pytest.raises(ValueError, match=r"harms these.*unset TLLM_VLLM_CALIBRATION_FILE"):
+        in_vllm(tuned(base, tmp_path / "other", 3), repr, environment=environment, **options)
 
 
 def sequences_and_logits(llm, token_ids):

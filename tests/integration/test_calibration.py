@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tensorrt_llm._torch.models import cache_specs
 from tensorrt_llm.quantization.calibration_file import load_calibration
 from tensorrt_llm.quantize import quantize
-from tests.support.checkpoints import editing
+from tests.support.checkpoints import save_with_large_means, tuned
 from tests.support.models import load_tiny, our_logits, save_tiny
 
 
@@ -77,20 +77,9 @@ def test_a_users_file_replaces_the_run(tiny_llama, tmp_path, kept, runs):
     assert len(runs) == 1
 
 
-def tuned(folder, target, noise):
-    with editing(shutil.copytree(folder, target) / "model.safetensors") as tensors:
-        for x in tensors.values():
-            x += noise * x.std() * torch.randn_like(x)
-    return target
-
-
 @pytest.fixture(scope="module")
 def biased(tmp_path_factory):
-    """Its keys and values have large means, as a real model's do."""
-    folder = save_tiny(tmp_path_factory.mktemp("biased"), "qwen2", head_dim=32)
-    with editing(folder / "model.safetensors") as tensors:
-        for name in tensors:
-            tensors[name] *= 20 if name.endswith("v_proj.bias") else 1
+    folder = save_with_large_means(tmp_path_factory.mktemp("biased"))
     return folder, quantize(
         folder, tmp_path_factory.mktemp("calibration") / "out", scheme="none", nsamples=32, seqlen=64
     )
@@ -99,9 +88,7 @@ def biased(tmp_path_factory):
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.post_merge)])
 def test_a_file_from_other_weights_is_refused_if_it_harms(biased, tmp_path, ranks):
     folder, file = biased
-    with pytest.raises(
-        ValueError, match=r"made from other weights, and harms these: the KL .* leave out calibration_f"
-    ):
+    with pytest.raises(ValueError, match=r"from other weights, and harms these: the KL .* leave out calibration_f"):
         answer(tuned(folder, tmp_path / "other", 3), file, tensor_parallel_size=ranks)
 
 

@@ -129,6 +129,22 @@ def editing(file):
     file.write_text(json.dumps(content)) if is_json else save_file(content, file, {"format": "pt"})
 
 
+def tuned(folder, target, noise):
+    """A copy, with noise of that size relative to each tensor's spread."""
+    with editing(shutil.copytree(folder, target) / "model.safetensors") as tensors:
+        for x in tensors.values():
+            x += noise * x.std() * torch.randn_like(x)
+    return target
+
+
+def save_with_large_means(folder):
+    """Its values have large means, as a real model's do, so a calibration matters."""
+    with editing(save_tiny(folder, "qwen2", hidden_size=128) / "model.safetensors") as tensors:
+        for name in tensors:
+            tensors[name] *= 20 if name.endswith("v_proj.bias") else 1
+    return folder
+
+
 def name_kv_format(folder, algo, weights=None, **more):
     quantization = {"quant_algo": weights, "kv_cache_quant_algo": algo, **more}
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))

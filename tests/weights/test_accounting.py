@@ -103,6 +103,24 @@ def test_a_half_copied_folder_is_refused(originals, tmp_path, file, damage, mess
         load_tiny(folder)
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("config.json", '"silu"', '"SiLU"', r"config\.json, for the name 'SiLU'"),
+        ("config.json", '"vocab_size": 256', '"vocab_size": "256"', "'vocab_size' expected int"),
+        ("config.json", "\n}", ",\n}", r"config\.json.* line \d+ column"),
+        ("config.json", "{", "\ufeff{", r"config\.json.* BOM"),
+        ("generation_config.json", '"eos_token_id": 2', '"eos_token_id": ["2"]', "must be token ids, without quotes"),
+        ("generation_config.json", '"pad_token_id": 0', '"pad_token_id": "0"', r"generation_config\.json.* in quotes"),
+    ],
+)
+def test_a_slip_in_a_config_is_named(tiny_llama, tmp_path, file, old, new, message):
+    path = copy_of(tiny_llama, tmp_path) / file
+    path.write_text(path.read_text().replace(old, new, 1), encoding="utf-8")
+    with pytest.raises(ValueError, match=message):
+        load_tiny(path.parent)
+
+
 def adding(name, like):
     return lambda tensors, config: tensors.update({name: tensors[like] + 1})
 

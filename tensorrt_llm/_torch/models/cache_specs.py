@@ -26,6 +26,8 @@ from tensorrt_llm.quantization.nvfp4 import E2M1_MAX
 from tensorrt_llm.quantization.recipes import Transform
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
+_REMEDY = "leave out calibration_file, or remove the file if it is the checkpoint's, to calibrate afresh"
+
 
 def follow_checkpoint(config: KvCacheConfig, plan: QuantPlan | None) -> KvCacheConfig:
     """The config with `auto` replaced by the checkpoint's KV format, if it names one."""
@@ -147,23 +149,24 @@ def apply_file(specs: list[LayerSpec], decoder: Decoder, path: Path) -> tuple[li
 
 
 def needs_check(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration) -> bool:
-    """Whether it was made from other weights, and has not yet been found good for these."""
+    """Whether it names other weights, and has not yet been found good for these."""
     if calibration.weights and calibration.weights in (decoder.fingerprint, decoder.sampled_fingerprint):
         return False
     return not os.path.exists(_approval_path(specs, decoder, calibration))
 
 
-def check_calibration(specs: list[LayerSpec], decoder: Decoder, calibration: Calibration | None, path: Path) -> None:
+def check_calibration(
+    specs: list[LayerSpec], decoder: Decoder, calibration: Calibration | None, path: Path, remedy: str = _REMEDY
+) -> None:
     """Refuses it if it harms. All ranks call it, each with its own heads' `specs`. Those with `calibration` decide."""
-    logger.info("%s was made from other weights, so its accuracy on these is measured, once", path)
+    logger.info("%s may be from other weights, so its accuracy on these is measured, once", path)
     fresh = apply_calibration(specs, decoder, Calibration(calibrate(decoder), decoder.fingerprint))
     harm = harm_of(decoder, specs, fresh)
     if calibration is None:
         return
     if harm:
         raise CalibrationFileError(
-            f"the calibration file {path} was made from other weights, and harms these: {harm}; "
-            "leave out calibration_file, or remove the file if it is the checkpoint's, to calibrate afresh"
+            f"the calibration file {path} seems to be from other weights, and harms these: {harm}; {remedy}"
         )
     try:
         write_atomically(_approval_path(specs, decoder, calibration), b"")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from tensorrt_llm._torch.models.architectures import check_architecture, check_task
@@ -33,8 +33,26 @@ class Checkpoint(Repository):
 
     def skeleton(self, **options: Any) -> Any:
         """The model without weights. `options` are those of `from_config`."""
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(deepcopy(self.config), **options)
+        try:
+            with torch.device("meta"):
+                return AutoModelForCausalLM.from_config(deepcopy(self.config), **options)
+        except KeyError as error:  # Such as an activation's name, or a type of RoPE.
+            raise CheckpointError(
+                f"transformers cannot build the model of {self.config_file}, for the name {error}; check that file"
+            ) from error
+
+    def generation_config(self) -> GenerationConfig | None:
+        if (file := self.find("generation_config.json")) is None:
+            return None
+        with reading("generation config", self.source, f"correct {file}"):
+            try:
+                config: GenerationConfig = GenerationConfig.from_pretrained(file.parent)
+            except TypeError as error:
+                raise ValueError(f"a value is of the wrong type, such as a number in quotes ({error})") from error
+            ends = config.eos_token_id
+            if any(isinstance(each, str) for each in (ends if isinstance(ends, list) else [ends])):
+                raise ValueError(f"eos_token_id is {ends!r} but must be token ids, without quotes")
+        return config
 
     def open_shards(self) -> Shards:
         named = getattr(self.config, "transformers_weights", None)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, StrictDataclassError
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
@@ -26,8 +27,10 @@ def reading(what: str, source: object, remedy: str) -> Iterator[None]:
         yield
     except CheckpointError:
         raise
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        raise ValueError(f"cannot load the {what} of {source!r}; {remedy}. The cause: {error}") from error
+    except (OSError, ValueError, httpx.HTTPError, StrictDataclassError) as error:
+        # transformers says that a file is no valid JSON, but not where.
+        cause = f"{error} {error.__context__}" if isinstance(error.__context__, JSONDecodeError) else error
+        raise CheckpointError(f"cannot load the {what} of {source!r}; {remedy}. The cause: {cause}") from error
 
 
 def source_of(name: str | Path) -> str:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
 
 from tensorrt_llm._torch.models import fingerprint
 from tensorrt_llm._torch.models.accounting import check_report, check_state, drop_harmless, unexplained_codes
@@ -17,7 +16,7 @@ from tensorrt_llm.quantization.checkpoint.kv_scales import take_kv_scales
 class StoredSource(Source):
     def __init__(self, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
         """`options` are those of `from_pretrained`."""
-        self._skeleton = checkpoint.skeleton(**options)
+        self._skeleton, generation_config = checkpoint.skeleton(**options), checkpoint.generation_config()
         self._names, self._shards = Names(self._skeleton), checkpoint.open_shards()
         self._fingerprint = fingerprint.of_files(self._shards.files)
         self._sampled = fingerprint.sampled(self._shards.tensors) if checkpoint.plan else None
@@ -43,8 +42,7 @@ class StoredSource(Source):
             ) from error
         check_report(report, self._shards)
         self._check_ties(model)
-        if file := checkpoint.find("generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(file.parent)
+        model.generation_config = generation_config or model.generation_config
         super().__init__(model)
         self.kv_scales = kv_scales
 

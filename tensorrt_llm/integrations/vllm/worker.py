@@ -22,6 +22,8 @@ from tensorrt_llm.quantization.calibration_file import Calibration, load_calibra
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, Transform
 from tensorrt_llm.quantization.spec import LayerSpec
 
+_REMEDY = "unset TLLM_VLLM_CALIBRATION_FILE"
+
 
 class PackedCacheWorker(PlatformWorker):
     def load_model(self, **options: Any) -> None:
@@ -89,8 +91,14 @@ class PackedCacheWorker(PlatformWorker):
         whole = load_calibration(path)
         try:
             calibration = Calibration([(own(key), own(value)) for key, value in whole.layers], whole.weights)
-            return cache_specs.apply_calibration(specs, decoder, calibration)
+            specs = cache_specs.apply_calibration(specs, decoder, calibration)
         except ValueError as error:
             raise CalibrationFileError(
-                f"the calibration file {path} is for another model: {error}; unset TLLM_VLLM_CALIBRATION_FILE"
+                f"the calibration file {path} is for another model: {error}; {_REMEDY}"
             ) from error
+        if self.vllm_config.lora_config is None:  # With adapters, the model runs only inside vLLM's own steps.
+            decoder = decoder.with_fingerprint()
+            is_doubtful = cache_specs.needs_check(specs, decoder, whole)
+            if largest_on_any_rank(torch.tensor([int(is_doubtful)]), self.vllm_config):
+                cache_specs.check_calibration(specs, decoder, whole, path, _REMEDY)
+        return specs
