@@ -141,7 +141,7 @@ def test_a_calibration_from_other_weights_is_refused(tmp_path):
     options = TINY | {"dtype": "float32"}
     assert in_vllm(tuned(base, tmp_path / "close", 0.02), repr, environment=environment, **options)
     with pytest.raises(ValueError, match=r"harms these.*unset TLLM_VLLM_CALIBRATION_FILE"):
-        in_vllm(tuned(base, tmp_path / "other", 3), repr, environment=environment, **options)
+        in_vllm(save_with_large_means(tmp_path / "other", -20), repr, environment=environment, **options)
 
 
 def sequences_and_logits(llm, token_ids):

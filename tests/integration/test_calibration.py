@@ -87,9 +87,9 @@ def biased(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.post_merge)])
 def test_a_file_from_other_weights_is_refused_if_it_harms(biased, tmp_path, ranks):
-    folder, file = biased
+    _, file = biased
     with pytest.raises(ValueError, match=r"from other weights, and harms these: the KL .* leave out calibration_f"):
-        answer(tuned(folder, tmp_path / "other", 3), file, tensor_parallel_size=ranks)
+        answer(save_with_large_means(tmp_path / "other", -20), file, tensor_parallel_size=ranks)
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.post_merge)])

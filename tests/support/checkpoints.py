@@ -137,11 +137,11 @@ def tuned(folder, target, noise):
     return target
 
 
-def save_with_large_means(folder):
+def save_with_large_means(folder, factor=20):
     """Its values have large means, as a real model's do, so a calibration matters."""
     with editing(save_tiny(folder, "qwen2", hidden_size=128) / "model.safetensors") as tensors:
         for name in tensors:
-            tensors[name] *= 20 if name.endswith("v_proj.bias") else 1
+            tensors[name] *= factor if name.endswith("v_proj.bias") else 1
     return folder
 
 

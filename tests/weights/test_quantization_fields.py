@@ -127,6 +127,6 @@ def test_a_layer_without_kv_scales_does_not_run_at_a_scale_of_1(half_scaled, tin
     name_kv_format(half_scaled, "FP8")
     with pytest.raises(ValueError, match=r"KV scales, but none for layer 1.*recipe='calibrated'"):
         load_tiny(half_scaled, cache={"dtype": "fp8", "recipe": "plain"})
-    llm = load_tiny(half_scaled, cache={"recipe": "calibrated"})
+    llm = load_tiny(half_scaled)
     assert llm.args.kv_cache_config.dtype == "fp8"
     assert kl(exact_logits(tiny_llama, PROMPT), our_logits(llm, [PROMPT])[0][1]) < 0.01

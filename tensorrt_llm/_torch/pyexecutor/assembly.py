@@ -49,8 +49,8 @@ class Model:
     @property
     def relies_on_kv_scales(self) -> bool:
         """Our own exports hold KV scales too, but only for other engines: they come with a calibration."""
-        plan = self.checkpoint.plan
-        return bool(self.decoder.kv_scales) and not (plan and plan.kv_recipe)
+        plan, is_complete = self.checkpoint.plan, len(self.decoder.kv_scales) == 2 * len(self.decoder.shapes)
+        return is_complete and not (plan and plan.kv_recipe)
 
 
 class Prepared(NamedTuple):
