@@ -12,7 +12,7 @@ from tests.support.environments import make_environment, uv, variables_for
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = {name: each for name, each in PROJECT["optional-dependencies"].items() if name != "dev"}
 REQUIREMENTS = [Requirement(x) for x in (*PROJECT["dependencies"], *(x for each in EXTRAS.values() for x in each))]
-TEST_TOOLS = ("hypothesis", "jsonschema-rs", "openai", "pytest", "pytest-timeout")
+TEST_TOOLS = ("hypothesis", "jsonschema-rs", "openai", "pytest", "pytest-timeout", "tenacity")
 TESTS = (
     "tests/kernels/test_cuda_kernels.py",
     "tests/unit/test_cuda_compiler.py::test_processes_that_compile_at_once_leave_one_whole_file",

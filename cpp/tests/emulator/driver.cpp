@@ -168,6 +168,8 @@ extern "C" {
 CUresult cuGetProcAddress_v2(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
   const auto found = kEntryPoints.find(name);
   *function = found == kEntryPoints.end() ? nullptr : found->second;
+  // cuda-bindings 12.8 asks for this function itself, and then uses the answer.
+  if (std::string(name) == "cuGetProcAddress") *function = reinterpret_cast<void*>(&cuGetProcAddress_v2);
   return CUDA_SUCCESS;
 }
 
