@@ -1,6 +1,6 @@
 """Quantizing through vLLM's loader."""
 
-import logging
+import os
 from unittest.mock import patch
 
 import pytest
@@ -113,16 +113,17 @@ def test_samples_that_vllm_prefills_in_chunks(tmp_path):
     assert_same(*isolated(export_all, source, tmp_path, [settings, whole], True))
 
 
-def tracebacks_of_exports(*arguments):
-    handler, records = logging.Handler(), []
-    handler.emit = records.append
-    logging.getLogger("vllm.renderers").addHandler(handler)
+def export_with_output_to(log, *arguments):
+    with log.open("w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
     export_all(*arguments)
-    return [each.getMessage() for each in records if each.exc_info]
 
 
 def test_a_run_logs_no_traceback(tmp_path):
-    assert not isolated(tracebacks_of_exports, save_source(tmp_path, "llama"), tmp_path, [NEAREST], True)
+    isolated(export_with_output_to, log := tmp_path / "log", save_source(tmp_path, "llama"), tmp_path, [NEAREST], True)
+    assert "Loading weights took" in log.read_text()
+    assert "Traceback" not in log.read_text()
 
 
 def test_the_models_own_dtype_is_taken(tmp_path):

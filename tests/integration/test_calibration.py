@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from tensorrt_llm._torch.models import cache_specs
 from tensorrt_llm.quantization.calibration_file import load_calibration
 from tensorrt_llm.quantize import quantize
-from tests.support.checkpoints import save_with_large_means, tuned
-from tests.support.models import load_tiny, our_logits, save_tiny
+from tests.support.checkpoints import exact_logits, save_with_large_means, tuned
+from tests.support.models import kl, load_tiny, our_logits, save_tiny
 
 
 @pytest.fixture
@@ -99,6 +99,13 @@ def test_a_close_fine_tune_takes_its_bases_file_and_is_measured_once(biased, tmp
     assert torch.equal(*(answer(close, file, tensor_parallel_size=ranks) for _ in range(2)))
     assert len(runs) == 1
     assert not (tmp_path / "cache" / "calibration").exists()
+
+
+def test_a_short_dataset_calibrates_about_as_well_as_none(tiny_chat, tmp_path, prose):
+    (dataset := tmp_path / "note.txt").write_text(prose[:100], encoding="utf-8")
+    file = quantize(tiny_chat, tmp_path / "out", scheme="none", dataset=dataset)
+    exact = exact_logits(tiny_chat, list(range(99)))
+    assert kl(exact, answer(tiny_chat, file)) < 1.5 * kl(exact, answer(tiny_chat))
 
 
 def rewrite(path, drop=None, **metadata):

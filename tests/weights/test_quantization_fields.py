@@ -32,6 +32,9 @@ def compress(source, folder, *groups):
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
+    if len(groups) > 1:  # This version writes targets that never overlap. Others keep them as they were given.
+        with editing(folder / "config.json") as stored:
+            stored["quantization_config"]["config_groups"] = {f"group_{i}": x for i, x in enumerate(groups)}
     return their_logits(floats, PROMPT)
 
 

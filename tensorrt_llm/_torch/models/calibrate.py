@@ -1,5 +1,7 @@
 """Calibrates a model's KV cache, by default on text that it samples itself."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from tensorrt_llm.quantization.calibration import Moments, fit_transform, second
 from tensorrt_llm.quantization.recipes import Transform
 
 OWN_SAMPLES = Samples(32, 64)
+_FEWEST_SEQUENCES = 8  # Each is read at one offset, and RoPE turns the statistics with position.
 
 
 def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Transform, Transform]]:
@@ -23,6 +26,9 @@ def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Tr
             moments.add(x.flatten(0, 1).unflatten(1, (shape.kv_heads, -1, dim)).transpose(0, 1).flatten(1, 2))
 
     run_samples(decoder, samples, observe, "Calibrating the KV cache")
+    if samples.text is not None and _is_too_little(samples.text):
+        logger.info("That is too little text for a KV cache, so text that the model samples is added")
+        run_samples(decoder, OWN_SAMPLES, observe, "Calibrating the KV cache")
 
     def fit(layer: int, stored: Moments, reader: Tensor) -> Transform:
         """Ranks that hold the same KV head each have some of its readers."""
@@ -32,6 +38,10 @@ def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Tr
         (fit(index, keys, queries.second()), fit(index, values, _value_reader(decoder, index).cpu()))
         for index, (queries, keys, values) in enumerate(layers)
     ]
+
+
+def _is_too_little(text: Sequence[Sequence[int]]) -> bool:
+    return len(text) < _FEWEST_SEQUENCES or sum(map(len, text)) < OWN_SAMPLES.sequences * OWN_SAMPLES.length
 
 
 def _value_reader(decoder: Decoder, index: int) -> Tensor:
