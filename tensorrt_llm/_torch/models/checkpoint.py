@@ -37,6 +37,8 @@ class Checkpoint(Repository):
             with torch.device("meta"):
                 return AutoModelForCausalLM.from_config(deepcopy(self.config), **options)
         except KeyError as error:  # Such as an activation's name, or a type of RoPE.
+            if error.args == (options.get("attn_implementation"),):  # That name is the caller's, not the file's.
+                raise
             raise CheckpointError(
                 f"transformers cannot build the model of {self.config_file}, for the name {error}; check that file"
             ) from error
