@@ -96,7 +96,7 @@ class Bench:
 
     def _time(self, contenders: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
         """Each runs as a CUDA graph, so that Python's time counts for none of them."""
-        replays = {name: runtime.GraphRecorder(0).record(run) for name, run in contenders.items()}
+        replays = {name: runtime.GraphRecorder(0).record(run).replay for name, run in contenders.items()}
         return alternate(replays, self.rounds, self.measure)
 
 

@@ -136,7 +136,7 @@ def test_engines_in_turn_get_the_same_pool(tiny_llama, ending):
 
 def test_no_garbage_is_collected_during_a_capture():
     x, collecting = torch.zeros(2, device=GPU), []
-    replay = runtime.GraphRecorder(0).record(lambda: collecting.append(gc.isenabled()) or x.add_(1))
+    graph = runtime.GraphRecorder(0).record(lambda: collecting.append(gc.isenabled()) or x.add_(1))
     assert (collecting, gc.isenabled()) == ([True, False], True)
-    replay()
+    graph.replay()
     assert x.tolist() == [3, 3]

@@ -93,7 +93,7 @@ def test_a_recorded_step_replays_with_new_lengths(gpu, kind):
     fixed, out = [joined(x) for x in cache.random([3])], on_device(torch.zeros(3, cache.heads * 64))
     replay = runtime.GraphRecorder(runtime.gpu_index(device())).record(
         lambda: out.copy_(attention.forward(*fixed, recorded))
-    )
+    ).replay
 
     def prepare(metadata, past, new):
         for sequence in past:

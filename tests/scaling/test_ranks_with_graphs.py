@@ -34,6 +34,7 @@ def test_a_lost_rank_fails_the_request_and_lets_nccl_abort(tiny_llama, monkeypat
 
     emulator.emulate(monkeypatch)
     monkeypatch.setattr(graphs.Recording, "__enter__", lambda self: alive.add(self) or enter(self))
+    monkeypatch.setattr(graphs.Recording, "reset", lambda self: alive.remove(self))
     monkeypatch.setattr(launch, "start_crew", start_emulated)
     before = set(psutil.Process().children())
     options = {"tensor_parallel_size": 2, "max_num_tokens": 16, "cuda_graph_config": CudaGraphConfig(batch_sizes=[1])}

@@ -61,6 +61,9 @@ class Graph:
         with _pop_mode_temporarily(), torch.inference_mode():  # The operations were checked as they were recorded.
             self._recording.replay()
 
+    def reset(self):
+        self._recording.reset()
+
 
 def _torch_cuda(placement, capacity):
     properties = SimpleNamespace(memory_clock_rate=10**6, memory_bus_width=64, total_memory=capacity)

@@ -22,7 +22,7 @@ class GraphRecorder:
         run()
         with Recording() as recording:
             run()
-        return recording.replay
+        return recording
 
 
 class Recording(TorchDispatchMode):
@@ -68,6 +68,9 @@ class Recording(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
                 if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+
+    def reset(self):
+        self._calls = None
 
 
 def _refuse(_, operation, *arguments):

@@ -30,12 +30,12 @@ class DecodeGraphs:
         self._rows = torch.arange(sizes[-1], device=decoder.device)
         self._logits = torch.empty(sizes[-1], decoder.vocab_size, dtype=torch.float32, device=decoder.device)
         self._metadata = {size: metadata.create_cuda_graph_metadata(size) for size in sizes}
-        self._replays: dict[int, Callable[[], None]] = {}
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         recorder = runtime.GraphRecorder(gpu)
         for size in tqdm(sizes[::-1], desc="Recording CUDA graphs", leave=False):
             self._metadata[size].prepare_padding()
             try:
-                self._replays[size] = recorder.record(partial(self._step, forward, size))
+                self._graphs[size] = recorder.record(partial(self._step, forward, size))
             except RuntimeError as error:
                 self.release()
                 raise GpuError(
@@ -57,9 +57,10 @@ class DecodeGraphs:
         """Returns logits that the next step overwrites."""
         count = len(token_ids)
         self._inputs[0, :count], self._inputs[1, :count] = token_ids, positions
-        self._replays[metadata.max_num_requests]()
+        self._graphs[metadata.max_num_requests].replay()
         return self._logits[:count]
 
     def release(self) -> None:
-        """Destroys the graphs, also while an error's traceback still holds this object."""
-        self._replays.clear()
+        """Destroys the graphs, also while an error's traceback still holds one."""
+        while self._graphs:
+            self._graphs.popitem()[1].reset()

@@ -68,8 +68,8 @@ class GraphRecorder:
         self._stream = torch.cuda.Stream(index)
         self._pool = torch.cuda.graph_pool_handle()
 
-    def record(self, run: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that repeats the GPU's work in `run`, on the same addresses."""
+    def record(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """Returns a graph that repeats the GPU's work in `run`, on the same addresses."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
@@ -83,7 +83,7 @@ class GraphRecorder:
                         run()
                 finally:
                     graph.capture_end()
-        return graph.replay
+        return graph
 
 
 @contextmanager
