@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Python compiles the few modules that are imported, once. Having pip compile them all takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
 USER_PATH := $(PATH)
 export PATH := $(abspath $(BIN)):$(PATH)
 # These are about the CPU, and `LLM` would choose a GPU if it saw one.

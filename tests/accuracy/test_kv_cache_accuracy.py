@@ -51,25 +51,28 @@ def test_the_default_recipe_survives_pythias_key_outliers(prose):
     assert loss(models.PYTHIA, prose, "fp8", "plain") > 0.1
 
 
-@pytest.mark.parametrize("dtype", ["nvfp4", "fp8", "fp8_dynamic"])
+@pytest.mark.parametrize("dtype", ["nvfp4", "fp8", pytest.param("fp8_dynamic", marks=pytest.mark.post_merge)])
 @pytest.mark.parametrize("model", [models.SMOL, models.PYTHIA])
 def test_every_quantized_cache_is_accurate_with_no_recipe_given(model, dtype, prose, record_property):
     record_property("kl", lost := loss(model, prose, dtype))
     assert 0 < lost < 0.05
 
 
+@pytest.mark.post_merge
 def test_the_recipes_rank_as_documented(prose):
     plain, rotated, calibrated = (loss(models.SMOL, prose, "nvfp4", recipe) for recipe in ("plain", "rotated", None))
     assert calibrated < 0.6 * rotated < 0.2 * plain
 
 
+@pytest.mark.post_merge
 def test_the_backends_lose_the_same(prose):
     assert loss(models.SMOL, prose, "nvfp4", None, "VANILLA") == pytest.approx(
         loss(models.SMOL, prose, "nvfp4"), rel=0.25
     )
 
 
-@pytest.mark.parametrize("factor", [1e4, *(pytest.param(each, marks=pytest.mark.post_merge) for each in (1, 1e-4))])
+@pytest.mark.post_merge
+@pytest.mark.parametrize("factor", [1e4, 1, 1e-4])
 def test_dynamic_fp8_stays_level_with_fp8_at_any_size_of_keys_and_values(prose, tmp_path, factor, record_property):
     name = models.SMOL
     if factor != 1:  # The same function, with keys and values `factor` times as large.

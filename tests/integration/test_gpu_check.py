@@ -44,13 +44,14 @@ def without_wheels(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("without_wheels")
+@pytest.mark.post_merge
 def test_the_smoke_test_and_the_model_benchmark(tmp_path):
     groups = [each for each in stages.plan(emulated=True) if each.stages[0].name in ("smoke", "model")]
     passed = check.check("A GPU", groups, tmp_path / "report.md", 800)
     report = (tmp_path / "report.md").read_text()
     assert passed, report
     assert "LLM.generate on nvfp4 gives 8 tokens" in report
-    assert len(re.findall(RATIO, report)) == 4 * (4 + 2 + 2)  # Prefill and three batches, on each of eight engines.
+    assert len(re.findall(RATIO, report)) == 4 * (4 + 3 + 2)  # Prefill and three batches, on each of nine engines.
     assert report.count("| `decode` |") == 3
 
 

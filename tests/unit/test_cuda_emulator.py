@@ -45,7 +45,7 @@ FAULTS = {
     "missing barrier after a span": ("sources.h", "sync<kThreads>();  // The next step", "//", formats("bfloat16")),
     "missing barrier in append": ("format_nvfp4.h", "sync_block();  // Other threads", "//", written_pages),
     "missing wait for copies": ("sources.h", "wait_copies<kStages - 1>", "wait_copies<kStages>", formats()),
-    "unmasked tail in decode": ("decode.h", "source.holds(index, Span::token(m))", "true", stale_bytes("nvfp4")),
+    "unmasked tail in decode": ("decode.h", "source.holds(index, Span::token(m))", "true", formats()),
     "stale scales left in a tile": (
         "format_nvfp4.h",
         "token > slot.token && slot.is_last",

@@ -152,6 +152,7 @@ def test_the_modelopt_layout_has_the_tensors_that_modelopt_writes(sources, tmp_p
     assert settings[0] == settings[1]
 
 
+@pytest.mark.post_merge
 def test_static_input_scales_are_the_largest_input_on_the_users_text(tmp_path, prose):
     (text := tmp_path / "text.txt").write_text(prose)
     folder = quantize(

@@ -71,7 +71,7 @@ def test_scheme_none_writes_only_a_calibration_from_the_users_text(tmp_path, pro
     assert names_in(tmp_path / "out") == [file.name]
     monkeypatch.setattr(cache_specs, "calibrate", lambda decoder: pytest.fail("it calibrates"))
     logits = []
-    for cache in ({}, {"dtype": "fp8"}, {"dtype": "nvfp4", "calibration_file": file}):
+    for cache in ({}, {"dtype": "fp8", "recipe": "plain"}, {"dtype": "nvfp4", "calibration_file": file}):
         with LLM(SMOL, dtype="float32", kv_cache_config=KvCacheConfig(**cache)) as llm:
             logits.append(our_logits(llm, [prose[len(prose) // 2 :]])[0][1])
     assert kl(logits[0], logits[2]) < kl(logits[0], logits[1])

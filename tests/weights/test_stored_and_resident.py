@@ -26,6 +26,7 @@ def test_an_export_of_version_1_opens(layout, monkeypatch):
     torch.testing.assert_close(our_logits(llm, [prompt])[0][1][-1], expected, atol=0.1, rtol=0)
 
 
+@pytest.mark.post_merge
 def test_resident_memory_is_the_checkpoints_size(tmp_path, record_property):
     shape = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 6, "num_attention_heads": 16}
     source = save_tiny(tmp_path / "source", "llama", **shape, dtype="bfloat16")
