@@ -1,8 +1,8 @@
 """torch's scaled matmul for the emulator, in float64, after torch's own checks of a GPU's arguments."""
 
 import torch
-from torch._meta_registrations import _check_scaled_mm_sizes_v2
 from torch.nn.functional import SwizzleType
+from torch.nn.functional import scaled_mm as torchs_scaled_mm
 
 from tests.support.weights import code_values, scale_values
 
@@ -29,15 +29,7 @@ def scaled_mm(a, b, scale_a, scaling_a, scale_b, scaling_b, *, swizzle_a, swizzl
         # This check counts MXFP4's bytes, where the CUDA kernel's own counts its values.
         operands = [torch.empty(len(x), 2 * x.shape[1], dtype=torch.float8_e4m3fn) for x in (a, b.T)]
         operands[1] = operands[1].T
-    _check_scaled_mm_sizes_v2(
-        *operands,
-        [scale_a],
-        [scaling_a.value],
-        [scale_b],
-        [scaling_b.value],
-        None,
-        output_dtype,
-        [swizzle_a],
-        [swizzle_b],
-    )
+    meta_a, meta_b, meta_scale_a, meta_scale_b = (x.to("meta") for x in (*operands, scale_a, scale_b))
+    options = {"swizzle_a": swizzle_a, "swizzle_b": swizzle_b, "output_dtype": output_dtype}
+    torchs_scaled_mm(meta_a, meta_b, meta_scale_a, scaling_a, meta_scale_b, scaling_b, **options)
     return (_matrix(a, scale_a, scaling_a, swizzle_a) @ _matrix(b.T, scale_b, scaling_b, swizzle_b).T).to(output_dtype)
