@@ -7,6 +7,7 @@ The exit status is 1 if a body gets a 5xx or misses a target.
 
 import argparse
 import itertools
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -55,6 +56,17 @@ def _send(http: httpx2.Client, case: Case) -> int:
     if "event-stream" in response.headers["content-type"] and not ending.endswith(b"[DONE]\n\n"):
         return int(ending.rpartition(b'"code":"')[2][:3])
     return response.status_code
+
+
+def _client(url: str) -> httpx2.Client:
+    limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)
+    return httpx2.Client(base_url=url, timeout=_CAP_SECONDS, limits=limits, trust_env=False)
+
+
+def _send_copies(url: str, case: Case) -> list[int]:
+    """It runs in another process than the probes, which would otherwise count their waits for the senders' GIL."""
+    with _client(url) as http, ThreadPoolExecutor(case.copies) as pool:
+        return list(pool.map(_send, [http] * case.copies, [case] * case.copies))
 
 
 class _Watch:
@@ -110,8 +122,8 @@ class _Watch:
 @contextmanager
 def watching(url: str, process: subprocess.Popen[bytes]) -> Iterator[Callable[[Case], Harm]]:
     """Gives a function that sends a case. It raises if the server ends, passes a cap, or fails the neighbour."""
-    limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)
-    with httpx2.Client(base_url=url, timeout=_CAP_SECONDS, limits=limits, trust_env=False) as http:
+    with _client(url) as http, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as sender:
+        sender.submit(_send_copies, url, Case("warming up", COMPLETIONS, b"{}", 1)).result()
         watch = _Watch(http, process.pid)
 
         def measure(case: Case) -> Harm:
@@ -123,12 +135,12 @@ def watching(url: str, process: subprocess.Popen[bytes]) -> Iterator[Callable[[C
                 while not done.wait(0.02):
                     probe()
 
-            with ThreadPoolExecutor(3 + case.copies) as pool:
+            with ThreadPoolExecutor(3) as pool:
                 probes = [
                     pool.submit(repeat, x) for x in (watch.probe_memory, watch.probe_health, watch.probe_neighbour)
                 ]
                 try:
-                    harm.statuses.update(pool.map(_send, [http] * case.copies, [case] * case.copies))
+                    harm.statuses.update(sender.submit(_send_copies, url, case).result())
                     harm.seconds = time.perf_counter() - started
                 finally:
                     done.set()

@@ -7,9 +7,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tensorrt_llm.serve.errors import error_response
 
 _MAX_HEADER_BYTES = 64 * 2**10
+# A turn of the event loop reads this much of every upload, while all else waits. asyncio's own size is 256 KiB.
+_BYTES_PER_READ = 16 * 2**10
 
 
-class Connection(HttpToolsProtocol):
+class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
     """Ends if a request's headers take over `timeout` seconds, or if the client takes none of a reply for as long."""
 
     timeout: float
@@ -20,6 +22,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._buffer = memoryview(bytearray(_BYTES_PER_READ))
         self._header_bytes = 0  # Received since the last piece of a body. httptools would keep any number.
         self._unsent = 0  # Bytes in the write buffer when the timer started.
         self._timer = self.loop.call_later(self.timeout, self._check)
@@ -28,9 +31,12 @@ class Connection(HttpToolsProtocol):
         self._timer.cancel()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        self._header_bytes += len(data)
-        super().data_received(data)
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._header_bytes += nbytes
+        self.data_received(bytes(self._buffer[:nbytes]))
         if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"the headers are over {_MAX_HEADER_BYTES:,} bytes; send less")
 

@@ -1,5 +1,6 @@
 """From a request's bytes to its checked fields, or to an error that names the field."""
 
+import io
 import reprlib
 from typing import TypeVar
 
@@ -21,7 +22,10 @@ async def read_body(request: Request) -> bytes:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if not (kind.startswith("application/") and kind.endswith(("/json", "+json"))):
         raise InvalidRequestError("the body must be JSON, sent with the header Content-Type: application/json")
-    return b"".join([chunk async for chunk in request.stream()])  # request.body() would keep it to the reply's end.
+    body = io.BytesIO()  # request.body() would copy it all in one turn of the loop, and keep it to the reply's end.
+    async for chunk in request.stream():
+        body.write(chunk)
+    return body.getvalue()
 
 
 def validate(model: type[R], body: bytes, limits: Limits) -> R:
