@@ -15,7 +15,7 @@ from tensorrt_llm.serve.service import Generation, Progress, Service
 
 _BYTES_PER_LISTED_TOKEN = 32  # Roughly, in a reply's JSON.
 _MOST_BYTES_AT_ONCE = 2**20  # A larger unstreamed reply is written choice by choice, as fast as its client reads.
-_TOKENS_PER_SLICE = 128
+_TOKENS_PER_SLICE = 16  # The JSON encoder keeps the GIL for a whole slice, and each torch call of a step waits for it.
 
 
 class Reply(PartsResponse):

@@ -18,7 +18,7 @@ from tensorrt_llm.config.sampling_params import as_list
 from tensorrt_llm.errors import GpuError, InvalidRequestError
 
 GPU_ERRORS = (GpuError, torch.AcceleratorError)  # A GPU stays in error, so these are no one request's.
-_ROWS_AT_ONCE = 64  # Bounds the memory of the copies of logits, and of the float64 weights.
+_LOGITS_AT_ONCE = 2**23  # Bounds the memory of their copies, and of the float64 weights.
 
 Fail = Callable[[Sequence, BaseException], None]
 T = TypeVar("T")
@@ -42,17 +42,21 @@ def _failing_only(sequence: Sequence, fail: Fail) -> Iterator[None]:
         fail(sequence, error)
 
 
+def _rows_at_once(logits: Tensor) -> int:
+    return max(1, _LOGITS_AT_ONCE // logits.shape[-1])
+
+
 def score_prompt(sequence: Sequence, logits: Tensor, fail: Fail) -> None:
     """logits: [rows, vocab], of the cached positions that are not yet scored.
 
     The prompt's last position scores the first generated token, so each answer does that one when it samples.
     """
     request, top = sequence.request, sequence.request.params.prompt_logprobs
-    packed = request.params._packs_logprobs
+    packed, rows = request.params._packs_logprobs, _rows_at_once(logits)
     with _failing_only(sequence, fail):
         targets = request.prompt[sequence.scored + 1 : sequence.cached + 1]
-        for at in range(0, len(targets), _ROWS_AT_ONCE) if top is not None else ():
-            some = targets[at : at + _ROWS_AT_ONCE]
+        for at in range(0, len(targets), rows) if top is not None else ():
+            some = targets[at : at + rows]
             sequence.update.prompt_logprobs += _logprobs(logits[at : at + len(some)], some, top or 0, packed)
         if sequence.wants_context_logits:
             sequence.update.context_logits.append(logits.to("cpu", copy=True))
@@ -62,9 +66,10 @@ def score_prompt(sequence: Sequence, logits: Tensor, fail: Fail) -> None:
 def sample(logits: dict[Sequence, Tensor], fail: Fail) -> None:
     """Gives each sequence its next token. logits: [vocab] each, which stay as they are."""
     sequences = list(logits)
-    for at in range(0, len(sequences), _ROWS_AT_ONCE):
+    rows = _rows_at_once(logits[sequences[0]]) if sequences else 1
+    for at in range(0, len(sequences), rows):
         processed, draws = {}, {}
-        for sequence in sequences[at : at + _ROWS_AT_ONCE]:
+        for sequence in sequences[at : at + rows]:
             with _failing_only(sequence, fail):
                 processed[sequence] = _processed(sequence, logits[sequence])
                 scores = _constrained(sequence, processed[sequence])
