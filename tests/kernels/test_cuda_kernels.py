@@ -91,9 +91,9 @@ def test_a_recorded_step_replays_with_new_lengths(gpu, kind):
     recorded = prompts.create_cuda_graph_metadata(3)
     recorded.prepare_padding()
     fixed, out = [joined(x) for x in cache.random([3])], on_device(torch.zeros(3, cache.heads * 64))
-    replay = runtime.GraphRecorder(runtime.gpu_index(device())).record(
+    graph = runtime.GraphRecorder(runtime.gpu_index(device())).record(
         lambda: out.copy_(attention.forward(*fixed, recorded))
-    ).replay
+    )
 
     def prepare(metadata, past, new):
         for sequence in past:
@@ -112,7 +112,7 @@ def test_a_recorded_step_replays_with_new_lengths(gpu, kind):
         prepare(recorded, past, [1] * 3)
         for target, x in zip(fixed, inputs, strict=True):
             target.copy_(x)
-        replay()
+        graph.replay()
         assert relative_rms(out[: len(past)].cpu(), expected.cpu()) < tolerance(kind)
         assert not out[len(past) :].any()
         lengths |= {i: past[i] + 1 for i in running}
