@@ -35,8 +35,12 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._header_bytes += nbytes
         self.data_received(bytes(self._buffer[:nbytes]))
+
+    def data_received(self, data: bytes) -> None:
+        """uvloop calls this directly."""
+        self._header_bytes += len(data)
+        super().data_received(data)
         if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"the headers are over {_MAX_HEADER_BYTES:,} bytes; send less")
 
