@@ -16,7 +16,7 @@ VERSION_1 = Path(__file__).with_name("exports_v1")
 
 
 @pytest.mark.parametrize("layout", ["llm_compressor", "modelopt"])
-def test_an_export_of_version_1_opens(layout, monkeypatch):
+def test_an_export_of_version_1_opens(layout, monkeypatch, caplog):
     monkeypatch.setattr(cache_specs, "calibrate", lambda decoder: pytest.fail("it calibrates"))
     recorded = json.loads((VERSION_1 / "logits.json").read_text())
     prompt, expected = list(range(32)) * 2, torch.tensor(recorded[layout])
@@ -24,6 +24,7 @@ def test_an_export_of_version_1_opens(layout, monkeypatch):
     llm = load_tiny(VERSION_1 / layout, "float32")
     assert llm.args.kv_cache_config.dtype == "nvfp4"
     torch.testing.assert_close(our_logits(llm, [prompt])[0][1][-1], expected, atol=0.1, rtol=0)
+    assert "other weights" not in caplog.text
 
 
 @pytest.mark.post_merge
