@@ -17,7 +17,7 @@ from benchmarks.engines.contenders import OURS, Contender, Running, installed
 from benchmarks.engines.models import FOLDER, NAMES, Model
 from benchmarks.engines.report import draw, print_tables
 from benchmarks.timing import alternate, describe_machine, ways_to_read
-from tensorrt_llm._torch.kernels.linear import linear
+from tensorrt_llm._torch.kernels.cpu.linear import linear
 
 _PREFILL_TOKENS = 4096
 _SLOW_READERS = {"plain", "q8_0"}  # Settings of llama.cpp that are for decoding, and are left out of prefill.

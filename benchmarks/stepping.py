@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorrt_llm import LLM, SamplingParams
-from tensorrt_llm._torch.kernels.native import release_idle_threads
+from tensorrt_llm._torch.kernels.cpu.native import release_idle_threads
 
 STEPS = 6
 

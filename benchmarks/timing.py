@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from tensorrt_llm._torch.kernels.native import current_path
+from tensorrt_llm._torch.kernels.cpu.native import current_path
 
 Stopwatch = Callable[[Callable[[], object]], float]
 

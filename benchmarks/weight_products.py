@@ -11,8 +11,8 @@ from itertools import cycle
 import torch
 
 from benchmarks.timing import alternate, milliseconds, print_header, print_row, ratio
-from tensorrt_llm._torch.kernels.linear import linear
-from tensorrt_llm._torch.kernels.packed_linear import TiledWeights
+from tensorrt_llm._torch.kernels.cpu.linear import linear
+from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.rounding import quantize_weight
 

@@ -24,7 +24,7 @@ stages:
     parallel: true
     tests: [tests/unit/test_config.py, tests/unit/test_linear.py]
   - {name: CPU, hardware: cpu, parallel: true, tests: [tests]}
-  - {name: CPU-vLLM, hardware: cpu, vllm: true, tests: [tests/in_vllm]}
+  - {name: CPU-vLLM, hardware: cpu, vllm: true, tests: [tests/other_engines/in_vllm]}
   - {name: EmulatedCUDA, hardware: emulator, parallel: true, tests: [tests]}
 
   - &kernels
@@ -56,7 +56,7 @@ stages:
       - tests/integration/test_compile.py
       - tests/integration/test_docs.py
       - tests/integration/test_memory.py
-      - tests/integrations
+      - tests/other_engines
       - tests/kernels
       - tests/serve
       - tests/unit
@@ -81,7 +81,7 @@ stages:
     post_merge: true
     tests: ['tests/integration/test_dependency_bounds.py::test_the_emulated_launcher_generation_and_the_server[oldest]']
   - {name: CPU-Offline-Host-Post-Merge, hardware: cpu, post_merge: true, tests: [tests/integration/test_offline_host.py]}
-  - {name: CPU-vLLM-Post-Merge, hardware: cpu, post_merge: true, parallel: true, vllm: true, tests: [tests/in_vllm]}
+  - {name: CPU-vLLM-Post-Merge, hardware: cpu, post_merge: true, parallel: true, vllm: true, tests: [tests/other_engines/in_vllm]}
   - {name: EmulatedCUDA-Post-Merge, hardware: emulator, post_merge: true, parallel: true, tests: [tests]}
 
   - &accuracy

@@ -125,18 +125,18 @@ def users_folder(tmp_path, monkeypatch, prose):
 
 
 @pytest.fixture(scope="session")
-def pupil(tmp_path_factory):
+def trained_model(tmp_path_factory):
     """A tiny model that knows the answers to `questions`."""
-    from tests.support.pupil import save_pupil
+    from tests.support.trained import save_trained_model
     from tests.support.sharing import made_once
 
-    return made_once(tmp_path_factory, "pupil", save_pupil)
+    return made_once(tmp_path_factory, "trained_model", save_trained_model)
 
 
 @pytest.fixture(scope="session")
 def questions(tmp_path_factory):
     """A folder with mmlu and openai/gsm8k."""
-    from tests.support.pupil import save_questions
+    from tests.support.trained import save_questions
     from tests.support.sharing import made_once
 
     return made_once(tmp_path_factory, "questions", save_questions)

@@ -8,7 +8,7 @@ import torch
 from benchmarks.engines import obey
 from benchmarks.stepping import Stepping
 from tensorrt_llm import LLM, DisaggregatedParams, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.distributed.transceiver import Parcel
+from tensorrt_llm._torch.disaggregated.transceiver import Parcel
 from tensorrt_llm._torch.pyexecutor.request import Handoff
 
 _ANSWER_TOKENS = 1024

@@ -21,7 +21,7 @@ from transformers import LlamaConfig
 
 from benchmarks.stepping import STEPS, Stepping
 from benchmarks.timing import alternate, print_columns, print_row, ratio
-from tensorrt_llm._torch.pyexecutor.engine import load_model
+from tensorrt_llm._torch.engine import load_model
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.llmapi import LLM, CudaGraphConfig, KvCacheConfig, SamplingParams
 

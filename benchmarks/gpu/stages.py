@@ -54,7 +54,7 @@ def plan(emulated: bool) -> list[Group]:
     tests.append(Stage("engine", "Engine", [*python, *_PYTEST, "tests/integration/test_gpu_engine.py"], no_package))
     tests.append(Stage("weights", "Weights", [*python, *_PYTEST, "tests/weights/test_gpu_weights.py"], no_package))
     for title, test in _VLLM_TESTS.items():
-        command = [*python, *_PLAIN_PYTEST, "-m", "vllm", f"tests/in_vllm/{test}"]
+        command = [*python, *_PLAIN_PYTEST, "-m", "vllm", f"tests/other_engines/in_vllm/{test}"]
         tests.append(Stage("vllm", f"vLLM: {title}", command, no_vllm))
     for tool in ("memcheck", "racecheck", "synccheck"):
         sanitizer = "compute-sanitizer", "--tool", tool, "--kernel-name", "kns=tllm_", "--error-exitcode", "1"

@@ -15,7 +15,7 @@ struct E4m3 {
   uint8_t bits;
 };
 
-// The element type of an activation or a weight. tensorrt_llm/_torch/kernels/native.py mirrors it.
+// The element type of an activation or a weight. tensorrt_llm/_torch/kernels/cpu/native.py mirrors it.
 enum class DType : int64_t { kFloat32, kBfloat16, kFloat16 };
 
 constexpr float kE2m1Max = 6.0f;

@@ -12,7 +12,7 @@ add_library(tllm_kernels STATIC kernels.cpp gemm/linear.cpp gemm/packed.cpp nvfp
 target_link_libraries(tllm_kernels PUBLIC tllm_options)
 
 # Compiles path.cpp for one instruction set, if the compiler and target allow it.
-# tensorrt_llm/_torch/kernels/native.py says which CPUs can run each.
+# tensorrt_llm/_torch/kernels/cpu/native.py says which CPUs can run each.
 function(add_kernel_path name layer vnni gnu_flags msvc_flags)
   if(NOT name MATCHES "^(${TLLM_PATHS})$")
     return()

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tensorrt_llm.bench.dataset import Shape, make_dataset, read_dataset, write_dataset
+from tensorrt_llm.loadgen.dataset import Shape, make_dataset, read_dataset, write_dataset
 from tensorrt_llm.commands.common import (
     EXISTING_FILE,
     HELP,
@@ -39,7 +39,7 @@ def _load_flags(command: F) -> F:
 
 def _load(flags: dict[str, Any], default_concurrency: int) -> Any:
     """Takes the flags of the load out of `flags`."""
-    from tensorrt_llm.bench.load import Load
+    from tensorrt_llm.loadgen.load import Load
 
     tasks = read_dataset(flags.pop("dataset"), flags.pop("num_requests"))
     concurrency, _ = flags.pop("concurrency"), flags.pop("streaming")
@@ -61,7 +61,7 @@ def main(context: click.Context, model: str, model_path: str | None) -> None:
 
 
 def _measure(model: str, default_concurrency: int, report_json: Path | None, **flags: Any) -> None:
-    from tensorrt_llm.bench.report import describe, measure
+    from tensorrt_llm.loadgen.report import describe, measure
 
     load = _load(flags, default_concurrency)
     report = measure(llm_options(model, flags), load)
@@ -97,7 +97,7 @@ def latency(model: str, /, **flags: Any) -> None:
 @click.pass_obj
 def compare(model: str, /, formats: str, rounds: int, plot: Path, report_json: Path | None, **flags: Any) -> None:
     """Runs one load on several cache formats, each with --kv_cache_bytes."""
-    from tensorrt_llm.bench import comparison
+    from tensorrt_llm.loadgen import comparison
 
     if flags["cache_dtype"] or flags["cache_recipe"]:
         raise click.UsageError("compare takes its formats and recipes from --formats")
@@ -123,7 +123,7 @@ def compare(model: str, /, formats: str, rounds: int, plot: Path, report_json: P
 @click.pass_obj
 def prepare_dataset(model: str, /, output: Path, seed: int, trust_remote_code: bool, **shape: int) -> None:
     """Writes requests of random tokens, with normally distributed lengths."""
-    from tensorrt_llm._torch.models.checkpoint import open_checkpoint
+    from tensorrt_llm._torch.loading.checkpoint import open_checkpoint
     from tensorrt_llm.config.llm_args import LlmArgs
 
     vocab_size = open_checkpoint(LlmArgs(model=model, trust_remote_code=trust_remote_code)).config.vocab_size

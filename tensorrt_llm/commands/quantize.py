@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tensorrt_llm.commands.common import HELP, F, log_level_flag, plain_errors
-from tensorrt_llm.quantize.options import CHOICES, QuantizeOptions
+from tensorrt_llm.exporter.options import CHOICES, QuantizeOptions
 
 
 def _flag(name: str, meaning: str, **settings: Any) -> Callable[[F], F]:
@@ -41,6 +41,6 @@ def main(**options: Any) -> None:
     """Writes a quantized checkpoint, or a calibration file."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the unfinished folder is removed.
     with plain_errors():
-        from tensorrt_llm.quantize.api import quantize
+        from tensorrt_llm.quantize import quantize
 
         quantize(**options)

@@ -71,7 +71,7 @@ class CacheTransceiverConfig(CacheTransceiverTuning):
 
 @dataclass(slots=True, kw_only=True)
 class DisaggregatedParams:
-    """Which half of a request to run. A `context_only` answer carries the ones that `generation_only` needs."""
+    """Which phase of a request to run. A `context_only` answer carries the ones that `generation_only` needs."""
 
     request_type: str | None = None
     first_gen_tokens: list[int] | None = None  # One for each of `best_of`.
@@ -89,8 +89,8 @@ class DisaggregatedParams:
 
 @dataclass(slots=True, kw_only=True)
 class HeldParams(DisaggregatedParams):
-    """The halves of a request that a front runs side by side.
+    """The phases of a request that a front runs side by side.
 
-    Both start with the same `opaque_state`, which does not expire while the context half lives. The generation engine
+    Both start with the same `opaque_state`, which does not expire while the context phase lives. The generation engine
     draws the first token too.
     """

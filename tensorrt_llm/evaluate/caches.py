@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorrt_llm._torch.pyexecutor.device import choose_device
-from tensorrt_llm._torch.pyexecutor.engine import load_model
+from tensorrt_llm._torch.loading.device import choose_device
+from tensorrt_llm._torch.engine import load_model
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.evaluate.report import Report

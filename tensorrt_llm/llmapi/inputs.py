@@ -9,12 +9,12 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from tensorrt_llm._torch.distributed.transceiver import STATE_BYTES
-from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
-from tensorrt_llm._torch.pyexecutor.engine import Engine
-from tensorrt_llm._torch.pyexecutor.penalties import Penalties
+from tensorrt_llm._torch.disaggregated.transceiver import STATE_BYTES
+from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
+from tensorrt_llm._torch.engine import Engine
+from tensorrt_llm._torch.sampling.penalties import Penalties
 from tensorrt_llm._torch.pyexecutor.request import Handoff, Request
-from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
+from tensorrt_llm._torch.sampling.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
 from tensorrt_llm.config.sampling_params import SamplingParams, as_list
 from tensorrt_llm.errors import InvalidRequestError
@@ -35,7 +35,7 @@ def make_request(
     params: SamplingParams | None,
     streaming: bool,
     salt: str | None,
-    half: DisaggregatedParams | None,
+    phase: DisaggregatedParams | None,
 ) -> tuple[str | None, Request]:
     """Also returns the prompt's text, if it came as text."""
     if not isinstance(params, SamplingParams | None):
@@ -56,7 +56,7 @@ def make_request(
         )
 
     text, token_ids = _read_prompt(prompt, params, engine)
-    handoff = None if half is None else _handoff(half, request_id, params, engine)
+    handoff = None if phase is None else _handoff(phase, request_id, params, engine)
     max_tokens = _output_limit(len(token_ids), 1 if handoff and handoff.sends else params.max_tokens, engine)
     end_ids = _end_ids(params, engine)
     stop_ids = frozenset(_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
@@ -81,38 +81,38 @@ def make_request(
     )
 
 
-def _handoff(half: DisaggregatedParams, request_id: int, params: SamplingParams, engine: Engine) -> Handoff | None:
-    if not isinstance(half, DisaggregatedParams):
-        raise InvalidRequestError(f"disaggregated_params is a {type(half).__name__} but must be a DisaggregatedParams")
+def _handoff(phase: DisaggregatedParams, request_id: int, params: SamplingParams, engine: Engine) -> Handoff | None:
+    if not isinstance(phase, DisaggregatedParams):
+        raise InvalidRequestError(f"disaggregated_params is a {type(phase).__name__} but must be a DisaggregatedParams")
     try:
-        half = replace(half)
+        phase = replace(phase)
     except ValueError as error:
         raise InvalidRequestError(str(error)) from error
-    if half.draft_tokens:
+    if phase.draft_tokens:
         raise InvalidRequestError("draft_tokens is given but speculative decoding is not supported; leave it out")
-    if half.request_type in (None, "context_and_generation"):
+    if phase.request_type in (None, "context_and_generation"):
         return None
     if engine.handoffs is None:
         raise InvalidRequestError(
-            f"a {half.request_type} request needs an engine whose cache_transceiver_config has a backend, as DEFAULT"
+            f"a {phase.request_type} request needs an engine whose cache_transceiver_config has a backend, as DEFAULT"
         )
-    if half.request_type == "context_only":
-        return Handoff(replace(half, first_gen_tokens=None, ctx_request_id=half.disagg_request_id or request_id))
+    if phase.request_type == "context_only":
+        return Handoff(replace(phase, first_gen_tokens=None, ctx_request_id=phase.disagg_request_id or request_id))
     remedy = "pass on the disaggregated_params of the context_only answer"
-    if not isinstance(half.opaque_state, bytes) or len(half.opaque_state) != STATE_BYTES:
+    if not isinstance(phase.opaque_state, bytes) or len(phase.opaque_state) != STATE_BYTES:
         raise InvalidRequestError(f"the opaque state is missing or is not one of this engine's kind; {remedy}")
-    first_tokens = _token_ids("first_gen_tokens", half.first_gen_tokens or (), engine)
-    if len(first_tokens) != (params.best_of or 1) and not isinstance(half, HeldParams):
+    first_tokens = _token_ids("first_gen_tokens", phase.first_gen_tokens or (), engine)
+    if len(first_tokens) != (params.best_of or 1) and not isinstance(phase, HeldParams):
         raise InvalidRequestError(
             f"first_gen_tokens has {len(first_tokens)} tokens for {params.best_of or 1} answers; "
-            f"{remedy}, and give both halves the same n and best_of"
+            f"{remedy}, and give both phases the same n and best_of"
         )
     if params.prompt_logprobs is not None or params.return_context_logits:
         raise InvalidRequestError(
             "a generation_only request does not read its prompt; "
             "ask the context_only one for prompt_logprobs and context logits"
         )
-    return Handoff(replace(half, first_gen_tokens=first_tokens))
+    return Handoff(replace(phase, first_gen_tokens=first_tokens))
 
 
 def _token_ids(what: str, values: Iterable[Any], engine: Engine) -> list[int]:

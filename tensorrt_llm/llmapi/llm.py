@@ -10,8 +10,8 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
-from tensorrt_llm._torch.pyexecutor.assembly import Model
-from tensorrt_llm._torch.pyexecutor.engine import Engine, load_engine, load_model
+from tensorrt_llm._torch.loading.assembly import Model
+from tensorrt_llm._torch.engine import Engine, load_engine, load_model
 from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.llm_args import LlmArgs
@@ -22,7 +22,7 @@ from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.logger import logger
 
 _SECONDS_BEFORE_PROGRESS_BAR = 1.0
-Halves = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
+BatchDisaggregatedParams = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 
 
 class LLM:
@@ -86,7 +86,7 @@ class LLM:
         use_tqdm: bool = True,
         *,
         cache_salt: str | Sequence[str | None] | None = None,
-        disaggregated_params: Halves = None,
+        disaggregated_params: BatchDisaggregatedParams = None,
         **unsupported: Any,
     ) -> Any:
         """A RequestOutput for one prompt, and a list of them for a list.
@@ -168,12 +168,12 @@ class LLM:
         params: Sequence[SamplingParams | None],
         salts: Sequence[str | None],
         streaming: bool,
-        halves: Halves,
+        phases: BatchDisaggregatedParams,
         unsupported: dict[str, Any],
     ) -> list[RequestOutput]:
         if given := [name for name, value in unsupported.items() if value is not None]:
             raise UnsupportedError(f"{', '.join(given)} is not supported when generating; leave it out")
-        outputs, start = self._prepare(prompts, params, salts, streaming, halves)
+        outputs, start = self._prepare(prompts, params, salts, streaming, phases)
         start()
         return outputs
 
@@ -183,15 +183,15 @@ class LLM:
         params: Sequence[SamplingParams | None],
         salts: Sequence[str | None],
         streaming: bool,
-        halves: Halves = None,
+        phases: BatchDisaggregatedParams = None,
     ) -> tuple[list[RequestOutput], Callable[[], None]]:
         """Does all that takes time or can be refused. Returns the outputs, and what starts their requests."""
         engine = self._running()
         requests = []
-        rows = zip(prompts, params, salts, _for_each(prompts, "disaggregated_params", halves), strict=True)
-        for index, (prompt, each, salt, half) in enumerate(rows):
+        rows = zip(prompts, params, salts, _for_each(prompts, "disaggregated_params", phases), strict=True)
+        for index, (prompt, each, salt, phase) in enumerate(rows):
             try:
-                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming, salt, half))
+                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming, salt, phase))
             except InvalidRequestError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index} of the batch: {error}",)

@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.pyexecutor.logprobs import Position
+from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Update
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.errors import EngineError, RequestError

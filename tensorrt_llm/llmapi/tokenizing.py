@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorrt_llm._torch.models.rope import longest_max_seq_len
-from tensorrt_llm._torch.pyexecutor.engine import Engine
+from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm.errors import InvalidRequestError
 
 Encode = Callable[[str], list[int]]

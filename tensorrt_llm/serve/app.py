@@ -18,7 +18,7 @@ from tensorrt_llm.serve.bodies import Limits
 from tensorrt_llm.serve.chat import ChatReply
 from tensorrt_llm.serve.chat_template import ChatTemplate
 from tensorrt_llm.serve.completions import CompletionReply
-from tensorrt_llm.serve.disaggregated.halves import as_half, health_headers
+from tensorrt_llm.serve.disaggregated.phases import as_phase, health_headers
 from tensorrt_llm.serve.errors import error_response
 from tensorrt_llm.serve.guard import guarded_app
 from tensorrt_llm.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
@@ -41,7 +41,7 @@ def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
         try:
             body = await read_body(http)
             request = await service.workers.run_if_large(len(body), validate, model, body, limits)
-            return as_half(service, make(request, len(body)), http.headers)
+            return as_phase(service, make(request, len(body)), http.headers)
         except (InvalidRequestError, HTTPException):
             service.metrics.requests.labels("refused").inc()
             raise

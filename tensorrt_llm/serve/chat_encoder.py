@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AddedToken
 
-from tensorrt_llm._torch.pyexecutor.engine import Engine
+from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.tokenizing import encode_bounded, encode_text
 from tensorrt_llm.serve.reply_parser import any_of

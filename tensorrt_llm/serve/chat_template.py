@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from tensorrt_llm._torch.pyexecutor.engine import Engine
+from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.bodies import Limits, count_values, parse_counted
 from tensorrt_llm.serve.chat_encoder import ChatEncoder

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensorrt_llm._torch.pyexecutor.logprobs import Position
+from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.outputs import RequestOutput

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
-from tensorrt_llm._torch.pyexecutor.engine import Engine
+from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
+from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.serve.protocol import CompletionRequest
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from tensorrt_llm._torch.pyexecutor.logprobs import Logprob, Position
-from tensorrt_llm._torch.pyexecutor.vocabulary import Vocabulary
+from tensorrt_llm._torch.sampling.logprobs import Logprob, Position
+from tensorrt_llm._torch.sampling.vocabulary import Vocabulary
 from tensorrt_llm.llmapi.outputs import CompletionOutput
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity.

@@ -128,7 +128,7 @@ class ResponseFormat(Body):
         return self
 
 
-class Half(Body):
+class DisaggregatedFields(Body):
     """`DisaggregatedParams` as JSON."""
 
     request_type: Literal["context_only", "generation_only", "context_and_generation"]
@@ -139,7 +139,7 @@ class Half(Body):
     disagg_request_id: int | None = None
 
     @classmethod
-    def of(cls, params: DisaggregatedParams) -> "Half":
+    def of(cls, params: DisaggregatedParams) -> "DisaggregatedFields":
         fields = asdict(params)
         return cls(encoded_opaque_state=base64.b64encode(fields.pop("opaque_state")).decode(), **fields)
 
@@ -179,7 +179,7 @@ class GenerationRequest(Body):
     truncate_prompt_tokens: Positive | None = None
     cache_salt: str | None = None
     use_beam_search: Literal[False] = False
-    disaggregated_params: Annotated[One[Half] | Several[Items[Half]], ByShape] | None = None  # Or one for each prompt.
+    disaggregated_params: Annotated[One[DisaggregatedFields] | Several[Items[DisaggregatedFields]], ByShape] | None = None  # Or one for each prompt.
 
     @model_validator(mode="after")
     def _streams_if_it_has_options(self) -> "GenerationRequest":

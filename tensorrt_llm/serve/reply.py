@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.serve.errors import to_json
-from tensorrt_llm.serve.protocol import GenerationRequest, Half, StreamOptions
+from tensorrt_llm.serve.protocol import GenerationRequest, DisaggregatedFields, StreamOptions
 from tensorrt_llm.serve.responses import Part, Parts, PartsResponse, event, json_part
 from tensorrt_llm.serve.service import Generation, Progress, Service
 
@@ -98,8 +98,8 @@ class Reply(PartsResponse):
         piece = self.piece(progress)
         if piece is None:
             return ""
-        if progress.answer.finish_reason and (half := progress.answer.disaggregated_params):
-            piece["disaggregated_params"] = Half.of(half).model_dump()
+        if progress.answer.finish_reason and (phase := progress.answer.disaggregated_params):
+            piece["disaggregated_params"] = DisaggregatedFields.of(phase).model_dump()
             if self.prompts == 1:
                 self._head["prompt_token_ids"] = progress.result.prompt_token_ids
         choice = piece if self._stream else self.whole(piece)

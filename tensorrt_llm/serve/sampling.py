@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorrt_llm._torch.pyexecutor.logit_bias import LogitBias
+from tensorrt_llm._torch.sampling.logit_bias import LogitBias
 from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.protocol import GenerationRequest

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from tensorrt_llm._torch.pyexecutor.logprobs import Position
+from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 from tensorrt_llm.llmapi.llm import LLM
@@ -57,10 +57,10 @@ class Service:
         The engine streams also if the client does not, so that the time of the first token is known.
         """
         count, streaming, given = len(prompts), params.best_of == params.n, request.disaggregated_params
-        halves = (
-            [half.as_params() for half in given] if isinstance(given, list) else given.as_params() if given else None
+        phases = (
+            [phase.as_params() for phase in given] if isinstance(given, list) else given.as_params() if given else None
         )
-        return Prepared(*self.llm._prepare(prompts, [params] * count, [request.cache_salt] * count, streaming, halves))
+        return Prepared(*self.llm._prepare(prompts, [params] * count, [request.cache_salt] * count, streaming, phases))
 
     def limit_reply(self, results: Sequence[RequestOutput], echo: bool, top_logprobs: int | None) -> None:
         """Refuses a reply that could list too many tokens. With no max_tokens, answers end where the reply is full."""
@@ -121,7 +121,7 @@ class Generation:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        for result in self._results if error else ():  # A context half's pages outlive a reply that was given.
+        for result in self._results if error else ():  # A context phase's pages outlive a reply that was given.
             result.abort()
         metrics, now = self._service.metrics, time.perf_counter()
         if error is not None or self._first_token is None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tensorrt_llm._torch.pyexecutor.guided.protocol import JSON_STYLE
+from tensorrt_llm._torch.sampling.guided.protocol import JSON_STYLE
 from tensorrt_llm.serve.protocol import Function
 
 # By the names of --tool_parser. "tagged" calls stand in <tool_call>; "bare" ones are the whole reply.

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from tensorrt_llm._torch.pyexecutor.memory import release_freed_memory
+from tensorrt_llm._torch.loading.memory import release_freed_memory
 
 T = TypeVar("T")
 

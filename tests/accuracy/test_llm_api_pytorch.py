@@ -7,7 +7,7 @@ import pytest
 
 from tensorrt_llm import LLM
 from tensorrt_llm._torch.attention_backend.trtllm import TrtllmAttention
-from tensorrt_llm._torch.pyexecutor.cpu_replay import DecodeReplay
+from tensorrt_llm._torch.runner.cpu_replay import DecodeReplay
 from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig, QuantAlgo, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
 from tests.accuracy.accuracy_core import GSM8K, KL, MMLU, Retrieval, models_root
@@ -85,11 +85,11 @@ class TestTinyLlama(Fp8Llama):
     MODEL_NAME = "tiny-llama"
 
     @pytest.fixture(autouse=True)
-    def _models_root(self, pupil, questions, tmp_path_factory, monkeypatch):
+    def _models_root(self, trained_model, questions, tmp_path_factory, monkeypatch):
         def fill(root):
             (root / "datasets").symlink_to(questions)
             for folder, cache in ((self.FP8, "fp8"), (self.FP8_WITH_NVFP4_KV, "nvfp4")):
-                quantize(pupil, root / folder, scheme="FP8", format="modelopt", kv_cache_dtype=cache, seqlen=64)
+                quantize(trained_model, root / folder, scheme="FP8", format="modelopt", kv_cache_dtype=cache, seqlen=64)
 
         monkeypatch.setenv("LLM_MODELS_ROOT", str(made_once(tmp_path_factory, "models-root", fill)))
 

@@ -28,18 +28,18 @@ def prompts(monkeypatch):
     return seen
 
 
-def test_wrong_answers_lower_the_score(pupil, questions, tmp_path):
+def test_wrong_answers_lower_the_score(trained_model, questions, tmp_path):
     copy = shutil.copytree(questions, tmp_path / "copy")
     for file, right, wrong in (("mmlu/test/zoology_test.csv", ",D", ",A"), ("openai/gsm8k/test.jsonl", "# 4", "# 5")):
         (copy / file).write_text((copy / file).read_text().replace(right, wrong))
-    with LLM(pupil) as llm:
+    with LLM(trained_model) as llm:
         assert (MMLU(copy / "mmlu").evaluate(llm), GSM8K(copy / "openai/gsm8k").evaluate(llm)) == (87.5, 75)
 
 
 @pytest.mark.parametrize(("task", "folder"), [("mmlu", "mmlu"), ("gsm8k", "openai/gsm8k")])
-def test_the_command_compares_caches_on_the_same_questions(command, pupil, questions, prompts, task, folder):
+def test_the_command_compares_caches_on_the_same_questions(command, trained_model, questions, prompts, task, folder):
     flags = "--num_samples 6 --caches bfloat16,nvfp4 --output_json r.json"
-    output = command(pupil, task, "--dataset_path", questions / folder, *flags.split())
+    output = command(trained_model, task, "--dataset_path", questions / folder, *flags.split())
     report = json.loads(Path("r.json").read_text())
     assert (report["task"], report["settings"]["num_samples"], len(prompts)) == (task, 6, 12)
     assert prompts[:6] == prompts[6:]
@@ -55,9 +55,9 @@ def test_a_real_model_with_the_same_shots_in_its_chat_template(smol, questions, 
     assert prompts[0].startswith("<|im_start|>system\n{{ Hi }}<|im_end|>")
 
 
-def test_a_subject_stays_text(pupil, tmp_path, prompts):
+def test_a_subject_stays_text(trained_model, tmp_path, prompts):
     (tmp_path / "test.jsonl").write_text(json.dumps(RECORD | {"subject": "{{ 6*7 }}", "question": "{% if %}"}))
-    MMLU(tmp_path, num_fewshot=0).evaluate(LLM(pupil))
+    MMLU(tmp_path, num_fewshot=0).evaluate(LLM(trained_model))
     assert prompts[0].endswith("about {{ 6*7 }}.\n\n{% if %}\nA. 1\nB. é\nC. x;y\nD. None\nAnswer:")
 
 
@@ -118,8 +118,8 @@ def test_a_csv_file_in_another_form_is_refused_with_the_cause(tmp_path, content,
         MMLU(tmp_path).compare("no-such-model")
 
 
-def test_too_few_examples(command, pupil, questions):
-    output = command(pupil, "mmlu", "--dataset_path", questions / "mmlu", "--num_fewshot", 9, fails=True)
+def test_too_few_examples(command, trained_model, questions):
+    output = command(trained_model, "mmlu", "--dataset_path", questions / "mmlu", "--num_fewshot", 9, fails=True)
     assert "num_fewshot is 9 but farm_life has 8 examples" in output
 
 
@@ -168,7 +168,7 @@ def test_log_likelihoods_are_those_of_transformers():
 
 
 @pytest.mark.post_merge
-def test_lm_evals_own_command_line(pupil, questions, tmp_path):
+def test_lm_evals_own_command_line(trained_model, questions, tmp_path):
     task = {
         "task": "legs",
         "dataset_path": "json",
@@ -180,7 +180,7 @@ def test_lm_evals_own_command_line(pupil, questions, tmp_path):
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     }
     (tmp_path / "legs.yaml").write_text(json.dumps(task))
-    flags = f"--model trtllm-nvfp4 --model_args pretrained={pupil},kv_cache_dtype=nvfp4 --device cpu --tasks legs"
+    flags = f"--model trtllm-nvfp4 --model_args pretrained={trained_model},kv_cache_dtype=nvfp4 --device cpu --tasks legs"
     command = sys.executable, "-m", "tensorrt_llm.evaluate", *flags.split(), "--include_path", tmp_path
     done = run(*command, "--output_path", tmp_path / "out")
     assert "KV cache: nvfp4" in done.stderr

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tensorrt_llm._torch.models import cache_specs
+from tensorrt_llm._torch.calibration import cache_specs
 from tensorrt_llm.quantization.calibration_file import load_calibration
 from tensorrt_llm.quantize import quantize
 from tests.support.checkpoints import exact_logits, save_with_large_means, tuned

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tensorrt_llm.bench.dataset import read_dataset
+from tensorrt_llm.loadgen.dataset import read_dataset
 from tensorrt_llm.commands import bench, serve
 from tensorrt_llm.commands.common import llm_options
 from tensorrt_llm.config.llm_args import LlmArgs

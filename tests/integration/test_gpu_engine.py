@@ -7,7 +7,7 @@ import torch
 
 from tensorrt_llm import SamplingParams
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.pyexecutor.cuda_graphs import DecodeGraphs
+from tensorrt_llm._torch.runner.cuda_graphs import DecodeGraphs
 from tensorrt_llm.llmapi import CudaGraphConfig
 from tests.support import emulator, targets
 from tests.support.models import (

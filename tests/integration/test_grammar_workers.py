@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.pyexecutor.guided import protocol, worker_pool
+from tensorrt_llm._torch.sampling.guided import protocol, worker_pool
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi import GuidedDecodingParams
 from tests.support.server import children_of, wait_until

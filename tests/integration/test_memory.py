@@ -10,7 +10,7 @@ from benchmarks.memory import fill, resident_bytes
 from tensorrt_llm import KvCacheConfig
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.tier import _allocate
-from tensorrt_llm._torch.pyexecutor import memory
+from tensorrt_llm._torch.loading import memory
 from tests.support.models import load_tiny, save_tiny
 
 CPU, MIB = torch.device("cpu"), 2**20

@@ -45,12 +45,12 @@ def test_needle(tiny_chat):
 
 @pytest.mark.post_merge
 @pytest.mark.parametrize(("task", "folder"), [("MMLU", "mmlu"), ("GSM8K", "openai/gsm8k")])
-def test_a_model_that_knows_the_answers(pupil, questions, task, folder):
+def test_a_model_that_knows_the_answers(trained_model, questions, task, folder):
     words = f"{task.lower()} --dataset_path {questions / folder} --num_samples 4 --caches bfloat16,nvfp4"
-    row = report_of(pupil, words)["caches"]["nvfp4"]
+    row = report_of(trained_model, words)["caches"]["nvfp4"]
     assert (row["score"]["value"], row["identical"]["value"], row["scores"]) == (100, 100, [1] * 4)
     assert (row["lost"], row["gained"], row["p_worse"]) == (0, 0, 1)
-    with LLM(pupil) as llm:
+    with LLM(trained_model) as llm:
         in_python = getattr(evaluate, task)(dataset_path=questions / folder, num_samples=4)
         assert in_python.evaluate(llm) == 100
         assert in_python.evaluate(llm, sampling_params=SamplingParams(max_tokens=8, temperature=100, seed=0)) < 100
@@ -77,12 +77,12 @@ def test_what_shapes_a_prompt_changes_a_random_models_answers(tiny_chat, questio
 
 
 @pytest.mark.post_merge
-def test_the_model_for_lm_eval(pupil):
+def test_the_model_for_lm_eval(trained_model):
     from lm_eval.api.instance import Instance
     from lm_eval.api.registry import get_model
 
     request = Instance("generate_until", {}, ("Question: Count the legs of one dog\nAnswer:", {"until": ["\n"]}), 0)
-    with LLM(pupil) as llm:
+    with LLM(trained_model) as llm:
         assert evaluate.HarnessLM(llm).generate_until([request]) == [" #### 4"]
-    arguments = f"pretrained={pupil},kv_cache_dtype=nvfp4,kv_cache_recipe=rotated,max_gen_toks=1,batch_size=8"
+    arguments = f"pretrained={trained_model},kv_cache_dtype=nvfp4,kv_cache_recipe=rotated,max_gen_toks=1,batch_size=8"
     assert get_model("trtllm-nvfp4").create_from_arg_string(arguments).generate_until([request]) == [" ####"]

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.emulated
 
 
 def test_a_lost_rank_fails_the_request_and_lets_nccl_abort(tiny_llama, monkeypatch):
-    alive, aborted, crews = weakref.WeakSet(), threading.Event(), []
-    enter, start_crew = graphs.Recording.__enter__, launch.start_crew
+    alive, aborted, groups = weakref.WeakSet(), threading.Event(), []
+    enter, start_followers = graphs.Recording.__enter__, launch.start_followers
 
     def abort():
         """As NCCL's does, it returns only when no graph is left."""
@@ -28,14 +28,14 @@ def test_a_lost_rank_fails_the_request_and_lets_nccl_abort(tiny_llama, monkeypat
         aborted.set()
 
     def start_emulated(size, module, on_cpu):
-        crews.append(start_crew(size, "tests.support.emulated_follower", on_cpu))
-        crews[0].ranks._nccl = SimpleNamespace(abort=abort)
-        return crews[0]
+        groups.append(start_followers(size, "tests.support.emulated_follower", on_cpu))
+        groups[0].ranks._nccl = SimpleNamespace(abort=abort)
+        return groups[0]
 
     emulator.emulate(monkeypatch)
     monkeypatch.setattr(graphs.Recording, "__enter__", lambda self: alive.add(self) or enter(self))
     monkeypatch.setattr(graphs.Recording, "reset", lambda self: alive.remove(self))
-    monkeypatch.setattr(launch, "start_crew", start_emulated)
+    monkeypatch.setattr(launch, "start_followers", start_emulated)
     before = set(psutil.Process().children())
     options = {"tensor_parallel_size": 2, "max_num_tokens": 16, "cuda_graph_config": CudaGraphConfig(batch_sizes=[1])}
     with load_tiny(tiny_llama, "float32", {"dtype": "float16", "max_tokens": 1024}, **options) as llm:

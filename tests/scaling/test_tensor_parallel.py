@@ -15,7 +15,7 @@ import torch
 from benchmarks.hosts import LINK
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tensorrt_llm._torch.distributed import launch
-from tensorrt_llm._torch.pyexecutor import follower
+from tensorrt_llm._torch.distributed import follower
 from tensorrt_llm.errors import EngineError, UnsupportedError
 from tensorrt_llm.llmapi import TorchCompileConfig
 from tensorrt_llm.quantize import quantize
@@ -28,17 +28,17 @@ later = pytest.mark.post_merge
 
 
 @pytest.fixture(scope="module")
-def _crew():
-    crew = launch.start_crew(2, follower.__name__, True)
-    close, crew.close = crew.close, lambda: None
-    yield crew
+def _followers():
+    followers = launch.start_followers(2, follower.__name__, True)
+    close, followers.close = followers.close, lambda: None
+    yield followers
     close()
 
 
 @pytest.fixture
-def one_follower(_crew, monkeypatch):
+def one_follower(_followers, monkeypatch):
     """Starting one takes longer than most tests do."""
-    monkeypatch.setattr(launch, "start_crew", lambda *_: _crew)
+    monkeypatch.setattr(launch, "start_followers", lambda *_: _followers)
 
 
 def logits_of(folder, size, prompts, cache=SMALL, new_tokens=1, **options):

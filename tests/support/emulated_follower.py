@@ -7,4 +7,4 @@ import pytest
 from tests.support import emulator
 
 emulator.emulate(pytest.MonkeyPatch())
-runpy.run_module("tensorrt_llm._torch.pyexecutor.follower", run_name="__main__")
+runpy.run_module("tensorrt_llm._torch.distributed.follower", run_name="__main__")

@@ -17,9 +17,9 @@ _ELSEWHERE = {
     r"torchrun ": "scaling/test_tensor_parallel.py",
     r"trtllm-serve .*--num_replicas": "scaling/test_replicas.py",
     r"trtllm-eval .* gsm8k|python -m tensorrt_llm.evaluate": "evaluate/test_questions.py",
-    r"TLLM_VLLM_KV_CACHE=": "in_vllm/test_cache.py",
-    r"KV_QUANT_CFG=": "in_vllm/test_fakequant.py",
-    r"trtllm-quantize .*--enable_vllm_loading": "in_vllm/test_loader.py",
+    r"TLLM_VLLM_KV_CACHE=": "other_engines/in_vllm/test_cache.py",
+    r"KV_QUANT_CFG=": "other_engines/in_vllm/test_fakequant.py",
+    r"trtllm-quantize .*--enable_vllm_loading": "other_engines/in_vllm/test_loader.py",
 }
 
 

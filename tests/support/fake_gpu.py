@@ -16,7 +16,7 @@ import torch._dynamo  # It reads torch.cuda as it is imported, and must find the
 from torch.autograd import DeviceType
 from torch.overrides import _pop_mode_temporarily
 
-from tensorrt_llm._torch.kernels import native
+from tensorrt_llm._torch.kernels.cpu import native
 from tests.support import emulator
 from tests.support.graphs import Recording
 from tests.support.placement import GPU, MixUpError, Placement

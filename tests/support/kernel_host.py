@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from tensorrt_llm._torch.kernels import native
+from tensorrt_llm._torch.kernels.cpu import native
 from tests.support.building import cmake_build, require_tools
 
 ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"

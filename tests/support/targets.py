@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorrt_llm._torch.kernels import native
+from tensorrt_llm._torch.kernels.cpu import native
 
 
 @dataclass(frozen=True)

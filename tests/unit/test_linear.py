@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tensorrt_llm._torch.kernels.linear import linear
+from tensorrt_llm._torch.kernels.cpu.linear import linear
 from tests.support.reference import relative_rms
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tensorrt_llm._torch.kernels.packed_linear import TiledWeights
+from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tests.support.reference import relative_rms
 from tests.support.weights import random_packed, reference_matrix

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tensorrt_llm._torch.kernels.rows import HeadNorms, add_and_norm, gate, rotate
+from tensorrt_llm._torch.kernels.cpu.rows import HeadNorms, add_and_norm, gate, rotate
 from tests.support.reference import relative_rms
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.models import cache_specs
+from tensorrt_llm._torch.calibration import cache_specs
 from tensorrt_llm.quantization.checkpoint import shard_writer
 from tensorrt_llm.quantize import quantize
 from tests.support import models

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.gpu_linear import WEIGHT_ONLY, ScaledProduct, UnpackingProduct, has_scaled_product
+from tensorrt_llm._torch.kernels.cuda.linear import WEIGHT_ONLY, ScaledProduct, UnpackingProduct, has_scaled_product
 from tensorrt_llm.errors import GpuError
 from tensorrt_llm.llmapi import CudaGraphConfig
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS

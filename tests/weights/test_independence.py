@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from tensorrt_llm._torch.kernels.packed_linear import TiledWeights
+from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
 from tensorrt_llm._torch.modules.fused_moe import FusedMoE
 from tensorrt_llm._torch.modules.linear_methods import UnquantizedProduct
 from tests.support.checkpoints import PRESETS, PROMPT, algos_of, copy_of, exact_logits, layers_of, name_kv_format

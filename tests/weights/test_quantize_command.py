@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from tensorrt_llm import LLM, KvCacheConfig
-from tensorrt_llm._torch.models import cache_specs
-from tensorrt_llm._torch.models.samples import cut_samples
+from tensorrt_llm._torch.calibration import cache_specs
+from tensorrt_llm._torch.calibration.samples import cut_samples
 from tensorrt_llm.commands.quantize import main
 from tensorrt_llm.documents import read_documents
 from tensorrt_llm.quantization.checkpoint.shard_writer import ShardWriter

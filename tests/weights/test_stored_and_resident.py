@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.weight_memory import bare_runtime_bytes, checkpoint_bytes, resident_bytes
-from tensorrt_llm._torch.models import cache_specs
+from tensorrt_llm._torch.calibration import cache_specs
 from tensorrt_llm.quantize import quantize
 from tests.support.checkpoints import exact_logits
 from tests.support.models import load_tiny, our_logits, save_tiny

@@ -1,4 +1,4 @@
-// The arguments of what a layer does to each token between its products. tensorrt_llm/_torch/kernels/rows.py checks and
+// The arguments of what a layer does to each token between its products. tensorrt_llm/_torch/kernels/cpu/rows.py checks and
 // fills them. All tensors are contiguous, and all arithmetic is in float32.
 #pragma once
 

@@ -1,1 +1,1 @@
-"""What passes between processes: the collectives of tensor parallelism, and pages between servers."""
+"""Tensor parallelism. Rank 0 is the leader, and the other ranks are its followers."""

@@ -13,7 +13,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from tensorrt_llm._torch.distributed.crew import Crew
+from tensorrt_llm._torch.distributed.commands import Followers
 from tensorrt_llm._torch.distributed.ranks import Group, rank_timeout
 from tensorrt_llm.errors import RankError
 
@@ -50,17 +50,17 @@ def join_torchrun() -> Group:
 
 
 @cache
-def torchrun_crew() -> Crew:
+def torchrun_followers() -> Followers:
     """It serves every model of this process, and ends with it."""
 
-    def dismiss(crew: Crew) -> None:
-        if not crew.failure:
-            crew.send("quit", 0)
+    def stop(followers: Followers) -> None:
+        if not followers.failure:
+            followers.send("quit", 0)
 
-    return Crew(join_torchrun(), dismiss)
+    return Followers(join_torchrun(), stop)
 
 
-def start_crew(size: int, module: str, on_cpu: bool) -> Crew:
+def start_followers(size: int, module: str, on_cpu: bool) -> Followers:
     """Runs `module` once for each follower. It is to call `join_leader`."""
     rank_timeout()
     with ExitStack() as cleanup:
@@ -70,22 +70,22 @@ def start_crew(size: int, module: str, on_cpu: bool) -> Crew:
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, torch.get_num_threads() // size))
             environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())
-        followers = {}
+        processes = {}
         for rank in range(1, size):
             command = [sys.executable, "-P", "-m", module, path, str(rank), str(size)]
             # In a session of its own, it does not get the Ctrl-C that asks a server to drain.
             process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True)
-            followers[rank] = cleanup.enter_context(process)
+            processes[rank] = cleanup.enter_context(process)
             cleanup.callback(process.kill)
         store = dist.FileStore(path, -1)
-        while not store.check([f"ready {rank}" for rank in followers]):
-            for rank, process in followers.items():
+        while not store.check([f"ready {rank}" for rank in processes]):
+            for rank, process in processes.items():
                 if process.poll() is not None:
                     raise RankError(f"rank {rank} ended with status {process.returncode} as it started")
             time.sleep(0.05)
         store.set("ready 0", "")
-        ranks, dismissal = Group(store, 0, size, size, loopback=True), cleanup.pop_all()
-    return Crew(ranks, lambda _: dismissal.close())
+        ranks, stopping = Group(store, 0, size, size, loopback=True), cleanup.pop_all()
+    return Followers(ranks, lambda _: stopping.close())
 
 
 def ignore_stop_signals() -> None:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels import native
+from tensorrt_llm._torch.kernels.cpu import native
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.formats import CacheFormat

@@ -1,1 +1,1 @@
-"""Loads a transformers model, puts our modules in it and calibrates it."""
+"""A model's forward pass: as lowered blocks, or as transformers' own."""

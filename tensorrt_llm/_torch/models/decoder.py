@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
-from tensorrt_llm._torch.models.sources import is_linear, matrix_of
+from tensorrt_llm._torch.loading.sources import is_linear, matrix_of
 from tensorrt_llm._torch.modules.attention import AttentionShape
 from tensorrt_llm._torch.modules.linear import Linear
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.rows import HeadNorms, add_and_norm, gate, rotate
+from tensorrt_llm._torch.kernels.cpu.rows import HeadNorms, add_and_norm, gate, rotate
 from tensorrt_llm._torch.models.decoder import Attend, Decoder
 from tensorrt_llm._torch.modules.linear import Linear, whole_of
 

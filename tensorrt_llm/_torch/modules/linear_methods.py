@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.gpu_linear import ScaledProduct, UnpackingProduct, has_scaled_product
-from tensorrt_llm._torch.kernels.linear import linear
-from tensorrt_llm._torch.kernels.packed_linear import TiledWeights
+from tensorrt_llm._torch.kernels.cuda.linear import ScaledProduct, UnpackingProduct, has_scaled_product
+from tensorrt_llm._torch.kernels.cpu.linear import linear
+from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 

@@ -1,1 +1,1 @@
-"""The step loop: scheduler, model runner and sampler."""
+"""The step loop: requests, their sequences, and the scheduler that plans each step."""

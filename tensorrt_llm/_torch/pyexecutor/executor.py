@@ -13,20 +13,20 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.distributed.transceiver import Parcel
+from tensorrt_llm._torch.disaggregated.transceiver import Parcel
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.native import release_idle_threads
+from tensorrt_llm._torch.kernels.cpu.native import release_idle_threads
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
-from tensorrt_llm._torch.pyexecutor.guided.guide import Guides
-from tensorrt_llm._torch.pyexecutor.model_runner import ModelRunner
+from tensorrt_llm._torch.sampling.guided.guide import Guides
+from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm._torch.pyexecutor.pacing import Pacer
 from tensorrt_llm._torch.pyexecutor.request import Handoff, Request, Update
-from tensorrt_llm._torch.pyexecutor.sampler import GPU_ERRORS, sample, score_prompt
+from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, sample, score_prompt
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm._torch.pyexecutor.stats import Load, step_stats
-from tensorrt_llm._torch.pyexecutor.vocabulary import Vocabulary
+from tensorrt_llm._torch.sampling.vocabulary import Vocabulary
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger

@@ -7,12 +7,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from tensorrt_llm._torch.distributed.transceiver import Parcel
-from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
-from tensorrt_llm._torch.pyexecutor.guided.guide import Guide
-from tensorrt_llm._torch.pyexecutor.logprobs import Position
-from tensorrt_llm._torch.pyexecutor.penalties import Penalties
-from tensorrt_llm._torch.pyexecutor.stop_strings import StopStrings
+from tensorrt_llm._torch.disaggregated.transceiver import Parcel
+from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
+from tensorrt_llm._torch.sampling.guided.guide import Guide
+from tensorrt_llm._torch.sampling.logprobs import Position
+from tensorrt_llm._torch.sampling.penalties import Penalties
+from tensorrt_llm._torch.sampling.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import RequestError

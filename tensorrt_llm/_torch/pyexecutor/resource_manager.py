@@ -10,8 +10,8 @@ from torch import Tensor
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.kv_cache.tier import Tier
-from tensorrt_llm._torch.pyexecutor.device import choose_device
-from tensorrt_llm._torch.pyexecutor.memory import pool_pages
+from tensorrt_llm._torch.loading.device import choose_device
+from tensorrt_llm._torch.loading.memory import pool_pages
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.config.mapping import Mapping
 from tensorrt_llm.errors import UnsupportedError, choose

@@ -5,10 +5,10 @@ import traceback
 from array import array
 from collections.abc import Callable, MutableSequence
 
-from tensorrt_llm._torch.distributed.transceiver import Parcel
+from tensorrt_llm._torch.disaggregated.transceiver import Parcel
 from tensorrt_llm._torch.kv_cache.prefix import BlockNames
-from tensorrt_llm._torch.pyexecutor.detokenizer import Detokenizer
-from tensorrt_llm._torch.pyexecutor.penalties import TokenCounts
+from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
+from tensorrt_llm._torch.sampling.penalties import TokenCounts
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Token, Update
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 

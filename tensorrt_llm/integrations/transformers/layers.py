@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from tensorrt_llm._torch.attention_backend.trtllm import check_gpu_kernels
-from tensorrt_llm._torch.models.architectures import check_architecture
-from tensorrt_llm._torch.models.cache_specs import add_transforms, layer_specs
+from tensorrt_llm._torch.loading.architectures import check_architecture
+from tensorrt_llm._torch.calibration.cache_specs import add_transforms, layer_specs
 from tensorrt_llm._torch.models.decoder import Decoder
-from tensorrt_llm._torch.models.probe import PROBE, probe
+from tensorrt_llm._torch.loading.probe import PROBE, probe
 from tensorrt_llm._torch.models.rope import resolve_max_seq_len
-from tensorrt_llm._torch.models.sources import Source
+from tensorrt_llm._torch.loading.sources import Source
 from tensorrt_llm._torch.modules.attention import AttentionShape
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.errors import UnsupportedError

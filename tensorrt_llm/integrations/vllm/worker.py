@@ -8,7 +8,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.attention.backends.registry import register_backend
 
 from tensorrt_llm._torch.attention_backend.trtllm import check_gpu_kernels
-from tensorrt_llm._torch.models import cache_specs
+from tensorrt_llm._torch.calibration import cache_specs
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.errors import CalibrationFileError, UnsupportedError
 from tensorrt_llm.integrations.vllm import backend

@@ -1,4 +1,4 @@
-"""The front that runs each request in two halves, side by side."""
+"""The front that runs each request in two phases, side by side."""
 
 import asyncio
 import socket
@@ -9,7 +9,7 @@ from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
 from tensorrt_llm.serve.disaggregated.config import FrontConfig
 from tensorrt_llm.serve.disaggregated.http_server import HttpServer, make_client
-from tensorrt_llm.serve.disaggregated.protocol import CONTEXT, HALF_HEADER, SCORES_ITS_PROMPT, WHOLE, Ticket
+from tensorrt_llm.serve.disaggregated.protocol import CONTEXT, PHASE_HEADER, SCORES_ITS_PROMPT, WHOLE, Ticket
 from tensorrt_llm.serve.fleet import Attempt, Fleet
 from tensorrt_llm.serve.front import Front
 from tensorrt_llm.serve.hosting import bind
@@ -46,19 +46,19 @@ class DisaggregatedFront(Front):
                 server.mismatch = mismatch
 
     def attempt(self, call: Call, attempt: Attempt) -> Parts:
-        return self._in_halves(call, attempt) if call.method == "POST" else self._whole(call, attempt)
+        return self._in_phases(call, attempt) if call.method == "POST" else self._whole(call, attempt)
 
     def _whole(self, call: Call, attempt: Attempt) -> Parts:
-        return attempt.exchange(self._generation.choose(attempt), call.with_header(HALF_HEADER, WHOLE))
+        return attempt.exchange(self._generation.choose(attempt), call.with_header(PHASE_HEADER, WHOLE))
 
-    async def _in_halves(self, call: Call, attempt: Attempt) -> Parts:
+    async def _in_phases(self, call: Call, attempt: Attempt) -> Parts:
         context = self._context.choose(attempt, prefix_names(call.body))
-        async with aclosing(attempt.exchange(context, call.with_header(HALF_HEADER, CONTEXT))) as held:
+        async with aclosing(attempt.exchange(context, call.with_header(PHASE_HEADER, CONTEXT))) as held:
             first = await anext(held)
             if first.status == 200:
                 fitting = [each for each in self._generation.servers if each.identity == context.identity]
                 generation = self._generation.choose(attempt, among=fitting)
-                parts = attempt.exchange(generation, self._second_half(call, Ticket.of(first.body)))
+                parts = attempt.exchange(generation, self._generation_call(call, Ticket.of(first.body)))
             elif first.status == 400:
                 parts = self._refused(call, attempt, f"{context.name} says {first.body.decode()}")
             else:
@@ -73,7 +73,7 @@ class DisaggregatedFront(Front):
                 holding.cancel()
                 await asyncio.wait([holding])
 
-    def _second_half(self, call: Call, ticket: Ticket) -> Call:
+    def _generation_call(self, call: Call, ticket: Ticket) -> Call:
         """A chat template may tell the time, so its tokens are passed on, if the body has room for them.
 
         The context server has taken the body, so it is a JSON object with fields. Of two equal keys the last counts.
@@ -81,10 +81,10 @@ class DisaggregatedFront(Front):
         if ticket.prompt_token_ids:
             body = b'%b,"prompt_token_ids":%b}' % (call.body.rstrip()[:-1], ticket.prompt_token_ids.encode())
             call = call._replace(body=body) if len(body) <= self._max_body_bytes else call
-        return call.with_header(HALF_HEADER, ticket.state)
+        return call.with_header(PHASE_HEADER, ticket.state)
 
     async def _refused(self, call: Call, attempt: Attempt, refusal: str) -> Parts:
-        """A context server judges only its half. What one server would say of the whole, a generation server does."""
+        """A context server judges only its phase. What one server would say of the whole, a generation server does."""
         expected = SCORES_ITS_PROMPT in refusal
         async with aclosing(self._whole(call, attempt)) as parts:
             async for part in parts:
@@ -94,13 +94,13 @@ class DisaggregatedFront(Front):
 
 
 async def _hold(held: Parts, name: str) -> None:
-    """Reads a context half to its end. If that fails before the pages are fetched, so does the generation half."""
+    """Reads a context phase to its end. If that fails before the pages are fetched, so does the generation phase."""
     try:
         async for part in held:
             if b'"error"' in part.body:
                 logger.warning("A request has failed on %s: %s", name, part.body.decode().strip())
     except EngineError as error:
-        logger.warning("A request's context half is lost: %s", error)
+        logger.warning("A request's context phase is lost: %s", error)
 
 
 def serve_front(config: FrontConfig, settings: ServerSettings, start_seconds: float, silence_seconds: float) -> None:

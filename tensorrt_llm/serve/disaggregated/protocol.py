@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-HALF_HEADER = "trtllm-half"  # On a request: CONTEXT, WHOLE, or the state of a `Ticket`.
+PHASE_HEADER = "trtllm-half"  # On a request: CONTEXT, WHOLE, or the state of a `Ticket`.
 CONTEXT, WHOLE = "context", "whole"
 IDENTITY_HEADER = "trtllm-pages"  # On /health's response: the engine's `Identity`, as JSON.
-SCORES_ITS_PROMPT = "a prompt's own logprobs come only from reading it, so the request cannot be run in halves"
+SCORES_ITS_PROMPT = "a prompt's own logprobs come only from reading it, so the request cannot be run in phases"
 
 
 class Ticket(NamedTuple):

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from tensorrt_llm._torch.models.samples import Samples, cut_samples, run_samples, start_token_of
+from tensorrt_llm._torch.calibration.samples import Samples, cut_samples, run_samples, start_token_of
 from tensorrt_llm.documents import read_documents
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.integrations.vllm.decoder import VllmDecoder

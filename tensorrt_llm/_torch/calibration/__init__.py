@@ -1,0 +1,1 @@
+"""Fits each layer's KV cache recipe to a model."""

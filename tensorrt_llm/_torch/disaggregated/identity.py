@@ -1,0 +1,43 @@
+"""What two engines compare before pages pass between them."""
+
+import hashlib
+import json
+
+import torch
+
+from tensorrt_llm._torch.disaggregated.wire import PROTOCOL_VERSION
+from tensorrt_llm._torch.kv_cache.layout import LAYOUT_VERSION
+from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.rope import FixedRope
+from tensorrt_llm.config.disaggregation import Identity
+from tensorrt_llm.quantization.calibration_file import digest
+
+_SHOWN = 16  # Of a hash's digits.
+
+
+def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
+    """The names are worded for the error that a difference gives."""
+    specs, geometry = [layer.spec for layer in pool.layers], pool.geometry
+    stretched = any(isinstance(each, FixedRope) for each in decoder.model.modules())
+    calibration: dict[str, torch.Tensor] = {}
+    for index, side in enumerate(side for spec in specs for side in (spec.key, spec.value)):
+        parts = {"scale": torch.tensor([side.scale])} | (vars(side.transform) if side.transform else {})
+        calibration |= {f"{index}.{name}": x for name, x in parts.items() if x is not None}
+    return {
+        "version of the transfer protocol": str(PROTOCOL_VERSION),
+        "model (a hash of its weights)": decoder.fingerprint[:_SHOWN],
+        "tensor_parallel_size": str(decoder.ranks.size),
+        "model's config (a hash)": _hashed({name: x for name, x in decoder.settings().items() if name != "dtype"}),
+        "max_seq_len, which this model's RoPE depends on,": str(decoder.max_seq_len) if stretched else "",
+        "cache format": specs[0].format.name,
+        "cache recipe": specs[0].recipe.name,
+        "tokens_per_block": str(geometry.tokens_per_block),
+        "page layout": f"version {LAYOUT_VERSION}, {_hashed([geometry.slot_bytes, geometry.ring_pages])}",
+        "max_attention_window (a hash)": _hashed([vars(group) for group in geometry.groups]),
+        "calibration": digest(calibration)[:_SHOWN],
+    }
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:_SHOWN]

@@ -1,0 +1,1 @@
+"""Checks tensors and launches the C++ kernels on them."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to the parts of an engine."""

@@ -1,0 +1,109 @@
+"""Puts our modules in a transformers model, on its device."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorrt_llm._torch.distributed.ranks import ALONE
+from tensorrt_llm._torch.models.rope import FixedRope, depends_on_length
+from tensorrt_llm._torch.loading.sources import Experts, Source, are_experts, is_linear
+from tensorrt_llm._torch.modules.fused_moe import ExpertLinear, FusedMoE
+from tensorrt_llm._torch.modules.linear import FusedLinear, Linear, Projection, can_fuse, fuse
+from tensorrt_llm.quantization.checkpoint.plan import config_for
+from tensorrt_llm.quantization.config import FUSED_PARTS, QuantConfig
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.packed import PackedWeight
+
+
+class Installer:
+    """If it `fuses`, it copies the other weights too, or the files would stay in memory beside the fused copies."""
+
+    _ranks = ALONE
+
+    def __init__(
+        self, source: Source, device: torch.device, kv_cache_quant_algo: QuantAlgo | None, fuses: bool
+    ) -> None:
+        self._source, self._device, self._kv_algo, self._fuses = source, device, kv_cache_quant_algo, fuses
+        self._placed: set[int] = set()
+
+    def install(self, max_seq_len: int) -> None:
+        model = self._source.model
+        self._replace_modules(max_seq_len)
+        for parameter in model.parameters():
+            self._place(parameter)
+        model.to(self._device)
+
+    def _replace_modules(self, max_seq_len: int) -> None:
+        self._visit(self._source.model, "", max_seq_len)
+
+    def _visit(self, parent: nn.Module, prefix: str, max_seq_len: int) -> None:
+        linears = {}
+        for name in list(parent._modules):
+            child = getattr(parent, name)
+            if is_linear(child):
+                linears[name] = self._projection(prefix + name, child)
+            elif are_experts(child):
+                setattr(parent, name, self._fused_moe(prefix + name, child))
+            elif depends_on_length(child):
+                setattr(parent, name, FixedRope(child, max_seq_len))
+            elif child is not None:
+                self._visit(child, f"{prefix}{name}.", max_seq_len)
+        for names in FUSED_PARTS.values():
+            if self._fuses and linears.keys() >= set(names) and can_fuse([linears[name] for name in names]):
+                parts = [linears.pop(name) for name in names]
+                whole = self._placed_projection(fuse(parts), is_copy=True)
+                fused = FusedLinear(Linear(whole, self._config(whole)), [part.weight.shape[0] for part in parts])
+                for name, part in zip(names, fused.parts(), strict=True):
+                    setattr(parent, name, part)
+        for name, projection in linears.items():
+            setattr(parent, name, self._linear(prefix + name, projection))
+
+    def _projection(self, name: str, module: Any) -> Projection:
+        return self._source.linear(name, module)
+
+    def _expert_projections(self, name: str, module: Any) -> Experts:
+        return self._source.experts(name, module)
+
+    def _linear(self, name: str, projection: Projection) -> Linear:
+        return Linear(self._placed_projection(projection), self._config(projection))
+
+    def _fused_moe(self, name: str, experts: Any) -> FusedMoE:
+        ups, downs = self._expert_projections(name, experts)
+        experts._parameters.clear()
+        up, down = (
+            ExpertLinear(list(map(self._placed_projection, each)), self._config(each[0])) for each in (ups, downs)
+        )
+        return FusedMoE(experts, up, down, len(ups), self._ranks)
+
+    def _config(self, projection: Projection) -> QuantConfig:
+        return config_for(
+            projection.weight.format if isinstance(projection.weight, PackedWeight) else None, self._kv_algo
+        )
+
+    def _place(self, x: Tensor, is_copy: bool = False) -> Tensor:
+        """A parameter moves in place, so that tied weights stay tied."""
+        if id(x) in self._placed:
+            return x
+        moved = x.detach().to(self._device, copy=self._fuses and not is_copy and x.is_contiguous()).contiguous()
+        if not isinstance(x, nn.Parameter):
+            return moved
+        x.data = moved
+        self._placed.add(id(x))
+        return x
+
+    def _placed_projection(self, projection: Projection, is_copy: bool = False) -> Projection:
+        weight, *vectors = projection
+        if isinstance(weight, PackedWeight):  # The CPU's kernel makes its own copy, in its own order.
+            weight = weight.by_row(lambda x: x.to(self._device))
+        else:
+            weight = self._place(weight, is_copy)
+        return Projection(weight, *(None if x is None else self._place(x) for x in vectors))
+
+
+def describe_weights(model: nn.Module) -> list[str]:
+    """A line for each way in which quantized layers run."""
+    layers = (each for each in model.modules() if isinstance(each, Linear | ExpertLinear))
+    kinds = Counter((each.quant_config.quant_algo, each.quant_method.description) for each in layers)
+    return [f"{algo} weights in {count} layers: {how}" for (algo, how), count in kinds.items() if algo]

@@ -1,0 +1,106 @@
+"""Learns what a model asks of attention by running it once, so that no family needs a file of its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tensorrt_llm._torch.loading.architectures import refusal
+from tensorrt_llm._torch.models.decoder import IMPLEMENTATION, Decoder, run_packed
+from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.modules.parallel import SplitEmbedding
+
+PROBE = "trtllm_probe"
+# Tensors that reach the attention function without changing its result.
+_HARMLESS = {"position_ids", "cache_position", "logits_to_keep"}
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for a layer's mask. Some families state their window nowhere else."""
+
+    window: int | None
+    causal: bool
+
+
+def _describe_mask(mask_function: Any, local_size: int | None = None, **_: object) -> _Mask:
+    zero = torch.zeros((), dtype=torch.long)
+    return _Mask(local_size, causal=not mask_function(zero, zero, zero, zero + 1))
+
+
+def _forward_call(module: nn.Module, *args: Any, trtllm_attend: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return trtllm_attend(module, *args, **kwargs), None
+
+
+AttentionInterface.register(PROBE, _forward_call)
+AttentionMaskInterface.register(PROBE, _describe_mask)
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+        self.shapes: list[AttentionShape] = []
+        self.obstacles: list[str] = []
+
+    def __call__(
+        self,
+        module: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attention_mask: object = None,
+        *,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **others: object,
+    ) -> Tensor:
+        mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask(None, causal=False)
+        if not mask.causal:
+            self.obstacles.append("its attention mask is not a causal or sliding one")
+        if unknown := [name for name, x in others.items() if isinstance(x, Tensor) and name not in _HARMLESS]:
+            self.obstacles.append(f"its attention takes {', '.join(unknown)}")
+        if not all(_same(x[0, :, 0], x[0, :, 2]) for x in (q, k, v)):
+            self.obstacles.append("it ignores position_ids, or mixes tokens outside attention")
+        heads, kv_heads, dim = q.shape[1], k.shape[1], q.shape[3]
+        sinks = None if s_aux is None else s_aux.detach().float()
+        scale = dim**-0.5 if scaling is None else float(scaling)
+        self.modules.append(module)
+        self.shapes.append(AttentionShape(heads, kv_heads, dim, v.shape[3], scale, mask.window, softcap, sinks))
+        return v.repeat_interleave(heads // kv_heads, 1).transpose(1, 2).contiguous()
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """Up to the rounding by which two rows of one matrix product may differ."""
+    return not (a.float() - b.float()).norm() > 0.05 * a.float().norm()
+
+
+def probe(model: Any, max_seq_len: int) -> Decoder:
+    """Takes a model loaded with the PROBE attention, and switches it to ours."""
+    recorder = _Recorder()
+    embedding = model.get_input_embeddings()
+    vocab_size = embedding.num_embeddings if isinstance(embedding, SplitEmbedding) else len(embedding.weight)
+    # Here each token attends only to itself. The first and last are alike, so a model that can run on packed
+    # sequences gives them the same q, k and v in every layer.
+    token_ids = torch.tensor([vocab_size // 2, vocab_size // 3, vocab_size // 2], device=model.device)
+    positions = torch.tensor([0, 1, 0], device=model.device)
+    rows = torch.tensor([1], device=model.device)
+    try:
+        with torch.no_grad():
+            logits = run_packed(model, token_ids, positions, rows, recorder)
+    except (TypeError, AttributeError, ValueError) as error:
+        raise refusal(model.config, f"it does not run through transformers' attention interface ({error})") from error
+
+    if not recorder.modules or len(set(recorder.modules)) != len(recorder.modules):
+        recorder.obstacles.append("its layers do not each call transformers' attention interface once")
+    if logits.shape[:-1] != (1,):
+        recorder.obstacles.append("it ignores logits_to_keep")
+    if recorder.obstacles:
+        raise refusal(model.config, recorder.obstacles[0])
+    for index, module in enumerate(recorder.modules):
+        setattr(module, "trtllm_layer", index)  # noqa: B010
+    for owner in (model, *recorder.modules):  # A rank's attention may have a config of its own.
+        getattr(owner, "config", model.config)._attn_implementation = IMPLEMENTATION
+    return Decoder(model, recorder.modules, recorder.shapes, min(vocab_size, logits.shape[-1]), max_seq_len)

@@ -1,0 +1,1 @@
+"""Runs a `StepPlan` on the device: eagerly, compiled or captured."""
