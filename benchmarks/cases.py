@@ -46,7 +46,7 @@ class FilledCache:
         growth = spec.tokens_per_block if case.scattered else case.tokens
         for tokens in range(growth, case.tokens + 1, growth):
             for each in ids:
-                self.pool.reserve(each, tokens)
+                self.pool.allocate(each, tokens)
         k, v = (case.activations(case.kv_heads, past) for _ in range(2))
         for each in ids:
             append(k, v, self.pool.layers[0], self.pool.tables([each], [0], [past]))

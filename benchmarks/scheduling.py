@@ -22,7 +22,7 @@ _ROUNDS = 9
 def seconds_for_each(llm: LLM, queued: int) -> float:
     """All but the model: admitting, tables, sampling, statistics and delivery. A fifth are aborted in the queue."""
     prompts = torch.randint(256, (queued, 70)).tolist()
-    outputs, start = llm._prepare(
+    outputs, start = llm.prepare_requests(
         prompts, [SamplingParams(max_tokens=8, ignore_eos=True)] * queued, [None] * queued, False
     )
 

@@ -35,7 +35,7 @@ class Stepping:
     def after_reading(cls, llm: LLM, prompts: list[list[int]], rounds: int) -> "Stepping":
         def start(params: list[SamplingParams]) -> list[Any]:
             # In one call, so that the prompts' chunks are not cut short for those that already decode.
-            outputs, submit = llm._prepare(prompts, params, [None] * len(prompts), False)
+            outputs, submit = llm.prepare_requests(prompts, params, [None] * len(prompts), False)
             submit()
             return outputs
 

@@ -35,6 +35,8 @@ stages:
       - tests/kernels
       - tests/integration/test_compile.py
       - tests/integration/test_gpu_engine.py
+      - tests/integration/test_hybrid.py
+      - tests/integration/test_steps.py
       - tests/weights/test_gpu_weights.py
   - {<<: *kernels, name: L40S, hardware: L40S}
   - {<<: *kernels, name: H100, hardware: H100}
@@ -52,9 +54,11 @@ stages:
     post_merge: true
     parallel: true
     tests:
+      - tests/integration/test_cache_pressure.py
       - tests/integration/test_calibration.py
       - tests/integration/test_compile.py
       - tests/integration/test_docs.py
+      - tests/integration/test_hybrid.py
       - tests/integration/test_memory.py
       - tests/other_engines
       - tests/kernels
@@ -64,7 +68,7 @@ stages:
   - name: CPU-Models-Post-Merge
     hardware: cpu
     post_merge: true
-    tests: [tests/integration/test_models.py]
+    tests: [tests/integration/test_models.py, tests/integration/test_census.py]
   - {name: CPU-Manual-Post-Merge, hardware: cpu, post_merge: true, parallel: true, tests: [tests/manual]}
   - {name: CPU-Scaling-Post-Merge, hardware: cpu, post_merge: true, tests: [tests/scaling]}
   - name: CPU-Packaging-Post-Merge

@@ -12,21 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorrt_llm._torch.calibration.calibrate import calibrate
-from tensorrt_llm._torch.loading.checkpoint import Checkpoint, open_checkpoint
-from tensorrt_llm._torch.loading.loader import build_decoder, load_source, load_tokenizer, model_dtype
-from tensorrt_llm._torch.loading.repository import source_of
 from tensorrt_llm._torch.calibration.samples import Samples, cut_samples, start_token_of
-from tensorrt_llm._torch.loading.stored import check_tensors
+from tensorrt_llm._torch.loading.checkpoint import Checkpoint, open_checkpoint
 from tensorrt_llm._torch.loading.device import choose_device
+from tensorrt_llm._torch.loading.repository import source_of
+from tensorrt_llm._torch.loading.stored import check_tensors
+from tensorrt_llm._torch.loading.weights import build_decoder, load_source, load_tokenizer, model_dtype
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.documents import read_documents
-from tensorrt_llm.integrations.vllm.compatibility import LOADER_HOOKS, require_vllm
-from tensorrt_llm.logger import logger
-from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
-from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_RECIPE, STAMP_VERSION, read_json
-from tensorrt_llm.quantization.mode import QuantAlgo
-from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
-from tensorrt_llm.quantization.weights.rounding import is_searched
 from tensorrt_llm.exporter.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.exporter.folder import check_output, clear_killed_runs, staged
 from tensorrt_llm.exporter.for_transformers import experts_amax
@@ -34,6 +27,13 @@ from tensorrt_llm.exporter.layers import Selection
 from tensorrt_llm.exporter.manifest import LONE_CALIBRATION, MANIFEST, write_manifest
 from tensorrt_llm.exporter.options import QuantizeOptions
 from tensorrt_llm.exporter.statistics import Statistics, measure
+from tensorrt_llm.integrations.vllm.compatibility import LOADER_HOOKS, require_vllm
+from tensorrt_llm.logger import logger
+from tensorrt_llm.quantization.calibration_file import Calibration, save_calibration
+from tensorrt_llm.quantization.checkpoint.configs import CALIBRATION_FILE, STAMP, STAMP_RECIPE, STAMP_VERSION, read_json
+from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
+from tensorrt_llm.quantization.weights.rounding import is_searched
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _COPIED_FILES = ("generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")

@@ -95,6 +95,13 @@ def tiny_llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_hybrid(tmp_path_factory):
+    from tests.support.models import LOWERED, save_with_varied_norms
+
+    return save_with_varied_norms(tmp_path_factory.mktemp("hybrid"), "qwen3_next", **LOWERED["qwen3_next"])
+
+
+@pytest.fixture(scope="session")
 def tiny_chat(tmp_path_factory):
     from tests.support.server import save_tiny_chat
 
@@ -127,8 +134,8 @@ def users_folder(tmp_path, monkeypatch, prose):
 @pytest.fixture(scope="session")
 def trained_model(tmp_path_factory):
     """A tiny model that knows the answers to `questions`."""
-    from tests.support.trained import save_trained_model
     from tests.support.sharing import made_once
+    from tests.support.trained import save_trained_model
 
     return made_once(tmp_path_factory, "trained_model", save_trained_model)
 
@@ -136,7 +143,7 @@ def trained_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def questions(tmp_path_factory):
     """A folder with mmlu and openai/gsm8k."""
-    from tests.support.trained import save_questions
     from tests.support.sharing import made_once
+    from tests.support.trained import save_questions
 
     return made_once(tmp_path_factory, "questions", save_questions)

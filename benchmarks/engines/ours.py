@@ -33,14 +33,14 @@ class Ours:
     def fill(self, batch: int, tokens: int) -> int:
         """Returns the bytes of the pages in use."""
         self._stop()
-        parcel, engine = self._saved(tokens), self.llm._running()
+        parcel, engine = self._saved(tokens), self.llm.engine
 
         def start(params: list[SamplingParams]) -> list:
-            handoffs = [Handoff(DisaggregatedParams(request_type="generation_only"), parcel) for _ in params]
-            return self._submit(tokens, params, handoffs)
+            transfers = [Handoff(DisaggregatedParams(request_type="generation_only"), parcel) for _ in params]
+            return self._submit(tokens, params, transfers)
 
         self._stepping = Stepping(start, batch, _ANSWER_TOKENS)
-        return engine.executor.load.used_pages * engine.pool.geometry.page_bytes
+        return engine.load.used_pages * engine.pool.geometry.page_bytes
 
     def decode(self, steps: int) -> float:
         return self._stepping.seconds_per_step(steps)
@@ -50,22 +50,22 @@ class Ours:
             self._stepping.close()
         self._stepping = None
 
-    def _submit(self, tokens: int, params: list[SamplingParams], handoffs: list[Handoff]) -> list:
-        outputs, _ = self.llm._prepare([self._text[:tokens]] * len(params), params, [None] * len(params), False)
-        for output, handoff in zip(outputs, handoffs, strict=True):
+    def _submit(self, tokens: int, params: list[SamplingParams], transfers: list[Handoff]) -> list:
+        outputs, _ = self.llm.prepare_requests([self._text[:tokens]] * len(params), params, [None] * len(params), False)
+        for output, handoff in zip(outputs, transfers, strict=True):
             output._request.handoff = handoff
-        self.llm._running().executor.submit(output._request for output in outputs)
+        self.llm.engine.executor.submit(output._request for output in outputs)
         return outputs
 
     def _saved(self, tokens: int) -> Parcel:
-        read, geometry = min(tokens, self._longest_read), self.llm._running().pool.geometry
+        read, geometry = min(tokens, self._longest_read), self.llm.engine.pool.geometry
         if read not in self._parcels:
             handoff = Handoff(DisaggregatedParams(request_type="context_only"))
             self._submit(read, [SamplingParams(max_tokens=1)], [handoff])[0].result()
             self._parcels[read] = handoff.parcel
         parcel, blocks = self._parcels[read], geometry.blocks_for(read)
-        (size,) = set(geometry.slot_bytes)
-        pages, more = parcel.pages.view(len(geometry.slot_bytes), -1, size), geometry.blocks_for(tokens) - blocks
+        (size,) = set(geometry.layer_bytes)
+        pages, more = parcel.pages.view(len(geometry.layer_bytes), -1, size), geometry.blocks_for(tokens) - blocks
         repeats = blocks // 2 + torch.arange(more) % (blocks - blocks // 2)
         return replace(
             parcel, pages=torch.cat([pages[:, :blocks], pages[:, repeats], pages[:, blocks:]], 1).view(1, -1)

@@ -89,7 +89,7 @@ def _open_engines(stack: ExitStack, sizes: Sizes, weights: str, caches: Sequence
         spare = _SPARE_TOKENS + _RING_TOKENS * (name in ("nvfp4", "fp8"))
         tokens = max(batch * (context + spare) for batch, context in sizes.contexts.items())
         cache = KvCacheConfig(dtype=dtype, recipe=recipe or None, max_tokens=tokens, enable_block_reuse=False)
-        engines[name] = stack.enter_context(LLM._on(model, args.model_copy(update={"kv_cache_config": cache})))
+        engines[name] = stack.enter_context(LLM.on_model(model, args.model_copy(update={"kv_cache_config": cache})))
     return engines
 
 

@@ -24,17 +24,18 @@ Field from_integer(int64_t value) {
 // Launches that run one after another, with one release of the GIL. Only one thread may run it at a time.
 class Program {
  public:
-  // `slots` names the fields that each run sets anew, with the index of their value.
-  void add(const std::string& kernel, const nb::dict& fields, const nb::dict& slots) {
+  // `per_sequence` has the sizes that grow with the batch, each with its value for one sequence.
+  void add(const std::string& kernel, const nb::dict& fields, const nb::dict& per_sequence) {
     tllm::with_params(kernel, [&](auto blank) {
       auto params = std::make_shared<decltype(blank)>(blank);
       params->visit([&](const char* name, auto& field) {
         using Field = std::decay_t<decltype(field)>;
         if constexpr (std::is_floating_point_v<Field>) {
           field = nb::cast<double>(fields[name]);
-        } else if (slots.size() > 0 && slots.contains(name)) {
-          variables_.emplace_back(nb::cast<size_t>(slots[name]),
-                                  [&field](int64_t x) { field = from_integer<Field>(x); });
+        } else if (per_sequence.size() > 0 && per_sequence.contains(name)) {
+          if constexpr (std::is_same_v<Field, int64_t>) {
+            sizes_.emplace_back(&field, nb::cast<int64_t>(per_sequence[name]));
+          }
         } else {
           field = from_integer<Field>(nb::cast<int64_t>(fields[name]));
         }
@@ -43,16 +44,16 @@ class Program {
     });
   }
 
-  void run(const std::string& path, uintptr_t parallel_for, int64_t threads, const std::vector<int64_t>& values) {
+  void run(const std::string& path, uintptr_t parallel_for, int64_t threads, int64_t sequences) {
     const tllm::Kernels& kernels = tllm::kernels_for(path);
-    for (const auto& [slot, set] : variables_) set(values.at(slot));
+    for (const auto& [field, each] : sizes_) *field = each * sequences;
     nb::gil_scoped_release released;
     for (const auto& launch : launches_) launch(kernels, {reinterpret_cast<tllm::ParallelFor>(parallel_for), threads});
   }
 
  private:
   std::vector<std::function<void(const tllm::Kernels&, const tllm::Threads&)>> launches_;
-  std::vector<std::pair<size_t, std::function<void(int64_t)>>> variables_;
+  std::vector<std::pair<int64_t*, int64_t>> sizes_;
 };
 
 }  // namespace

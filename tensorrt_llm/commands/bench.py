@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from tensorrt_llm.loadgen.dataset import Shape, make_dataset, read_dataset, write_dataset
 from tensorrt_llm.commands.common import (
     EXISTING_FILE,
     HELP,
@@ -18,6 +17,7 @@ from tensorrt_llm.commands.common import (
     plain_errors,
 )
 from tensorrt_llm.commands.outputs import output_flag, plot_flag, save_json
+from tensorrt_llm.loadgen.dataset import Shape, make_dataset, read_dataset, write_dataset
 
 
 def _load_flags(command: F) -> F:

@@ -43,7 +43,7 @@ class KvCacheConfig(KvCacheTuning):
         "cross_kv_cache_fraction": "cross-attention",
         "event_buffer_max_size": "reporting cache events",
         "use_uvm": "unified memory",
-        "mamba_ssm_cache_dtype": "a state-space model",
+        "mamba_ssm_cache_dtype": "a recurrent state in another type than float32",
     }
 
     @field_validator("dtype", mode="before")

@@ -51,6 +51,7 @@ class LlmArgs(LlmTuning):
     cuda_graph_config: CudaGraphConfig | None = Field(
         default_factory=lambda: CudaGraphConfig(max_batch_size=256, enable_padding=True)
     )
+    disable_overlap_scheduler: bool = False
     torch_compile_config: TorchCompileConfig | None = None
 
     backend: str = "pytorch"

@@ -15,7 +15,6 @@ class _WithoutEffect(StrictModel):
 
 
 class LlmTuning(_WithoutEffect):
-    disable_overlap_scheduler: bool = False
     tokenizer_mode: Literal["auto", "slow"] = "auto"  # transformers has one tokenizer for each model.
 
 

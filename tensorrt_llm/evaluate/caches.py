@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tensorrt_llm._torch.loading.device import choose_device
 from tensorrt_llm._torch.engine import load_model
+from tensorrt_llm._torch.loading.device import choose_device
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name, resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.evaluate.report import Report
@@ -31,7 +31,7 @@ def with_cache(base: KvCacheConfig, name: str) -> KvCacheConfig:
 
 def name_of(llm: LLM) -> str:
     config = llm.args.kv_cache_config
-    default = FORMATS[config.dtype].default_recipe(llm._running().model.relies_on_kv_scales)
+    default = FORMATS[config.dtype].default_recipe(llm.engine.model.relies_on_kv_scales)
     return config.dtype if config.recipe == default else f"{config.dtype}/{config.recipe}"
 
 
@@ -58,7 +58,7 @@ class Caches:
             args = args.model_copy(update={"dtype": "float32"})
         self.config = args.kv_cache_config
         if isinstance(source, LLM):
-            self._model = source._running().model
+            self._model = source.engine.model
             # The weights keep their limit. Stated, it would demand room for that length beside the LLM's own pool.
             self._args = args.model_copy(update={"max_seq_len": None})
         else:
@@ -73,11 +73,11 @@ class Caches:
     def open(self, name: str, **options: Any) -> LLM:
         """`auto` is the cache that the model was given."""
         options["kv_cache_config"] = with_cache(self.config, name)
-        return LLM._on(self._model, self._args.model_copy(update=options))
+        return LLM.on_model(self._model, self._args.model_copy(update=options))
 
     def report(self, task: str, settings: dict[str, Any], rows: dict[str, dict[str, Any]]) -> Report:
         return Report(task, self._args.model, str(self._model.decoder.device), self.unquantized, settings, rows)
 
 
 def bytes_per_token(llm: LLM) -> int:
-    return llm._running().pool.geometry.bytes_per_token * llm.args.tensor_parallel_size
+    return llm.engine.cache_bytes_per_token

@@ -50,7 +50,7 @@ class HarnessLM(TemplateLM):  # type: ignore[misc]
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
         if self.llm.tokenizer is None:
             raise ValueError("evaluating needs a tokenizer; leave out skip_tokenizer_init")
-        self.tokenizer, self.max_length = self.llm.tokenizer, self.llm._running().decoder.max_seq_len
+        self.tokenizer, self.max_length = self.llm.tokenizer, self.llm.engine.max_seq_len
         self._max_gen_toks, self._params, self._truncates = max_gen_toks, sampling_params, truncate_prompts
 
     @property

@@ -1,9 +1,8 @@
 """How much each layer's attention output changes under a cache, apart from what earlier layers have done."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,26 +13,20 @@ from tensorrt_llm.llmapi.llm import LLM
 
 def _read(llm: LLM, token_ids: list[int], hook: Callable[[int, Tensor], Tensor]) -> None:
     """`hook` takes a layer's number and its output for a chunk, and returns what goes on in its place."""
-
-    def call(layer: int, _: object, __: object, output: Tensor) -> Tensor:
-        return hook(layer, output)
-
-    with ExitStack() as hooks:
-        for layer, module in enumerate(llm._running().attention):
-            hooks.enter_context(module.register_forward_hook(partial(call, layer)))
+    with llm.engine.intercepting_attention(hook):
         llm.generate(token_ids, SamplingParams(max_tokens=1), cache_salt=uuid.uuid4().hex)
 
 
 def attention_outputs(llm: LLM, token_ids: list[int]) -> list[Tensor]:
     """For each layer, [tokens, heads * value dim]."""
-    chunks: list[list[Tensor]] = [[] for _ in llm._running().attention]
+    chunks: dict[int, list[Tensor]] = defaultdict(list)
 
     def keep(layer: int, output: Tensor) -> Tensor:
         chunks[layer].append(output.to("cpu", copy=True))
         return output
 
     _read(llm, token_ids, keep)
-    return [torch.cat(each) for each in chunks]
+    return [torch.cat(each) for each in chunks.values()]
 
 
 def layer_errors(llm: LLM, token_ids: list[int], expected: list[Tensor]) -> list[float]:

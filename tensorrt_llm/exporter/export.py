@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from tensorrt_llm.exporter.layers import Layer, Selection, Unit, block_of
+from tensorrt_llm.exporter.options import QuantizeOptions
+from tensorrt_llm.exporter.statistics import Statistics
 from tensorrt_llm.quantization.checkpoint import compressed_tensors, modelopt
 from tensorrt_llm.quantization.checkpoint.shard_writer import ShardWriter
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 from tensorrt_llm.quantization.weights.rounding import quantize_weight, tensor_scale
-from tensorrt_llm.exporter.layers import Layer, Selection, Unit, block_of
-from tensorrt_llm.exporter.options import QuantizeOptions
-from tensorrt_llm.exporter.statistics import Statistics
 
 _LAYOUTS: dict[str, Any] = {"llm_compressor": compressed_tensors, "modelopt": modelopt}
 STATIC_INPUT_SCALES = (QuantAlgo.FP8, QuantAlgo.NVFP4)

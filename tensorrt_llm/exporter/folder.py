@@ -12,8 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from tensorrt_llm.exporter import manifest
 from tensorrt_llm.logger import logger
-from tensorrt_llm.quantize import manifest
 
 _LOCK = "lock"
 

@@ -7,12 +7,12 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tensorrt_llm.errors import UnsupportedError
+from tensorrt_llm.exporter.layers import Layer, Selection
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.nvfp4 import E2M1_MAX, E4M3_MAX
 from tensorrt_llm.quantization.weights.formats import WeightFormat
 from tensorrt_llm.quantization.weights.rounding import quantize_weight
-from tensorrt_llm.exporter.layers import Layer, Selection
 
 _UNIT_SCALE_AMAX = E2M1_MAX * E4M3_MAX  # Gives NVFP4 a tensor scale of 1.
 _UNIT_SCALE_COST = 1.25  # The most that this may multiply a projection's squared error by.

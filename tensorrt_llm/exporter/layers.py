@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tensorrt_llm._torch.loading.names import Names
-from tensorrt_llm._torch.loading.sources import are_experts, expert_matrices, expert_parameters, is_linear, matrix_of
+from tensorrt_llm._torch.models.matrices import are_experts, expert_matrices, expert_parameters, is_linear, matrix_of
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.checkpoint.plan import checked_patterns
 from tensorrt_llm.quantization.config import FUSED_PARTS, names_module

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.calibration.samples import Samples, run_samples
+from tensorrt_llm._torch.kernels.reference.moe import expert_of_rows
+from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.modules.fused_moe import ExpertLinear
 from tensorrt_llm._torch.modules.linear import Linear
 
-# An expert's own tokens are joined by this many of its layer's average, so that few or none still give a sound answer.
+# An expert sees few calibration tokens, so its statistics are blended with the layer's average, worth so many tokens.
 _PRIOR_TOKENS = 16
 # No input counts for less than this share of the median one. The text may just not have used it.
 _LEAST_IMPORTANCE = 1e-2
@@ -23,13 +24,13 @@ class Inputs:
     def __init__(self) -> None:
         self._counts = self._amax = self._squares = torch.empty(0)
 
-    def add(self, x: Tensor, expert_ids: Tensor | None = None, ends: Tensor | None = None) -> None:
+    def add(self, x: Tensor, ends: Tensor | None = None) -> None:
         x = x.flatten(0, -2).float()
         if not self._counts.numel():
             experts = 1 if ends is None else len(ends)
             self._counts, self._amax = x.new_zeros(experts), x.new_zeros(experts)
             self._squares = x.new_zeros(experts, x.shape[1])
-        owners = x.new_zeros(len(x), dtype=torch.long) if expert_ids is None else expert_ids
+        owners = x.new_zeros(len(x), dtype=torch.long) if ends is None else expert_of_rows(ends, len(x))
         self._counts.index_add_(0, owners, x.new_ones(len(x)))
         self._amax.scatter_reduce_(0, owners, x.abs().amax(1), "amax")
         self._squares.index_add_(0, owners, x.square())

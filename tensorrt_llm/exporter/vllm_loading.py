@@ -14,15 +14,15 @@ from vllm.config.model import str_dtype_to_torch_dtype
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers.attention import Attention
 
-from tensorrt_llm._torch.loading.checkpoint import Checkpoint
-from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm._torch.calibration.samples import Samples, first_tokens
-from tensorrt_llm._torch.loading.sources import are_experts
+from tensorrt_llm._torch.loading.checkpoint import Checkpoint
+from tensorrt_llm._torch.models.matrices import are_experts
+from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm.errors import UnsupportedError, unknown_name
-from tensorrt_llm.integrations.vllm.plain_layers import METHOD
 from tensorrt_llm.exporter.options import QuantizeOptions
 from tensorrt_llm.exporter.statistics import Statistics
 from tensorrt_llm.exporter.vllm_weights import Twin, mismatch
+from tensorrt_llm.integrations.vllm.plain_layers import METHOD
 
 _CACHED_TOKENS = 16384
 _TOLERANCE = 0.25  # Relative, of the logits. Rounding gives a tenth of it, and one misplaced matrix four times as much.

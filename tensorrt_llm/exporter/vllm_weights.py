@@ -13,11 +13,11 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from tensorrt_llm._torch.loading.names import Names
-from tensorrt_llm._torch.loading.sources import are_experts, expert_parameters
+from tensorrt_llm._torch.models.matrices import are_experts, expert_parameters
 from tensorrt_llm.errors import UnsupportedError
+from tensorrt_llm.exporter.layers import block_of
 from tensorrt_llm.integrations.vllm.decoder import matrix_of_linear
 from tensorrt_llm.quantization.config import FUSED_PARTS
-from tensorrt_llm.exporter.layers import block_of
 
 
 def mismatch(config: Any, cause: str) -> UnsupportedError:

@@ -10,10 +10,11 @@ from numbers import Integral
 from typing import Any
 
 from tensorrt_llm._torch.disaggregated.transceiver import STATE_BYTES
-from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
+from tensorrt_llm._torch.disaggregated.transfer import Transfer
 from tensorrt_llm._torch.engine import Engine
+from tensorrt_llm._torch.pyexecutor.request import Request
+from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm._torch.sampling.penalties import Penalties
-from tensorrt_llm._torch.pyexecutor.request import Handoff, Request
 from tensorrt_llm._torch.sampling.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
 from tensorrt_llm.config.sampling_params import SamplingParams, as_list
@@ -56,8 +57,8 @@ def make_request(
         )
 
     text, token_ids = _read_prompt(prompt, params, engine)
-    handoff = None if phase is None else _handoff(phase, request_id, params, engine)
-    max_tokens = _output_limit(len(token_ids), 1 if handoff and handoff.sends else params.max_tokens, engine)
+    transfer = None if phase is None else _transfer(phase, request_id, params, engine)
+    max_tokens = _output_limit(len(token_ids), 1 if transfer and transfer.sends else params.max_tokens, engine)
     end_ids = _end_ids(params, engine)
     stop_ids = frozenset(_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
     stop_strings, detokenizer = _stop_strings(params, engine), _detokenizer(token_ids, params, engine)
@@ -77,11 +78,11 @@ def make_request(
         streaming=streaming,
         cache_salt=salt,
         guide=guide,
-        handoff=handoff,
+        connector=transfer,
     )
 
 
-def _handoff(phase: DisaggregatedParams, request_id: int, params: SamplingParams, engine: Engine) -> Handoff | None:
+def _transfer(phase: DisaggregatedParams, request_id: int, params: SamplingParams, engine: Engine) -> Transfer | None:
     if not isinstance(phase, DisaggregatedParams):
         raise InvalidRequestError(f"disaggregated_params is a {type(phase).__name__} but must be a DisaggregatedParams")
     try:
@@ -92,12 +93,12 @@ def _handoff(phase: DisaggregatedParams, request_id: int, params: SamplingParams
         raise InvalidRequestError("draft_tokens is given but speculative decoding is not supported; leave it out")
     if phase.request_type in (None, "context_and_generation"):
         return None
-    if engine.handoffs is None:
+    if engine.transfers is None:
         raise InvalidRequestError(
             f"a {phase.request_type} request needs an engine whose cache_transceiver_config has a backend, as DEFAULT"
         )
     if phase.request_type == "context_only":
-        return Handoff(replace(phase, first_gen_tokens=None, ctx_request_id=phase.disagg_request_id or request_id))
+        return Transfer(replace(phase, first_gen_tokens=None, ctx_request_id=phase.disagg_request_id or request_id))
     remedy = "pass on the disaggregated_params of the context_only answer"
     if not isinstance(phase.opaque_state, bytes) or len(phase.opaque_state) != STATE_BYTES:
         raise InvalidRequestError(f"the opaque state is missing or is not one of this engine's kind; {remedy}")
@@ -112,7 +113,7 @@ def _handoff(phase: DisaggregatedParams, request_id: int, params: SamplingParams
             "a generation_only request does not read its prompt; "
             "ask the context_only one for prompt_logprobs and context logits"
         )
-    return Handoff(replace(phase, first_gen_tokens=first_tokens))
+    return Transfer(replace(phase, first_gen_tokens=first_tokens))
 
 
 def _token_ids(what: str, values: Iterable[Any], engine: Engine) -> list[int]:
@@ -120,7 +121,7 @@ def _token_ids(what: str, values: Iterable[Any], engine: Engine) -> list[int]:
         token_ids = [operator.index(value) for value in values]
     except TypeError as error:
         raise InvalidRequestError(f"{what} must be a list of integers: {error}") from error
-    vocab_size = engine.decoder.vocab_size
+    vocab_size = engine.vocab_size
     for token_id in token_ids:
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(
@@ -155,7 +156,7 @@ def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tupl
 
 def _kept_ids(token_ids: Any, keep_last: int | None, engine: Engine) -> list[Any]:
     """Too many are refused before any is looked at."""
-    most = engine.decoder.max_seq_len
+    most = engine.max_seq_len
     try:
         if keep_last is not None and keep_last < most:
             kept = list(deque(token_ids, keep_last))
@@ -171,8 +172,7 @@ def _kept_ids(token_ids: Any, keep_last: int | None, engine: Engine) -> list[Any
 
 def _output_limit(prompt_tokens: int, max_tokens: int | None, engine: Engine) -> int:
     """The model's length cuts an answer short. A pool that is too small refuses it, as it can be made larger."""
-    pool, room = engine.pool, engine.decoder.max_seq_len - prompt_tokens
-    capacity = pool.geometry.tokens_in(pool.num_pages)
+    capacity, room = engine.longest_cached_sequence, engine.max_seq_len - prompt_tokens
     fits = capacity + 1 - prompt_tokens  # The last token is never cached.
     wanted = min(room, max(fits, 1) if max_tokens is None else max_tokens)
     if wanted > fits:
@@ -188,9 +188,9 @@ def _end_ids(params: SamplingParams, engine: Engine) -> frozenset[int]:
         return frozenset()
     if params.end_id is not None:
         return frozenset(_token_ids("end_id", [params.end_id], engine))
-    end_ids: list[int] = as_list(engine.decoder.model.generation_config.eos_token_id)
+    end_ids: list[int] = as_list(engine.generation_config.eos_token_id)
     end_ids += as_list(getattr(engine.tokenizer, "eos_token_id", None))
-    return frozenset(each for each in end_ids if 0 <= each < engine.decoder.vocab_size)
+    return frozenset(each for each in end_ids if 0 <= each < engine.vocab_size)
 
 
 def _bad_words(params: SamplingParams, engine: Engine) -> list[list[int]]:
@@ -206,7 +206,7 @@ def _bad_words(params: SamplingParams, engine: Engine) -> list[list[int]]:
 
 
 def _stop_strings(params: SamplingParams, engine: Engine) -> StopStrings:
-    stops, is_special = sorted(set(as_list(params.stop))), engine.executor.vocabulary.is_special
+    stops, is_special = sorted(set(as_list(params.stop))), engine.vocabulary.is_special
     return StopStrings(tuple(stops), tuple(each for each in stops if any(map(is_special, encode_text(engine, each)))))
 
 
@@ -215,7 +215,7 @@ def _special_stops(stop_ids: frozenset[int], params: SamplingParams, engine: Eng
     if engine.tokenizer is None:
         return set()
     spelled = {token_ids[0] for each in as_list(params.stop) if len(token_ids := encode_text(engine, each)) == 1}
-    vocabulary = engine.executor.vocabulary
+    vocabulary = engine.vocabulary
     spelled = {each for each in spelled if vocabulary.bytes_of(each).decode(errors="replace") in as_list(params.stop)}
     return set(filter(vocabulary.is_special, stop_ids | spelled))
 
@@ -223,7 +223,7 @@ def _special_stops(stop_ids: frozenset[int], params: SamplingParams, engine: Eng
 def _detokenizer(prompt: list[int], params: SamplingParams, engine: Engine) -> Detokenizer | None:
     if engine.tokenizer is None or not (params.detokenize or params.stop):
         return None
-    detokenizer = Detokenizer(engine.executor.vocabulary, params.skip_special_tokens)
+    detokenizer = Detokenizer(engine.vocabulary, params.skip_special_tokens)
     if not params.exclude_input_from_output:
         for token_id in prompt:
             detokenizer.push(token_id)

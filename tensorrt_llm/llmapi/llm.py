@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from os import PathLike
 from typing import Any, Self
@@ -10,9 +9,8 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
-from tensorrt_llm._torch.loading.assembly import Model
 from tensorrt_llm._torch.engine import Engine, load_engine, load_model
-from tensorrt_llm._torch.pyexecutor.request import Request
+from tensorrt_llm._torch.loading.model import Model
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.sampling_params import SamplingParams
@@ -73,7 +71,7 @@ class LLM:
         self._request_ids = itertools.count(1)
 
     @classmethod
-    def _on(cls, model: Model, args: LlmArgs) -> Self:
+    def on_model(cls, model: Model, args: LlmArgs) -> Self:
         """An LLM on weights that are already loaded."""
         llm = object.__new__(cls)
         llm._start(load_engine(args, model))
@@ -135,7 +133,7 @@ class LLM:
         if not self.args.enable_iter_perf_stats:
             logger.warning("There are no statistics, because enable_iter_perf_stats is off")
             return []
-        return self._running().executor.take_stats(timeout)
+        return self.engine.take_stats(timeout)
 
     async def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[dict[str, Any]]:
         """Yields each step's dict until the engine is idle, or silent for `timeout` seconds."""
@@ -157,7 +155,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _running(self) -> Engine:
+    @property
+    def engine(self) -> Engine:
+        """For the package's own server and tools. Like `prepare_requests` and `on_model`, it may change."""
         if self._engine is None:
             raise RuntimeError("this LLM has been shut down; make a new one")
         return self._engine
@@ -173,11 +173,11 @@ class LLM:
     ) -> list[RequestOutput]:
         if given := [name for name, value in unsupported.items() if value is not None]:
             raise UnsupportedError(f"{', '.join(given)} is not supported when generating; leave it out")
-        outputs, start = self._prepare(prompts, params, salts, streaming, phases)
+        outputs, start = self.prepare_requests(prompts, params, salts, streaming, phases)
         start()
         return outputs
 
-    def _prepare(
+    def prepare_requests(
         self,
         prompts: Sequence[Prompt],
         params: Sequence[SamplingParams | None],
@@ -186,7 +186,7 @@ class LLM:
         phases: BatchDisaggregatedParams = None,
     ) -> tuple[list[RequestOutput], Callable[[], None]]:
         """Does all that takes time or can be refused. Returns the outputs, and what starts their requests."""
-        engine = self._running()
+        engine = self.engine
         requests = []
         rows = zip(prompts, params, salts, _for_each(prompts, "disaggregated_params", phases), strict=True)
         for index, (prompt, each, salt, phase) in enumerate(rows):
@@ -196,15 +196,7 @@ class LLM:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index} of the batch: {error}",)
                 raise
-        # An output must not keep the model in memory. While its request runs, the engine's thread does.
-        executor, handoffs = weakref.ref(engine.executor), engine.handoffs
-
-        def cancel(request: Request) -> None:
-            if (alive := executor()) and handoffs and request.handoff:
-                handoffs.cancel(request, alive)
-            elif alive:
-                alive.cancel(request)
-
+        cancel = engine.canceller()
         outputs = [RequestOutput(text, request, cancel) for text, request in requests]
         return outputs, lambda: engine.submit([request for _, request in requests])
 

@@ -14,8 +14,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Update
+from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.errors import EngineError, RequestError
 
@@ -127,7 +127,7 @@ class RequestOutput:
         shown_prompt = [] if params.exclude_input_from_output else request.prompt
         self._candidates = [CompletionOutput(i, token_ids=list(shown_prompt)) for i in range(params.best_of or 1)]
         self.outputs = self._candidates[: params.n]
-        self._request = request
+        self.request = request  # The engine's, for the package's own server.
         self._cancel = cancel
         self._error: RequestError | None = None
         self._started = False
@@ -147,7 +147,7 @@ class RequestOutput:
 
     def abort(self) -> None:
         """Ends the request after the step under way. What it has generated stays, as "cancelled"."""
-        self._cancel(self._request)
+        self._cancel(self.request)
 
     def result(self, timeout: float | None = None) -> Self:
         """Waits for the end. After a TimeoutError the request goes on, and can be waited for again."""
@@ -225,6 +225,6 @@ class RequestOutput:
 
     def _score(self, output: CompletionOutput) -> tuple[float, float]:
         """Orders as log probability over length^length_penalty does, but in logarithms, which cannot overflow."""
-        logprob, penalty = output.cumulative_logprob or 0.0, self._request.params.length_penalty or 0.0
+        logprob, penalty = output.cumulative_logprob or 0.0, self.request.params.length_penalty or 0.0
         length = max(len(output._spans), 1)
         return (penalty * math.log(length) - math.log(-logprob) if logprob < 0 else math.inf), logprob

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
-from tensorrt_llm._torch.models.rope import longest_max_seq_len
 from tensorrt_llm._torch.engine import Engine
+from tensorrt_llm._torch.models.rope import longest_max_seq_len
 from tensorrt_llm.errors import InvalidRequestError
 
 Encode = Callable[[str], list[int]]
@@ -21,11 +21,11 @@ _LONGEST_RUN = 2**18  # Characters to go back for a place where tokens are sure 
 
 def check_prompt_length(tokens: int, engine: Engine, exact: bool = True) -> None:
     args, has = engine.args, f"prompt has {'' if exact else 'at least '}{tokens:,} tokens"
-    if tokens >= engine.decoder.max_seq_len:
-        longest = longest_max_seq_len(engine.decoder.model.config)
+    if tokens >= engine.max_seq_len:
+        longest = longest_max_seq_len(engine.model_config)
         raising = f"load the model with a larger max_seq_len{f' (at most {longest:,})' if longest else ''}"
         raise InvalidRequestError(
-            f"{has} but max_seq_len is {engine.decoder.max_seq_len:,}, which must leave room for one more; "
+            f"{has} but max_seq_len is {engine.max_seq_len:,}, which must leave room for one more; "
             f"{'shorten it' if longest and tokens >= longest else raising} or set truncate_prompt_tokens"
         )
     if args.max_input_len and tokens > args.max_input_len:

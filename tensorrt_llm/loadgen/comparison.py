@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from tensorrt_llm.loadgen.load import Load
-from tensorrt_llm.loadgen.report import VERSION, measure
 from tensorrt_llm.config.kv_cache import resolve_format
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.options_file import overlaid
+from tensorrt_llm.loadgen.load import Load
+from tensorrt_llm.loadgen.report import VERSION, measure
 from tensorrt_llm.tables import markdown
 
 Report = dict[str, Any]

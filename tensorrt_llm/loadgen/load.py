@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from tensorrt_llm.loadgen.dataset import Task
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.loadgen.dataset import Task
 
 _WARMUP_PROMPT, _WARMUP_ANSWER = 64, 4
 
@@ -87,7 +87,7 @@ def _conversations(llm: LLM, tasks: list[Task]) -> list[list[_Turn]]:
         params = _params(task.output_tokens)
         params.add_special_tokens = not turns
         try:
-            (result,), _ = llm._prepare([task.input_ids or task.prompt or ""], [params], [None], False)
+            (result,), _ = llm.prepare_requests([task.input_ids or task.prompt or ""], [params], [None], False)
             turns.append(_Turn(result.prompt_token_ids, task.output_tokens))
             length = sum(len(turn.token_ids) + turn.output_tokens for turn in turns)
             if length > (limit := llm.args.max_seq_len or length):

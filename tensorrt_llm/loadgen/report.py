@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorrt_llm.loadgen.load import Load, run_load
 from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.loadgen.load import Load, run_load
 from tensorrt_llm.tables import markdown
 
 VERSION = 1
@@ -22,7 +22,7 @@ def measure(llm_options: dict[str, Any], load: Load) -> dict[str, Any]:
     """On an `LLM` of its own, so that it starts with an empty cache."""
     options: dict[str, Any] = llm_options | {"enable_iter_perf_stats": True}
     with LLM(**options) as llm:
-        run, cache_bytes = run_load(llm, load), llm._running().pool.memory.nbytes * llm.args.tensor_parallel_size
+        run, cache_bytes = run_load(llm, load), llm.engine.cache_bytes
     args, timings = llm.args, run.timings
     inputs, cached, outputs, *_ = map(sum, zip(*timings, strict=True))
     later = [(t.last_token - t.first_token) / (t.output_tokens - 1) for t in timings if t.output_tokens > 1]

@@ -39,6 +39,7 @@ class LayerSpec:
     value: SideSpec
     tokens_per_block: int = 32
     window: int | None = None  # No query looks further back, so the pool frees the pages behind it.
+    max_drafts: int = 0  # Tokens of a step that may be rejected. The ring has a spare row for each.
 
     def __post_init__(self) -> None:
         if self.tokens_per_block <= 0 or self.tokens_per_block % TILE_TOKENS:
@@ -68,9 +69,14 @@ class LayerSpec:
         return 2 * self.kv_heads * (self.key.padded_dim + self.value.padded_dim)
 
     @property
+    def recent_rows(self) -> int:
+        """The ring's rows for the latest tokens."""
+        return EXACT_RECENT + self.max_drafts
+
+    @property
     def ring_pages(self) -> int:
         rows_per_page = self.page_bytes // self.ring_row_bytes
-        return -(-(EXACT_FIRST + EXACT_RECENT) // rows_per_page) if self.recipe.has_ring else 0
+        return -(-(EXACT_FIRST + self.recent_rows) // rows_per_page) if self.recipe.has_ring else 0
 
     def with_transforms(self, key: Transform, value: Transform) -> "LayerSpec":
         return replace(self, key=replace(self.key, transform=key), value=replace(self.value, transform=value))

@@ -26,15 +26,15 @@ class ChatReply(Reply):
         super().__init__(service, request, body_bytes, 1, request.n)
         self.has_grammar |= request.tool_choice not in ("none", "auto")
         self.top_logprobs = request.top_logprobs if request.logprobs else None
-        self._template, self._request = template, request
+        self._template, self.request = template, request
         self._conventions = Conventions()
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(self._conventions))
         self._calls: Counter[int] = Counter()
-        self._vocabulary = service.engine.executor.vocabulary
+        self._vocabulary = service.engine.vocabulary
         self._content_tokens: dict[int, ContentTokens] = defaultdict(lambda: ContentTokens(self._vocabulary))
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
-        request, engine = self._request, self._service.engine
+        request, engine = self.request, self._service.engine
         text, token_ids = self._template.render(request)
         own: dict[str, Any] = {"max_tokens": request.max_completion_tokens or request.max_tokens}
         functions, forced = _callable_functions(request)
@@ -50,7 +50,7 @@ class ChatReply(Reply):
             self._conventions = replace(self._conventions, hidden=special)
             own["skip_special_tokens"] = False
         own |= {"logprobs": self.top_logprobs, "_starts_text": not request.continue_final_message}
-        params = sampling_params(request, engine.decoder.vocab_size, **own)
+        params = sampling_params(request, engine.vocab_size, **own)
         return [token_ids], params
 
     def _reasoning(self, prompt: str) -> Literal["off", "may open", "open"]:
@@ -69,7 +69,7 @@ class ChatReply(Reply):
         return convention
 
     def piece(self, progress: Progress) -> dict[str, Any] | None:
-        request, answer, index = self._request, progress.answer, progress.index
+        request, answer, index = self.request, progress.answer, progress.index
         parsed = self._parsers[index].feed(progress.text, final=answer.finish_reason is not None)
         if progress.is_first and request.echo and request.messages[-1].role == "assistant":
             parsed.content = text_of(request.messages[-1]) + parsed.content

@@ -25,15 +25,15 @@ class CompletionReply(Reply):
             raise InvalidRequestError("the best answers are known only at the end, so best_of above n cannot stream")
         if (request.echo or request.logprobs is not None) and service.engine.tokenizer is None:
             raise InvalidRequestError("echo and logprobs need a tokenizer, and this server has none")
-        self._request, self.echoes_prompt, self.top_logprobs = request, request.echo, request.logprobs
+        self.request, self.echoes_prompt, self.top_logprobs = request, request.echo, request.logprobs
         self._only_echoes = request.echo and request.max_tokens == 0
         self._echoes: dict[RequestOutput, Echo] = {}
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
-        request, engine = self._request, self._service.engine
+        request, engine = self.request, self._service.engine
         params = sampling_params(
             request,
-            engine.decoder.vocab_size,
+            engine.vocab_size,
             max_tokens=1 if self._only_echoes else request.max_tokens,
             best_of=request.best_of,
             logprobs=request.logprobs,
@@ -50,11 +50,11 @@ class CompletionReply(Reply):
             text, token_ids, positions, ending = "", [], [], ("length", None)
         echo = self._echo(progress.result)
         offsets = text_offsets(answer, len(token_ids), len(echo.text))
-        if self._request.echo and progress.is_first:
+        if self.request.echo and progress.is_first:
             text, token_ids = echo.text + text, progress.result.prompt_token_ids + token_ids
             positions, offsets = [None, *answer.prompt_logprobs[:-1], *positions], echo.offsets + offsets
-        logprobs, vocabulary = None, self._service.engine.executor.vocabulary
-        if self._request.logprobs is not None:
+        logprobs, vocabulary = None, self._service.engine.vocabulary
+        if self.request.logprobs is not None:
             logprobs = (completion_logprobs(vocabulary, *some) for some in in_slices(token_ids, positions, offsets))
         piece = {
             "index": progress.index,
@@ -70,6 +70,6 @@ class CompletionReply(Reply):
         return usage | {"completion_tokens": 0, "total_tokens": usage["prompt_tokens"]} if self._only_echoes else usage
 
     def _echo(self, result: RequestOutput) -> Echo:
-        if self._request.echo and result not in self._echoes:
-            self._echoes[result] = echo_of(self._service.engine, result, self._request)
+        if self.request.echo and result not in self._echoes:
+            self._echoes[result] = echo_of(self._service.engine, result, self.request)
         return self._echoes.get(result, Echo("", []))

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm._torch.engine import Engine
+from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.serve.protocol import CompletionRequest
 
@@ -20,7 +20,7 @@ def echo_of(engine: Engine, result: RequestOutput, request: CompletionRequest) -
         return Echo(text, [])
     if text is not None and engine.tokenizer.is_fast:  # The others cannot say where their tokens are.
         return Echo(text, _offsets_in(text, engine, request.add_special_tokens))
-    detokenizer = Detokenizer(engine.executor.vocabulary, skip_special_tokens=False)
+    detokenizer = Detokenizer(engine.vocabulary, skip_special_tokens=False)
     ends = [detokenizer.push(token_id).stop for token_id in result.prompt_token_ids]
     if request.max_tokens == 0:  # Otherwise a character that the prompt began comes with the answer.
         detokenizer.flush()
@@ -33,6 +33,6 @@ def _offsets_in(text: str, engine: Engine, add_special_tokens: bool) -> list[int
     offsets, reached = [], 0
     for token_id, (start, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
         offsets.append(reached)
-        if not (engine.executor.vocabulary.bytes_of(token_id) == b" " and text[start:end].strip()):
+        if not (engine.vocabulary.bytes_of(token_id) == b" " and text[start:end].strip()):
             reached = max(reached, end)
     return offsets

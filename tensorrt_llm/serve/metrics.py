@@ -32,13 +32,13 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        load = self._engine.executor.load
+        load = self._engine.load
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, meaning) in table.items():
                 yield family(f"trtllm_{name}", meaning, getattr(load, field))
-        if handoffs := self._engine.handoffs:
-            link = handoffs.transceiver
-            yield GaugeMetricFamily("trtllm_kv_transfer_blocks", "Pages kept for transfers", handoffs.staged_pages)
+        if transfers := self._engine.transfers:
+            link = transfers.transceiver
+            yield GaugeMetricFamily("trtllm_kv_transfer_blocks", "Pages kept for transfers", transfers.staged_pages)
             yield CounterMetricFamily("trtllm_kv_transfer_sent_bytes", "To other engines", link.bytes_sent)
             yield CounterMetricFamily("trtllm_kv_transfer_received_bytes", "From other engines", link.bytes_received)
 

@@ -179,7 +179,9 @@ class GenerationRequest(Body):
     truncate_prompt_tokens: Positive | None = None
     cache_salt: str | None = None
     use_beam_search: Literal[False] = False
-    disaggregated_params: Annotated[One[DisaggregatedFields] | Several[Items[DisaggregatedFields]], ByShape] | None = None  # Or one for each prompt.
+    disaggregated_params: Annotated[One[DisaggregatedFields] | Several[Items[DisaggregatedFields]], ByShape] | None = (
+        None  # Or one for each prompt.
+    )
 
     @model_validator(mode="after")
     def _streams_if_it_has_options(self) -> "GenerationRequest":

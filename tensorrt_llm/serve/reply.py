@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.serve.errors import to_json
-from tensorrt_llm.serve.protocol import GenerationRequest, DisaggregatedFields, StreamOptions
+from tensorrt_llm.serve.protocol import DisaggregatedFields, GenerationRequest, StreamOptions
 from tensorrt_llm.serve.responses import Part, Parts, PartsResponse, event, json_part
 from tensorrt_llm.serve.service import Generation, Progress, Service
 

@@ -32,7 +32,7 @@ class Service:
     """Only the event loop's thread changes it."""
 
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
-        self.llm, self.engine, self.settings = llm, llm._running(), settings
+        self.llm, self.engine, self.settings = llm, llm.engine, settings
         self.model_name = settings.served_model_name or llm.args.model
         self.metrics = Metrics(self.engine)
         self.workers = Workers()
@@ -60,13 +60,15 @@ class Service:
         phases = (
             [phase.as_params() for phase in given] if isinstance(given, list) else given.as_params() if given else None
         )
-        return Prepared(*self.llm._prepare(prompts, [params] * count, [request.cache_salt] * count, streaming, phases))
+        return Prepared(
+            *self.llm.prepare_requests(prompts, [params] * count, [request.cache_salt] * count, streaming, phases)
+        )
 
     def limit_reply(self, results: Sequence[RequestOutput], echo: bool, top_logprobs: int | None) -> None:
         """Refuses a reply that could list too many tokens. With no max_tokens, answers end where the reply is full."""
         if not echo and top_logprobs is None:
             return
-        requests, limit = [result._request for result in results], self.settings.max_reply_tokens
+        requests, limit = [result.request for result in results], self.settings.max_reply_tokens
         params = requests[0].params
         weight = (params.best_of or 1) * (1 if top_logprobs is None else top_logprobs + 2)
         echoed = sum(len(request.prompt) for request in requests) if echo else 0
@@ -84,7 +86,7 @@ class Service:
     @contextmanager
     def place_in_queue(self, prompts: int) -> Iterator[None]:
         limit = self.settings.max_queue_size
-        if self._prompts - self.engine.executor.load.active_requests >= limit:
+        if self._prompts - self.engine.load.active_requests >= limit:
             self.metrics.requests.labels("refused").inc()
             message = f"{limit:,} requests are waiting already; try again later, or raise the server's --max_queue_size"
             raise HTTPException(429, message, {"Retry-After": "1"})
@@ -144,7 +146,7 @@ class Generation:
         """All answers, whole. If one fails, leaving the `with` ends the wait for the others."""
 
         async def wait_for(result: RequestOutput) -> None:
-            if result._request.streaming:
+            if result.request.streaming:
                 await anext(result)
                 self._note_token()
             await result.aresult()

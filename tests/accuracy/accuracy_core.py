@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from statistics import NormalDist
 
+import torch
 import yaml
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams, evaluate
@@ -121,8 +122,24 @@ def _exact_logits(model, token_ids):
         return our_logits(llm, [list(token_ids)])[0][1]
 
 
+def prefilled_then_decoded(llm, token_ids, prefilled):
+    """The logits after each token. A processor makes the model decode the text's own tokens."""
+    decoded = []
+
+    def follow_text(_, logits, history, *__):
+        decoded.append(logits.flatten().to("cpu", copy=True))
+        logits[..., token_ids[len(history[0]) % len(token_ids)]] = 1e4
+
+    steps = len(token_ids) - prefilled + 1
+    params = SamplingParams(max_tokens=steps, ignore_eos=True, return_context_logits=True, logits_processor=follow_text)
+    return torch.cat([llm.generate(token_ids[:prefilled], params).context_logits[:-1], torch.stack(decoded)])
+
+
 class KL(Gate):
-    """From the same weights in float32 on an unquantized cache, over the positions of a page of prose."""
+    """From the same weights in float32 on an unquantized cache, over the positions of a page of prose.
+
+    The first half is prefilled, and the second is decoded token by token.
+    """
 
     FILE, SAMPLES = "kl.yaml", 512
 
@@ -134,4 +151,4 @@ class KL(Gate):
     def score(self, llm, samples):
         token_ids = llm.tokenizer.encode(PROSE.read_text(encoding="utf-8"))[:samples]
         assert len(token_ids) == samples
-        return kl(_exact_logits(llm.args.model, tuple(token_ids)), our_logits(llm, [token_ids])[0][1])
+        return kl(_exact_logits(llm.args.model, tuple(token_ids)), prefilled_then_decoded(llm, token_ids, samples // 2))

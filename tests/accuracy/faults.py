@@ -1,38 +1,52 @@
-"""Faults of a 4-bit cache that are easy to make, planted around the real kernels."""
+"""Faults of a 4-bit cache that are easy to make. Each is planted around a whole step, which may be a replay."""
+
+import torch
 
 from tensorrt_llm._torch.kv_cache.layout import pack, unpack
 
 
 def _spans(tables):
     for (_, new, past, *_), blocks, ring in zip(tables.sequences.tolist(), tables.blocks, tables.rings, strict=True):
-        if new:
-            yield past, past + new, blocks.long(), ring.long()
+        yield past, past + new, blocks.long(), ring.long()
 
 
-def value_scales_shifted(attend, layer, tables):
-    out, size = attend(), layer.spec.tokens_per_block
-    for begin, end, blocks, _ in _spans(tables):
-        pages = blocks[: -(-end // size)]
-        keys, values = unpack(layer.spec, layer.pages[pages])
-        values.scales[:, begin:end] = values.scales[:, :end].roll(1, 1)[:, begin:]
-        layer.pages[pages] = pack(layer.spec, keys, values)
-    return out
+def value_scales_shifted(step, layers, tables):
+    logits = step()
+    for layer in layers:
+        for begin, end, blocks, _ in _spans(tables):
+            size = layer.spec.tokens_per_block
+            pages, (begin, end) = (
+                blocks[begin // size : -(-end // size)],
+                (x - begin // size * size for x in (begin, end)),
+            )
+            keys, values = unpack(layer.spec, layer.pages[pages])
+            values.scales[:, begin:end] = values.scales[:, :end].roll(1, 1)[:, begin:]
+            layer.pages[pages] = pack(layer.spec, keys, values)
+    return logits
 
 
-def ring_left_stale(attend, layer, tables):
-    """Only a sequence's first chunk writes it."""
-    before = [(ring, layer.pages[ring]) for begin, _, _, ring in _spans(tables) if begin]
-    out = attend()
-    for ring, pages in before:
+def _keeping_rings(step, layers, rings):
+    before = [(layer, ring, layer.pages[ring]) for layer in layers for ring in rings]
+    logits = step()
+    for layer, ring, pages in before:
         layer.pages[ring] = pages
-    return out
+    return logits
 
 
-def basis_not_undone(attend, layer, tables):
+def ring_left_stale(step, layers, tables):
+    """Only a sequence's first chunk writes it."""
+    return _keeping_rings(step, layers, [ring for begin, _, _, ring in _spans(tables) if begin])
+
+
+def ring_not_written_in_decode(step, layers, tables):
+    return _keeping_rings(step, layers, [ring for begin, end, _, ring in _spans(tables) if end == begin + 1])
+
+
+def basis_not_undone(step, layers, tables):
     """The output stays in the values' stored basis."""
-    out, transform = attend(), layer.spec.value.transform
-    heads = out.float().unflatten(1, (layer.spec.kv_heads, -1, layer.spec.value.dim))
-    return ((heads - transform.mean[:, None]) @ transform.basis + transform.mean[:, None]).flatten(1).to(out.dtype)
+    for layer in layers:
+        layer.fields["value_reader"][:] = torch.eye(layer.spec.value.padded_dim)
+    return step()
 
 
-FAULTS = [value_scales_shifted, ring_left_stale, basis_not_undone]
+FAULTS = [value_scales_shifted, ring_left_stale, ring_not_written_in_decode, basis_not_undone]

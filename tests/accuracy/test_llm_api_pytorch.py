@@ -6,8 +6,7 @@ from functools import partial
 import pytest
 
 from tensorrt_llm import LLM
-from tensorrt_llm._torch.attention_backend.trtllm import TrtllmAttention
-from tensorrt_llm._torch.runner.cpu_replay import DecodeReplay
+from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig, QuantAlgo, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
 from tests.accuracy.accuracy_core import GSM8K, KL, MMLU, Retrieval, models_root
@@ -131,16 +130,19 @@ class TestSmolLM2_135MInstruct(SmallModel):
 
     @pytest.mark.parametrize("fault", FAULTS)
     def test_a_planted_fault_fails_the_matrix(self, fault, monkeypatch, record_property):
-        real = TrtllmAttention._attend
+        run, replayed = ModelRunner.run, []
 
-        def faulty(self, q, k, v, layer, tables, options):
-            attend = partial(real, self, q, k, v, layer, tables, options)
-            return fault(attend, layer, tables) if layer.spec.format.name == "nvfp4" else attend()
+        def faulty(runner, plan):
+            layers, step = runner._pool.layers, partial(run, runner, plan)
+            if layers[0].spec.format.name != "nvfp4":
+                return step()
+            replayed.append(plan.is_decode and runner.capture is not None)
+            return fault(step, layers, runner._buffers.load(plan).tables[0])
 
-        monkeypatch.setattr(TrtllmAttention, "_attend", faulty)
-        monkeypatch.setattr(DecodeReplay, "is_whole", False)  # A replayed step would pass the fault by.
+        monkeypatch.setattr(ModelRunner, "run", faulty)
         with pytest.raises(AssertionError, match="beyond the threshold") as failure:
             self.test_bfloat16("nvfp4", "TRTLLM", False)
+        assert any(replayed)
         record_property("failure", str(failure.value).splitlines()[0])
 
 

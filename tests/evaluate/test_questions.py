@@ -180,7 +180,9 @@ def test_lm_evals_own_command_line(trained_model, questions, tmp_path):
         "metric_list": [{"metric": "exact_match", "aggregation": "mean", "higher_is_better": True}],
     }
     (tmp_path / "legs.yaml").write_text(json.dumps(task))
-    flags = f"--model trtllm-nvfp4 --model_args pretrained={trained_model},kv_cache_dtype=nvfp4 --device cpu --tasks legs"
+    flags = (
+        f"--model trtllm-nvfp4 --model_args pretrained={trained_model},kv_cache_dtype=nvfp4 --device cpu --tasks legs"
+    )
     command = sys.executable, "-m", "tensorrt_llm.evaluate", *flags.split(), "--include_path", tmp_path
     done = run(*command, "--output_path", tmp_path / "out")
     assert "KV cache: nvfp4" in done.stderr

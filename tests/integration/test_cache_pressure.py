@@ -55,6 +55,28 @@ def test_a_prefix_is_computed_once_and_stays_as_accurate(tiny_llama, dtype):
     assert sum(loss(model, each) for each in warm) < 1e-9 + 1.5 * sum(loss(model, each) for each in cold)
 
 
+@pytest.mark.parametrize("max_tokens", [None, 2048])
+def test_a_repeated_request_gives_the_same_bits_also_in_a_full_pool(tiny_llama, max_tokens):
+    llm = load(tiny_llama, dtype="nvfp4", max_tokens=max_tokens)
+    for prompt in random_prompts(63, 64, 95, 96, 97, *[400] * 6):
+        cold, repeated, again = (llm.generate(prompt, params(40)) for _ in range(3))
+        assert repeated.cached_tokens == (len(prompt) - 32) // 32 * 32
+        assert torch.equal(logits(cold), logits(repeated))
+        assert torch.equal(logits(cold), logits(again))
+
+
+@pytest.mark.post_merge
+def test_a_real_model_repeats_its_greedy_answers(smol, prose, record_property):
+    token_ids, greedy, same = smol.tokenizer.encode(prose), SamplingParams(max_tokens=64, ignore_eos=True), 0
+    for case in range(50):
+        prompt = token_ids[5 * case :][: 70 + 6 * case]
+        cold, repeated = (smol.generate(prompt, greedy, cache_salt=f"case {case}") for _ in range(2))
+        assert cold.cached_tokens == 0 < repeated.cached_tokens
+        same += cold.outputs[0].token_ids == repeated.outputs[0].token_ids
+    record_property("same", same)
+    assert same == 50
+
+
 def test_an_answer_is_part_of_the_next_turns_prefix(tiny_llama):
     llm, (prompt,) = load(tiny_llama), random_prompts(40)
     answer = llm.generate(prompt, params(60)).outputs[0].token_ids
@@ -169,7 +191,7 @@ def test_a_long_prompt_is_not_starved_by_short_ones(tiny_llama):
 
 
 def test_the_work_for_each_request_does_not_grow_with_the_queue(tiny_llama):
-    """It counts the lines of Python that the engine's thread runs, which no other program's load can disturb."""
+    """It counts all lines of Python that the engine's thread runs, which no other program's load can disturb."""
     llm = load_tiny(tiny_llama, max_batch_size=20, max_num_tokens=8192, enable_iter_perf_stats=True)  # Not paced.
 
     def lines_for_each(queued):
@@ -178,7 +200,7 @@ def test_the_work_for_each_request_does_not_grow_with_the_queue(tiny_llama):
         def count(frame, event, _):
             nonlocal lines
             lines += 1
-            return count if "pyexecutor" in frame.f_code.co_filename or "kv_cache" in frame.f_code.co_filename else None
+            return count
 
         def aborting(index):
             return lambda *_: results[-1 - index].abort()
@@ -204,7 +226,7 @@ def test_the_work_for_each_request_does_not_grow_with_the_queue(tiny_llama):
 
 def test_when_the_engine_dies_every_request_fails_and_no_more_are_taken(tiny_llama, monkeypatch):
     llm = load_tiny(tiny_llama, max_batch_size=1)
-    monkeypatch.setattr(llm._engine.pool, "advance", lambda *_: 1 / 0)
+    monkeypatch.setattr(llm._engine.pool, "commit", lambda *_: 1 / 0)
     with pytest.raises(EngineError, match="died of ZeroDivisionError") as caught:
         llm.generate([[5], [6], [7]])
     assert all(each.finished for each in caught.value.outputs)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tensorrt_llm.loadgen.dataset import read_dataset
 from tensorrt_llm.commands import bench, serve
 from tensorrt_llm.commands.common import llm_options
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.loadgen.dataset import read_dataset
 
 OPTIONS = "kv_cache_config:\n  dtype: nvfp4\n  recipe: rotated\nmax_batch_size: 4\n"
 DATASET = '{"task_id": 0, "prompt": "é\u2028你", "output_tokens": 3}\n{"input_ids": [1, 2], "output_tokens": 1}\n'

@@ -8,23 +8,13 @@ import torch
 from torch._dynamo.utils import counters
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.models.fused_layers import FusedLayers
+from tensorrt_llm._torch.models import families
 from tensorrt_llm.evaluate import KvLoss
 from tensorrt_llm.llmapi import CudaGraphConfig, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
 from tests.support import models
 from tests.support.checkpoints import WIDE
-from tests.support.models import (
-    FAMILIES,
-    FUSED_FAMILIES,
-    joined,
-    kl,
-    load_tiny,
-    our_logits,
-    random_prompts,
-    save_family,
-    save_tiny,
-)
+from tests.support.models import FAMILIES, joined, kl, load_tiny, our_logits, random_prompts, save_family, save_tiny
 
 LONG = pytest.mark.post_merge
 INDUCTOR = pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=LONG)], ids=["traced", "inductor"])
@@ -65,6 +55,7 @@ def test_one_graph_serves_every_batch_and_length(tiny_llama, model, inductor, re
     with one_graph(inductor) as compiled:
         llm = LLM(model, **options, **compiled)
         assert counters["stats"]["unique_graphs"] == 1
+        assert llm.engine.runner.capture is not None
         every_batch_size(llm)
         difference = (logits_of(llm, prompts) - logits_of(LLM(model, **options), prompts)).abs().max()
     record_property("difference", float(difference))
@@ -109,26 +100,25 @@ def test_every_weight_format(tmp_path, family, scheme, inductor):
     torch.testing.assert_close(ours, logits_of(load_tiny(folder, "float32"), prompts), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", sample(FAMILIES, "llama3", "gemma2", "granite_moe"))
+@pytest.mark.parametrize("family", sample(FAMILIES, "gpt_neox", "gemma2", "granite_moe"))
 @pytest.mark.parametrize("dtype", sample(["bfloat16", "float32"], "bfloat16"))
-def test_every_family(tmp_path, family, dtype, monkeypatch):
+def test_every_family(tmp_path, family, dtype):
     folder, prompts = save_family(tmp_path, family), random_prompts(130, 1)
     with one_graph() as compiled:
-        ours = logits_of(load_tiny(folder, dtype, **compiled), prompts)
-    if dtype == "bfloat16":
-        # The graph holds transformers' layers, which round to 16 bits where the fused ones keep float32.
-        monkeypatch.setattr(FusedLayers, "of", lambda decoder: None)
-    torch.testing.assert_close(ours, logits_of(load_tiny(folder, dtype), prompts), atol=1e-3, rtol=0)
+        llms = load_tiny(folder, dtype, **compiled), load_tiny(folder, dtype)
+        ours, eager = (logits_of(llm, prompts) for llm in llms)
+    torch.testing.assert_close(ours, eager, atol=1e-3, rtol=0)
+    assert type(llms[0].engine.runner.capture) is type(llms[1].engine.runner.capture)
 
 
 @LONG
-@pytest.mark.parametrize("family", FUSED_FAMILIES)
-def test_fused_layers_round_less_than_the_compiled_ones(tmp_path, family):
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3", "mistral", "phi3", "smollm3", "gemma2", "gemma3"])
+def test_lowered_blocks_round_less_than_transformers_layers(tmp_path, family, monkeypatch):
     folder, prompts = save_family(tmp_path, family), random_prompts(130, 130)
-    with one_graph() as compiled:
-        llms = (load_tiny(folder, "float32"), load_tiny(folder, "bfloat16"), load_tiny(folder, "bfloat16", **compiled))
-        exact, fused, traced = (joined(our_logits(llm, prompts)) for llm in llms)
-    assert (fused - exact).norm() < (traced - exact).norm()
+    llms = [load_tiny(folder, "float32"), load_tiny(folder, "bfloat16")]
+    monkeypatch.delitem(families.FAMILIES, FAMILIES[family][0])
+    exact, lowered, theirs = (joined(our_logits(llm, prompts)) for llm in (*llms, load_tiny(folder, "bfloat16")))
+    assert (lowered - exact).norm() < (theirs - exact).norm()
 
 
 def test_cuda_graphs_record_the_compiled_step(gpu, tiny_llama):
@@ -140,6 +130,7 @@ def test_cuda_graphs_record_the_compiled_step(gpu, tiny_llama):
 
 
 def test_what_cannot_be_traced_is_refused_unless_the_graph_may_break(tiny_llama, monkeypatch, caplog):
+    monkeypatch.delitem(families.FAMILIES, "llama")
     monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, x: self.weight[x if x.sum() > -1 else -x])
     with pytest.raises(ValueError, match="torch cannot compile this model; set enable_fullgraph=False"):
         load_tiny(tiny_llama, torch_compile_config=TorchCompileConfig())

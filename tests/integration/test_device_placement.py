@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm._torch.calibration import samples
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.tier import Tier
-from tensorrt_llm._torch.calibration import samples
 from tensorrt_llm._torch.loading.install import Installer
 from tensorrt_llm._torch.sampling import draw
 from tensorrt_llm.llmapi import CudaGraphConfig, GuidedDecodingParams, RequestError

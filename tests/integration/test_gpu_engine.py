@@ -7,7 +7,8 @@ import torch
 
 from tensorrt_llm import SamplingParams
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.runner.cuda_graphs import DecodeGraphs
+from tensorrt_llm._torch.models import families
+from tensorrt_llm._torch.runner.buffers import PlanBuffers
 from tensorrt_llm.llmapi import CudaGraphConfig
 from tests.support import emulator, targets
 from tests.support.models import (
@@ -41,8 +42,14 @@ def loss_against_the_cpu(folder, cache, results, dtype="float32"):
 @pytest.fixture
 def replays(monkeypatch):
     """The batch sizes that graphs have served."""
-    sizes, run = [], DecodeGraphs.run
-    monkeypatch.setattr(DecodeGraphs, "run", lambda *args: sizes.append(len(args[-1])) or run(*args))
+    sizes, load = [], PlanBuffers.load_fixed
+
+    def note(buffers, plan, size):
+        if runtime.gpu_index(runtime.default_device()) is not None:  # Not the CPU, which gives the expected logits.
+            sizes.append(len(plan.table_rows))
+        load(buffers, plan, size)
+
+    monkeypatch.setattr(PlanBuffers, "load_fixed", note)
     return sizes
 
 
@@ -61,7 +68,7 @@ def test_every_family_agrees_with_the_cpu(gpu, family, tmp_path, replays, caplog
     with caplog.at_level(logging.INFO, "tensorrt_llm"):
         results = our_logits(load(folder, "float16"), random_prompts(110, 5), 4)
     assert loss_against_the_cpu(folder, "float16", results) < 1e-4
-    assert bool(replays) != ("without CUDA graphs, since the experts" in caplog.text)
+    assert bool(replays) == (family != "phimoe") != ("without CUDA graphs, since the experts" in caplog.text)
 
 
 def test_graphs_change_no_sampled_answer(gpu, tiny_llama, replays):
@@ -73,6 +80,16 @@ def test_graphs_change_no_sampled_answer(gpu, tiny_llama, replays):
         answers.append([each.outputs[0].token_ids for each in results])
     assert answers[0] == answers[1]
     assert replays == [2] * 3  # Without padding, only the steps of exactly that size.
+
+
+def test_steps_overlap_unless_that_is_disabled(gpu, tiny_llama, monkeypatch):
+    prompts, params, results = random_prompts(20, 70), SamplingParams(max_tokens=6, logprobs=1, ignore_eos=True), []
+    kept, keep = [], PlanBuffers.keep_sampled
+    monkeypatch.setattr(PlanBuffers, "keep_sampled", lambda *args: kept.append(True) or keep(*args))
+    for disabled in (True, False):
+        results.append(load(tiny_llama, "nvfp4", disable_overlap_scheduler=disabled).generate(prompts, params))
+        assert bool(kept) != disabled
+    assert all(a.outputs[0].logprobs == b.outputs[0].logprobs for a, b in zip(*results, strict=True))
 
 
 def test_by_default_a_batch_between_two_sizes_is_padded_to_a_graph(gpu, tiny_llama, replays):
@@ -106,6 +123,7 @@ def test_the_pool_takes_its_share_of_what_the_largest_step_leaves(gpu, tiny_llam
 def test_a_model_that_no_graph_can_record(gpu, tiny_llama, monkeypatch):
     if not targets.active.emulated_gpu:
         pytest.skip("a failed recording may leave a real GPU's allocator unusable")
+    monkeypatch.delitem(families.FAMILIES, "llama")
     monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: self.weight[ids.clamp(0, int(ids.max()))])
     with pytest.raises(RuntimeError, match="cannot be recorded; pass cuda_graph_config=None"):
         load(tiny_llama, "float16")

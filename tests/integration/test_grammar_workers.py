@@ -120,7 +120,7 @@ def test_a_batch_shares_one_worker(llm):
 
 def test_more_grammars_than_workers_and_pages(llm, monkeypatch):
     monkeypatch.setattr(worker_pool, "MAX_WORKERS", 9)
-    pool, counts = llm._running().guides._pool, []
+    pool, counts = llm.engine.guides._pool, []
     count = at_token(30, lambda: counts.append(len(pool._in_use)))
     patterns = [f"[a-z]{{{100 + each}}}[0-9]" for each in range(14)]
     llm.get_stats(0)
@@ -143,7 +143,7 @@ def test_a_small_worker_serves_the_next_grammar_and_a_large_one_ends(llm, monkey
 
 def test_a_costly_grammar_waits_for_its_turn_to_compile_and_a_quick_one_does_not(llm, monkeypatch):
     with ThreadPoolExecutor() as threads:
-        with llm._running().guides._pool._slow_turn:
+        with llm.engine.guides._pool._slow_turn:
             assert threads.submit(llm.generate, "a", guided()).result(60).outputs[0].text == llm.expected
             monkeypatch.setattr(protocol, "QUICK_COMPILE_SECONDS", 0.001)  # So that it is costly on any machine.
             costly = threads.submit(llm.generate, "a", guided("(a{300}){300}", max_tokens=2))

@@ -21,7 +21,7 @@ def log(tmp_path, monkeypatch, caplog):
 
 
 def identity(folder, **options):
-    return load_tiny(folder, **options)._engine.decoder.fingerprint
+    return load_tiny(folder, **options)._engine.model.decoder.fingerprint
 
 
 def test_one_embedding_row_makes_other_weights(tmp_path):

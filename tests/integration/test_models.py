@@ -98,7 +98,7 @@ def test_weights_stay_in_the_dtype_asked_for(tiny_llama, dtype):
     llm = load_tiny(tiny_llama, dtype)
     name = str(dtype).removeprefix("torch.")
     assert llm.args.dtype == llm.args.kv_cache_config.dtype == name
-    modules = llm._engine.decoder.model.modules()
+    modules = llm._engine.model.decoder.model.modules()
     assert {each.weight.dtype for each in modules if hasattr(each, "weight")} == {getattr(torch, name)}
     assert worst_kl(transformers_model(tiny_llama), our_logits(llm, random_prompts(40), 4)) < 2e-3
 
@@ -172,7 +172,7 @@ def test_dummy_weights_need_only_a_config(tmp_path):
         ("bart", "encoder-decoder"),
         ("mamba", "state-space"),
         ("jamba", "state-space"),
-        ("qwen3_next", "state-space"),
+        ("olmo_hybrid", "state-space"),
         ("deepseek_v3", "latent attention"),
         ("llava", "multimodal"),
         ("gemma3", "multimodal"),

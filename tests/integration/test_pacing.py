@@ -4,6 +4,7 @@ import threading
 import time
 
 import pytest
+import torch
 
 from tensorrt_llm import SamplingParams
 from tests.support.models import load_tiny, random_prompts, save_tiny
@@ -22,14 +23,14 @@ def slow_llm(folder, monkeypatch):
 
     def load(seconds_per_token=1e-3, decode_seconds=0.02, **options):
         llm, now = load_tiny(folder, enable_iter_perf_stats=True, **options), [0.0]
-        runner = llm._engine.executor._runner
+        runner = llm._engine.runner
 
-        def run(batch, real=runner.run):
+        def run(plan, real=runner.run):
             now[0] += decode_seconds
-            for sequence, tokens in batch.contexts:
-                attention = (sequence.cached + tokens / 2) / 500
-                now[0] += tokens * seconds_per_token * (1 + attention + 2 * sequence.scoring)
-            return real(batch)
+            for start, tokens, past, *_ in torch.tensor(plan.sequences).view(-1, 5).tolist():
+                attention, is_scored = (past + tokens / 2) / 500, start in plan.logit_rows
+                now[0] += (tokens > 1) * tokens * seconds_per_token * (1 + attention + 2 * is_scored)
+            return real(plan)
 
         monkeypatch.setattr(runner, "run", run)
         monkeypatch.setattr(time, "perf_counter", lambda: now[0])

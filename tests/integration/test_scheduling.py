@@ -94,7 +94,7 @@ def test_the_models_length_and_the_pool_bound_an_open_ended_answer(tiny_llama):
 
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(tiny_llama, monkeypatch):
     llm = load_tiny(tiny_llama, max_batch_size=1)
-    runner = llm._engine.executor._runner
+    runner = llm._engine.runner
 
     def fail_once(batch):
         monkeypatch.undo()

@@ -97,7 +97,7 @@ def test_a_recorded_step_replays_with_new_lengths(gpu, kind):
 
     def prepare(metadata, past, new):
         for sequence in past:
-            assert metadata.kv_cache_manager.reserve(sequence, past[sequence] + new[sequence])
+            assert metadata.kv_cache_manager.allocate(sequence, past[sequence] + new[sequence])
         metadata.request_ids, metadata.kv_cache_params = list(past), KVCacheParams(True, list(past.values()))
         metadata.seq_lens = torch.tensor([new[sequence] for sequence in past])
         metadata.prepare()

@@ -32,7 +32,7 @@ def read(context, prompt, params=LONG, **options):
 
 def wait_until_empty(*llms):
     for llm in llms:
-        wait_until(lambda held=llm._engine: held.handoffs.staged_pages == held.executor.load.used_pages == 0, 20)
+        wait_until(lambda held=llm._engine: held.transfers.staged_pages == held.executor.load.used_pages == 0, 20)
 
 
 def assert_same(ours, theirs):
@@ -50,7 +50,9 @@ def test_two_phases_equal_the_whole_to_the_bit(tmp_path, family, dtype):
             answer = generation.generate(prompt, LONG, disaggregated_params=read(context, prompt))
             assert_same(answer, single.generate(prompt, LONG))
         wait_until_empty(context, generation)
-        assert generation._engine.handoffs.transceiver.bytes_received == context._engine.handoffs.transceiver.bytes_sent
+        assert (
+            generation._engine.transfers.transceiver.bytes_received == context._engine.transfers.transceiver.bytes_sent
+        )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "fp8_dynamic", "nvfp4"])
@@ -59,7 +61,7 @@ def test_pages_that_are_sent_hold_nothing_of_earlier_requests(tmp_path, dtype, m
     kinds = ["sliding_attention"] * 8 + ["full_attention"] * 3
     folder = save_tiny(tmp_path, "gemma3_text", num_hidden_layers=11, layer_types=kinds, sliding_window=40, head_dim=24)
     cache, received, restore = {"dtype": dtype, "enable_block_reuse": False}, [], ReusingPool.restore
-    monkeypatch.setattr(ReusingPool, "restore", lambda *args: received.append(args[4].clone()) or restore(*args))
+    monkeypatch.setattr(ReusingPool, "restore", lambda *args: received.append(args[3].clone()) or restore(*args))
     with engine(folder, cache) as context, engine(folder, cache) as generation:
         pool, params = context._engine.pool, SamplingParams(max_tokens=2, ignore_eos=True)
         assert len({len(group.layers) for group in pool.geometry.groups}) == 2
@@ -276,4 +278,4 @@ def test_only_configured_peers_are_asked(tiny_llama):
     ):
         with pytest.raises(TransferError, match=r"not in cache_transceiver_config\.peers"):
             generation.generate([3], disaggregated_params=read(context, [3]))
-        assert context._engine.handoffs.transceiver.bytes_sent == 0
+        assert context._engine.transfers.transceiver.bytes_sent == 0

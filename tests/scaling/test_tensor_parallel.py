@@ -14,12 +14,24 @@ import torch
 
 from benchmarks.hosts import LINK
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.distributed import launch
-from tensorrt_llm._torch.distributed import follower
+from tensorrt_llm._torch.distributed import follower, launch
+from tensorrt_llm._torch.loading import speed_ups
+from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.errors import EngineError, UnsupportedError
 from tensorrt_llm.llmapi import TorchCompileConfig
 from tensorrt_llm.quantize import quantize
-from tests.support.models import FAMILIES, GPT2, GRANITE, joined, kl, load_tiny, our_logits, random_prompts, save_tiny
+from tests.support.models import (
+    FAMILIES,
+    GPT2,
+    GRANITE,
+    LOWERED,
+    joined,
+    kl,
+    load_tiny,
+    our_logits,
+    random_prompts,
+    save_tiny,
+)
 from tests.support.server import Server, children_of, command, free_port, process_server, wait_until
 
 SMALL = {"max_tokens": 1024}
@@ -46,11 +58,12 @@ def logits_of(folder, size, prompts, cache=SMALL, new_tokens=1, **options):
         return joined(our_logits(llm, prompts, new_tokens))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_matches_one_rank(one_follower, tmp_path, family):
-    model_type, settings = FAMILIES[family]
+@pytest.mark.parametrize("family", [*FAMILIES, "granite", "glm4_moe"])
+def test_each_family_matches_one_rank(one_follower, tmp_path, family, caplog):
+    model_type, settings = FAMILIES.get(family) or (family, LOWERED[family])
     folder, prompts = save_tiny(tmp_path, model_type, **settings), random_prompts(130, 7)
     assert kl(logits_of(folder, 1, prompts, new_tokens=6), logits_of(folder, 2, prompts, new_tokens=6)) < 1e-8
+    assert "cannot be lowered" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -83,7 +96,7 @@ def test_four_bit_weights_match_one_rank(one_follower, tmp_path, model_type, sch
 
 def sizes_of(llm):
     """This rank's bytes of weights, and of a page."""
-    storages, seen, reached = {}, set(), [llm._engine.decoder.model]
+    storages, seen, reached = {}, set(), [llm._engine.model.decoder.model]
     while reached:
         if isinstance(x := reached.pop(), torch.Tensor):
             storages[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
@@ -109,8 +122,17 @@ def test_reuse_forks_and_the_host_tier_reach_every_rank(one_follower, tiny_llama
         cache = {"max_tokens": 448, "host_cache_size": 2**21}
         with load_tiny(tiny_llama, "float32", cache, tensor_parallel_size=size) as llm:
             answers.append([[x.token_ids for x in each.outputs] for each in llm.generate(prompts, params)])
-            assert llm._engine.executor.load.preemptions > 0
+            assert llm._engine.load.preemptions > 0
     assert answers[0] == answers[1]
+
+
+def test_a_token_that_is_still_on_the_leaders_device_reaches_every_rank(one_follower, tiny_llama, monkeypatch):
+    prompts, kept, keep = random_prompts(50, 9), [], ModelRunner.keep_sampled
+    expected = logits_of(tiny_llama, 1, prompts, new_tokens=6)
+    monkeypatch.setattr(speed_ups, "overlaps", lambda *_: True)
+    monkeypatch.setattr(ModelRunner, "keep_sampled", lambda *args: kept.append(True) or keep(*args))
+    assert kl(expected, logits_of(tiny_llama, 2, prompts, new_tokens=6)) < 1e-8
+    assert kept
 
 
 @later

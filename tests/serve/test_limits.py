@@ -143,7 +143,7 @@ def test_a_long_reply_comes_in_parts_and_says_what_a_short_one_says(tiny):
 @pytest.fixture
 def stuck(strict, monkeypatch):
     """Starts requests whose prompts are being prepared until the test ends."""
-    prepare, entered, released = strict.llm._prepare, [], threading.Event()
+    prepare, entered, released = strict.llm.prepare_requests, [], threading.Event()
 
     def slowly(prompts, params, salts, *others):
         if salts[0] == "stuck":
@@ -151,7 +151,7 @@ def stuck(strict, monkeypatch):
             assert released.wait(120)
         return prepare(prompts, params, salts, *others)
 
-    monkeypatch.setattr(strict.llm, "_prepare", slowly)
+    monkeypatch.setattr(strict.llm, "prepare_requests", slowly)
     with ThreadPoolExecutor(40) as pool:
         answers = []
 

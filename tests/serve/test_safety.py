@@ -56,7 +56,7 @@ def test_clients_that_leave_free_their_pages_and_their_places(tiny_chat, monkeyp
 def test_a_failed_step_is_a_500_and_the_server_goes_on(tiny_chat, monkeypatch):
     with thread_server(LLM(tiny_chat)) as server:
         with monkeypatch.context() as patch:
-            patch.setattr(server.llm._engine.executor._runner, "run", lambda batch: 1 / 0)
+            patch.setattr(server.llm._engine.runner, "run", lambda batch: 1 / 0)
             with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
                 server.complete(["a", "b"], stream=True)
             assert [server.http.get(path).status_code for path in ("/health", "/health_generate")] == [200, 500]
@@ -70,7 +70,7 @@ def test_when_the_engine_dies_all_requests_fail_and_health_turns_503(tiny_chat, 
             streaming = server.complete("a", stream=True, **ENDLESS)
             waiting = pool.submit(server.complete, "b")
             wait_until(lambda: server.llm._engine.executor._arrivals or server.metrics()["num_requests_waiting"])
-            monkeypatch.setattr(server.llm._engine.pool, "advance", lambda *_: 1 / 0)
+            monkeypatch.setattr(server.llm._engine.pool, "commit", lambda *_: 1 / 0)
         with pytest.raises(openai.APIError, match="engine has died"):
             list(streaming)
         assert waiting.exception().status_code == 503

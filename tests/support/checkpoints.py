@@ -106,7 +106,7 @@ def in_transformers(folder, token_ids):
 
 
 def layers_of(llm):
-    modules = llm._engine.decoder.model.named_modules()
+    modules = llm._engine.model.decoder.model.named_modules()
     return {name: each for name, each in modules if isinstance(each, Linear | ExpertLinear)}
 
 

@@ -37,10 +37,10 @@ class _Stream:
 
 
 class _Event:
-    def __init__(self, enable_timing):
+    def __init__(self, enable_timing=False):
         pass
 
-    def record(self):
+    def record(self, stream=None):
         self._seconds = time.perf_counter()
 
     def synchronize(self):
@@ -106,9 +106,9 @@ def _check_kernels(patch):
         _require_side("a CUDA kernel", fields, on_gpu=True)
         launch(index, fields, decode_only)
 
-    def checked_add(program, kernel, fields, slots):
+    def checked_add(program, kernel, fields, per_sequence):
         _require_side("a CPU kernel", fields, on_gpu=False)
-        add(program, kernel, fields, slots)
+        add(program, kernel, fields, per_sequence)
 
     def checked_scaled_mm(*arguments, **options):
         _require_side("scaled_mm", dict(enumerate(arguments)), on_gpu=True)

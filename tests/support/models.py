@@ -58,7 +58,32 @@ FAMILIES = {
     "gpt_neox": ("gpt_neox", {}),
     "gpt2": ("gpt2", {}),
 }
-FUSED_FAMILIES = ["llama3", "qwen2", "qwen3", "mistral", "phi3", "smollm3"]
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_GROUPED_ROUTER = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_SHARED_EXPERT = {**_MOE, "shared_expert_intermediate_size": 32}
+_HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+# Each lowered family, by its model type, with settings that use what sets it apart.
+LOWERED = {
+    **dict(FAMILIES[each] for each in ("llama3", "mistral", "qwen2", "qwen3", "smollm3", "gemma2", "gemma3")),
+    **dict(FAMILIES[each] for each in ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss")),
+    "phi3": {"partial_rotary_factor": 0.5},
+    "granite": _MULTIPLIERS,
+    "olmo2": {},
+    "granitemoe": {**_MULTIPLIERS, "num_local_experts": 4},
+    "glm4_moe": {**_GROUPED_ROUTER, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "use_qk_norm": True},
+    "qwen3_next": {**_HYBRID, **_DELTA_NET, **_SHARED_EXPERT, "head_dim": 32},
+}
 
 
 def tiny_config(model_type, **settings):
@@ -73,6 +98,19 @@ def save_tiny(folder, model_type, **settings):
         for name, weight in model.named_parameters():
             if "norm" not in name and "ln_" not in name:
                 weight.normal_(0, 2 if "sinks" in name else 0.15)
+    model.save_pretrained(folder)
+    return folder
+
+
+def save_with_varied_norms(folder, model_type, **settings):
+    """`save_tiny`, in which no two norms are alike and a router's bias is not zero."""
+    model = transformers_model(save_tiny(folder, model_type, **settings))
+    with torch.no_grad():
+        for name, x in model.state_dict().items():
+            if "norm" in name or "correction_bias" in name:
+                x += 0.2 * torch.randn_like(x)
+            elif "A_log" in name:  # A recurrent state then remembers dozens of tokens.
+                x -= 3
     model.save_pretrained(folder)
     return folder
 
@@ -110,6 +148,12 @@ def our_logits(llm, prompts, new_tokens=1):
         )
         for each in llm.generate(prompts, params)
     ]
+
+
+def largest_difference(folder, llm):
+    """Of any logit from transformers', for a ragged batch that is prefilled and then decoded."""
+    model, results = transformers_model(folder), our_logits(llm, random_prompts(150, 1, 33, 97), 6)
+    return float(torch.cat([logits - their_logits(model, token_ids) for token_ids, logits in results]).abs().max())
 
 
 def joined(results):

@@ -88,7 +88,7 @@ class Server:
 @contextmanager
 def held(llm, monkeypatch):
     """The engine takes a step only when the test lets it."""
-    runner, steps = llm._engine.executor._runner, threading.Semaphore(0)
+    runner, steps = llm._engine.runner, threading.Semaphore(0)
     step = runner.run
     monkeypatch.setattr(runner, "run", lambda batch: steps.acquire(timeout=120) and step(batch))
     try:

@@ -15,7 +15,7 @@ CACHES = {"auto": None, "fp8": "FP8", "fp8_dynamic": "FP8_DYNAMIC", "nvfp4": "NV
 
 
 def attention_configs(llm):
-    return [layer.backend.quant_config for layer in llm._engine.attention]
+    return [layer.backend.quant_config for layer in llm._engine.runner.layers]
 
 
 @pytest.mark.parametrize("cache", CACHES)
@@ -36,7 +36,9 @@ def test_every_weight_format_generates_on_every_cache(sources, from_llmcompresso
     assert algos_of(llm) == {PRESETS.get(weights)}
     assert {layer.spec.format.quant_algo for layer in llm._engine.pool.layers} == {CACHES[cache]}
     assert {each.quant_config.kv_cache_quant_algo for each in layers_of(llm).values()} == {CACHES[cache]}
-    assert any(isinstance(each, FusedMoE) for each in llm._engine.decoder.model.modules()) == (family == "mixtral")
+    assert any(isinstance(each, FusedMoE) for each in llm._engine.model.decoder.model.modules()) == (
+        family == "mixtral"
+    )
     for name, layer in layers_of(llm).items():
         product = getattr(layer.quant_method, "product", layer.quant_method)
         assert isinstance(product, TiledWeights) == (weights in PRESETS and name != "lm_head")
@@ -89,7 +91,7 @@ def test_dummy_weights_take_the_checkpoints_formats(from_llmcompressor, name):
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_each_fused_layer_and_each_expert_runs_once_a_step(from_llmcompressor, name):
     llm, calls = load_tiny(from_llmcompressor / f"{name}-NVFP4"), []
-    llm._engine.executor._runner._replay = None  # It launches what these calls recorded, and fires no hook.
+    llm.engine.runner.release_capture()  # A replay launches what these calls recorded, and fires no hook.
     for layer in layers_of(llm).values():
         layer.register_forward_hook(lambda module, *_: calls.append(module))
     our_logits(llm, [PROMPT], 3)

@@ -60,7 +60,7 @@ def test_the_installed_command_writes_a_model_that_generates(model, tmp_path, pr
     assert len({each.stat().st_mode for each in folder.iterdir() if each.is_file()}) == 1
     with LLM(folder) as llm:
         assert (llm.args.quant_config.quant_algo, llm.args.quant_config.kv_cache_quant_algo) == ("NVFP4", "NVFP4")
-        assert llm._engine.decoder.model.generation_config.eos_token_id == [2, 7]
+        assert llm._engine.generation_config.eos_token_id == [2, 7]
         assert llm.tokenizer.chat_template
         assert llm.generate("Hello").outputs[0].token_ids
 

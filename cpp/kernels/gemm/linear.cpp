@@ -1,10 +1,51 @@
 #include <algorithm>
 
+#include "kernels/gemm/token_blocks.h"
 #include "kernels/kernels.h"
 
 namespace tllm {
+namespace {
+
+// One block of a grouped GEMM, as a GEMM of its own.
+LinearParams part_of(LinearParams p, const TokenBlock& block) {
+  const int64_t bytes = p.dtype == DType::kFloat32 ? 4 : 2;
+  const auto skip = [&](const void* x, int64_t elements) { return static_cast<const char*>(x) + elements * bytes; };
+  p.x = skip(p.x, block.first * p.in_features);
+  p.weight = skip(p.weight, block.expert * p.out_features * p.in_features);
+  if (p.bias) p.bias = skip(p.bias, block.expert * p.out_features);
+  p.out = static_cast<char*>(p.out) + block.first * p.out_features * bytes;
+  p.tokens = block.count;
+  return p;
+}
+
+void run_grouped(const Kernels& kernels, const Threads& threads, const LinearParams& p) {
+  const std::vector<TokenBlock> blocks = token_blocks(p);
+  const int64_t total = static_cast<int64_t>(blocks.size());
+  thread_local Scratch inputs;
+  float* floats = inputs.take<float>(std::min(p.tokens, kBatchBlocks * kLinearTokens) * p.in_features);
+  for (int64_t done = 0; done < total; done += kBatchBlocks) {
+    const TokenBlock* batch = &blocks[done];
+    const int64_t count = std::min(total - done, kBatchBlocks);
+    int64_t features = kStreamFeatures;  // In one task. Long streams read faster, but every thread needs a few tasks.
+    while (features > kLinearFeatures && count * p.out_features < 4 * threads.count * features) features /= 2;
+    const int64_t pieces = ceil_div(p.out_features, features);
+    const auto x = [&](int64_t i) { return floats + (batch[i].first - batch[0].first) * p.in_features; };
+    run_tasks(threads, count, [&](int64_t i) { kernels.widen_inputs(part_of(p, batch[i]), 0, x(i)); });
+    run_tasks(threads, count * pieces, [&](int64_t i) {
+      const LinearParams part = part_of(p, batch[i / pieces]);
+      const int64_t begin = i % pieces * features, end = std::min(begin + features, p.out_features);
+      if (part.tokens <= kTokensAtOnce && p.out_features % 4 == 0) {
+        return kernels.stream_linear(part, x(i / pieces), begin, static_cast<int>(end - begin));
+      }
+      for (int64_t at = begin; at < end; at += kLinearFeatures) kernels.linear(part, x(i / pieces), 0, at);
+    });
+  }
+}
+
+}  // namespace
 
 void run(const Kernels& kernels, const Threads& threads, const LinearParams& p) {
+  if (p.ends) return run_grouped(kernels, threads, p);
   constexpr int64_t kBatchTokens = kBatchBlocks * kLinearTokens;
   const int64_t feature_blocks = (p.out_features + kLinearFeatures - 1) / kLinearFeatures;
   thread_local Scratch inputs;

@@ -1,25 +1,9 @@
 #include <algorithm>
 
+#include "kernels/gemm/token_blocks.h"
 #include "kernels/kernels.h"
 
 namespace tllm {
-namespace {
-
-std::vector<TokenBlock> token_blocks(const PackedParams& p) {
-  std::vector<TokenBlock> blocks;
-  for (int64_t expert = 0, first = 0; expert < p.experts; ++expert) {
-    const int64_t end = p.ends ? p.ends[expert] : p.tokens;
-    if (end < first || end > p.tokens || (expert + 1 == p.experts && end < p.tokens)) {
-      throw std::invalid_argument("the experts' ends must rise to the number of tokens");
-    }
-    for (; first < end; first += blocks.back().count) {
-      blocks.push_back({expert, first, static_cast<int>(std::min<int64_t>(end - first, kLinearTokens))});
-    }
-  }
-  return blocks;
-}
-
-}  // namespace
 
 void run(const Kernels& kernels, const Threads& threads, const PackedParams& p) {
   const std::vector<TokenBlock> blocks = token_blocks(p);

@@ -1,5 +1,5 @@
-// The arguments of out = x × weightᵀ + bias. linear.py and packed_linear.py in tensorrt_llm/_torch/kernels check and
-// fill them.
+// The arguments of out = x × weightᵀ + bias. linear.py and packed_linear.py in tensorrt_llm/_torch/kernels/cpu check
+// and fill them.
 #pragma once
 
 #include "common/number_formats.h"
@@ -8,19 +8,21 @@ namespace tllm {
 
 // All tensors are contiguous and of `dtype`. Products and sums are in float32.
 struct LinearParams {
-  const void* x;       // [tokens, in_features]
-  const void* weight;  // [out_features, in_features]
-  const void* bias;    // [out_features], or null.
-  void* out;           // [tokens, out_features]
+  const void* x;        // [tokens, in_features], sorted by expert.
+  const void* weight;   // [experts, out_features, in_features]
+  const void* bias;     // [experts, out_features], or null.
+  const int64_t* ends;  // [experts]: where each one's tokens end. Null if there is one.
+  void* out;            // [tokens, out_features]
   DType dtype;
   int64_t tokens;
+  int64_t experts;
   int64_t in_features;   // A multiple of 16.
   int64_t out_features;  // At least 4.
 
   template <class Function>
   void visit(Function&& f) {
     f("x", x), f("weight", weight), f("bias", bias), f("out", out), f("dtype", dtype), f("tokens", tokens);
-    f("in_features", in_features), f("out_features", out_features);
+    f("ends", ends), f("experts", experts), f("in_features", in_features), f("out_features", out_features);
   }
 };
 

@@ -47,9 +47,6 @@ TLLM_INLINE const float* of_head(const float* tensor, int head, int size) {
   return tensor ? tensor + int64_t{head} * size : nullptr;
 }
 
-// Whether a call that ends at position `end` leaves this token in the ring.
-TLLM_INLINE bool stays_exact(int position, int end) { return position < kExactFirst || position >= end - kExactRecent; }
-
 // A page is [head][keys, values][tile]. A ring page is rows of [head][key, value] in float16.
 struct Layout {
   const AttentionParams& params;
@@ -105,8 +102,15 @@ struct Layout {
     return {keys + at * key_tile_bytes, values + at * value_tile_bytes};
   }
 
+  TLLM_INLINE int recent_rows() const { return kExactRecent + static_cast<int>(params.spare_ring_rows); }
+
+  // Whether the ring holds a token once the sequence has `end` of them.
+  TLLM_INLINE bool stays_exact(int position, int end) const {
+    return position < kExactFirst || position >= end - recent_rows();
+  }
+
   TLLM_INLINE Fp16* ring_row(int sequence, int position) const {
-    const int slot = position < kExactFirst ? position : kExactFirst + position % kExactRecent;
+    const int slot = position < kExactFirst ? position : kExactFirst + position % recent_rows();
     const int32_t page = params.ring_table[sequence * params.ring_table_width + slot / ring_rows_per_page];
     uint8_t* rows = params.ring_pages ? params.ring_pages + page * (int64_t{sizeof(Fp16)} * kExactFirst * exact_row)
                                       : params.pages + page * params.page_stride;

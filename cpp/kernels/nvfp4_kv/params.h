@@ -47,6 +47,8 @@ struct AttentionParams {
   const int32_t* block_table;  // [num_sequences, block_table_width]
   const int32_t* ring_table;   // [num_sequences, ring_table_width], or null where no token is read exactly.
   int64_t num_sequences, block_table_width, ring_table_width;
+  // Rows of a ring beyond its exact tokens. So many rejected draft tokens overwrite no row that is still read.
+  int64_t spare_ring_rows;
 
   double softmax_scale;
   double soft_cap;     // 0 for none.
@@ -70,7 +72,8 @@ struct AttentionParams {
     f("value_basis", value.basis), f("value_reader", value.reader), f("value_feedback", value.feedback);
     f("sequences", sequences), f("block_table", block_table), f("ring_table", ring_table);
     f("num_sequences", num_sequences), f("block_table_width", block_table_width);
-    f("ring_table_width", ring_table_width), f("softmax_scale", softmax_scale), f("soft_cap", soft_cap);
+    f("ring_table_width", ring_table_width), f("spare_ring_rows", spare_ring_rows);
+    f("softmax_scale", softmax_scale), f("soft_cap", soft_cap);
     f("sinks", sinks), f("window", window), f("causal", causal), f("splits", splits);
   }
 };

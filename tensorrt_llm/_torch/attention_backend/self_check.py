@@ -41,7 +41,7 @@ def _outputs(spec: LayerSpec, device: torch.device, by_kernels: bool) -> list[Te
     past, outputs = [0, 0], []
     for new, cap in _STEPS:
         for sequence in range(2):
-            pool.reserve(sequence, past[sequence] + new[sequence])
+            pool.allocate(sequence, past[sequence] + new[sequence])
         q, k, v = (
             torch.randn(sum(new), width, generator=generator, dtype=torch.float32, device="cpu").to(device)
             for width in (_HEADS * spec.key.dim, spec.key.dim, spec.value.dim)

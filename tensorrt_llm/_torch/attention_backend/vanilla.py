@@ -72,7 +72,7 @@ class _Sequence:
         pieces = zip(q.split(_QUERIES_AT_ONCE), positions.split(_QUERIES_AT_ONCE), strict=True)
         out = torch.cat([self._attend(queries, at, exact) for queries, at in pieces])
         if self.spec.recipe.has_ring:
-            kept = (positions < EXACT_FIRST) | (positions[-1] - positions < EXACT_RECENT)
+            kept = (positions < EXACT_FIRST) | (positions[-1] - positions < self.spec.recent_rows)
             rows, index = ring_rows(self.spec, self.pages, self.ring, positions[kept])
             rows[index] = exact[kept]
         return out

@@ -41,14 +41,16 @@ def follow_checkpoint(config: KvCacheConfig, plan: QuantPlan | None) -> KvCacheC
     return config.frozen_copy(dtype=plan.kv_cache)
 
 
-def layer_specs(decoder: Decoder, config: KvCacheConfig) -> list[LayerSpec]:
+def layer_specs(decoder: Decoder, config: KvCacheConfig, max_drafts: int = 0) -> list[LayerSpec]:
     """The specs without their transforms, which is enough to size a pool."""
     cache_format, recipe = resolve_format(config, decoder.dtype)
     specs = []
     for shape, limit in zip(decoder.shapes, cycle(config.max_attention_window or [None])):
         window = min((each for each in (shape.window, limit) if each and each < decoder.max_seq_len), default=None)
         sides = SideSpec(shape.key_dim), SideSpec(shape.value_dim)
-        specs.append(LayerSpec(cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window))
+        specs.append(
+            LayerSpec(cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window, max_drafts)
+        )
     return specs
 
 

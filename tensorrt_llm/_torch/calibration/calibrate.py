@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.calibration.samples import Samples, run_samples
+from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
 from tensorrt_llm.quantization.recipes import Transform

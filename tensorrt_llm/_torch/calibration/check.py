@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div, pad
 
-from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.calibration.samples import Batch, Samples, sample_text
+from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.quantization.recipes import EXACT_FIRST
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 

@@ -10,7 +10,9 @@ from torch.nn.functional import pad
 from tqdm import tqdm
 
 from tensorrt_llm._torch.models.decoder import Decoder
-from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
+from tensorrt_llm._torch.modules.mixers.gated_delta import table_of_equal_sequences
+from tensorrt_llm._torch.modules.mixers.interface import Mixers
 from tensorrt_llm.documents import cut_windows
 from tensorrt_llm.logger import logger
 
@@ -98,6 +100,7 @@ class Batch:
         self._decoder, self._offsets, self._length = decoder, offsets, length
         self._observe, self._store = observe, store
         self._caches = [_DenseCache(shape, len(offsets), length, like) for shape in decoder.shapes]
+        self._states = [each.new_states(len(offsets)) for each in decoder.recurrent_layers]
 
     def _attend(self, layer: int, *qkv: Tensor) -> Tensor:
         q, k, v = (x.unflatten(0, (len(self._offsets), -1)) for x in qkv)
@@ -119,7 +122,9 @@ class Batch:
         wanted = torch.arange(sequences * tokens).view(sequences, tokens)[:, 0 if every_token else -1 :]
         inputs = token_ids, steps + self._offsets[:, None] * (steps > 0), wanted
         token_ids, positions, rows = (x.flatten().to(decoder.device) for x in inputs)
-        logits = decoder.logits(token_ids, positions, rows, self._attend)
+        table = table_of_equal_sequences(sequences, tokens, self._caches[0].count)
+        mixers = Mixers(self._attend, lambda at, x: decoder.recurrent_layers[at].scan(x, self._states[at], table))
+        logits = decoder.logits(token_ids, positions, rows, mixers)
         if not logits.isfinite().all():
             raise ValueError(
                 f"the model's logits are not finite in {decoder.dtype}; check its weights, or try dtype='float32'"

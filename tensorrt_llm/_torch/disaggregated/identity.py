@@ -24,6 +24,7 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
     for index, side in enumerate(side for spec in specs for side in (spec.key, spec.value)):
         parts = {"scale": torch.tensor([side.scale])} | (vars(side.transform) if side.transform else {})
         calibration |= {f"{index}.{name}": x for name, x in parts.items() if x is not None}
+    sizes = [geometry.layer_bytes, geometry.ring_pages, *geometry.state_bytes]
     return {
         "version of the transfer protocol": str(PROTOCOL_VERSION),
         "model (a hash of its weights)": decoder.fingerprint[:_SHOWN],
@@ -33,7 +34,7 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
         "cache format": specs[0].format.name,
         "cache recipe": specs[0].recipe.name,
         "tokens_per_block": str(geometry.tokens_per_block),
-        "page layout": f"version {LAYOUT_VERSION}, {_hashed([geometry.slot_bytes, geometry.ring_pages])}",
+        "page layout": f"version {LAYOUT_VERSION}, {_hashed(sizes)}",
         "max_attention_window (a hash)": _hashed([vars(group) for group in geometry.groups]),
         "calibration": digest(calibration)[:_SHOWN],
     }

@@ -8,13 +8,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from tensorrt_llm._torch.disaggregated.wire import CHUNK_BYTES, Answer, Claim, Connection, Pull, Ready, Receipt
+from tensorrt_llm._torch.pyexecutor.connector import SavedPrompt
 from tensorrt_llm.config.disaggregation import Address, CacheTransceiverConfig, Identity, first_difference
 from tensorrt_llm.errors import TransferError
 from tensorrt_llm.logger import logger
@@ -24,18 +23,8 @@ STATE_BYTES = _ENGINE_BYTES + _TICKET_BYTES
 _BACKLOG = 4096  # Each prompt has a connection, and many come at once.
 _REFUSALS = {
     "gone": "it no longer has these pages: a ticket is good once, within its kv_transfer_timeout_ms",
-    "another prompt": "it has read another prompt or cache_salt; give both halves of a request the same",
+    "another prompt": "it has read another prompt or cache_salt; give both phases of a request the same",
 }
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """What a prompt comes to."""
-
-    pages: Tensor  # uint8 [ranks, bytes], with the rings.
-    logits: Tensor  # float32 [vocab], after the last token.
-    exact_from: int = 0
-    reused: int = 0
 
 
 class _Offer(NamedTuple):
@@ -80,7 +69,7 @@ class Transceiver:
         return bytes.fromhex(self._engine) + secrets.token_bytes(_TICKET_BYTES)
 
     async def offer(
-        self, state: bytes, prompt: str, read: Callable[[], Coroutine[Any, Any, Parcel | None]], expires: bool
+        self, state: bytes, prompt: str, read: Callable[[], Coroutine[Any, Any, SavedPrompt | None]], expires: bool
     ) -> None:
         """Gives what `read` returns to the engine that claims it. Returns once that one has it or has gone.
 
@@ -101,14 +90,14 @@ class Transceiver:
             if claimed.done():
                 self._close(claimed.result())
 
-    async def _hand_over(self, link: Connection, read: Callable[[], Coroutine[Any, Any, Parcel | None]]) -> None:
+    async def _hand_over(self, link: Connection, read: Callable[[], Coroutine[Any, Any, SavedPrompt | None]]) -> None:
         await link.send(Answer(status="yours"))
-        if parcel := await link.keep_alive_during(read()):
-            await link.send(Ready(exact_from=parcel.exact_from, reused=parcel.reused))
+        if saved := await link.keep_alive_during(read()):
+            await link.send(Ready(exact_from=saved.exact_from, reused=saved.reused))
             await link.receive(Pull)
             async with asyncio.timeout(self._seconds):
-                await link.send_tensor(parcel.pages)
-                await link.send_tensor(parcel.logits)
+                await link.send_tensor(saved.state)
+                await link.send_tensor(saved.logits)
                 await link.receive(Receipt)
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -137,7 +126,9 @@ class Transceiver:
         self.bytes_sent += link.bytes_written
         link.close()
 
-    async def fetch(self, state: bytes, prompt: str, blank: Callable[[], Coroutine[Any, Any, Parcel]]) -> Parcel:
+    async def fetch(
+        self, state: bytes, prompt: str, blank: Callable[[], Coroutine[Any, Any, SavedPrompt]]
+    ) -> SavedPrompt:
         """Claims the pages at once. When they are ready it awaits `blank`, for however long, and fills its tensors."""
         with ExitStack() as links:
             peer, link, identity = await self._find(state[:_ENGINE_BYTES].hex(), links)
@@ -148,16 +139,16 @@ class Transceiver:
                 if (status := (await link.receive(Answer)).status) != "yours":
                     raise TransferError(_REFUSALS[status])
                 ready = await link.receive(Ready)
-                parcel = await link.keep_alive_during(blank())
+                saved = await link.keep_alive_during(blank())
                 async with asyncio.timeout(self._seconds):
                     await link.send(Pull())
-                    await link.receive_into(parcel.pages)
-                    await link.receive_into(parcel.logits)
+                    await link.receive_into(saved.state)
+                    await link.receive_into(saved.logits)
                     await link.send(Receipt())
             except (OSError, TransferError) as error:
                 raise TransferError(f"cannot fetch the prompt's pages {self._problem(peer, error)}") from error
         self.bytes_received += link.bytes_read
-        return replace(parcel, exact_from=ready.exact_from, reused=ready.reused)
+        return replace(saved, exact_from=ready.exact_from, reused=ready.reused)
 
     async def _find(self, engine: str, links: ExitStack) -> tuple[Address | None, Connection, Identity]:
         """Greets all peers at once, unless it knows which one is `engine`. `links` closes the connections."""

@@ -1,37 +1,39 @@
-"""The life of a request that is run in halves, around its time in the executor. It has a thread of its own."""
+"""The life of a request that is run in phases, around its time in the executor. It has a thread of its own."""
 
 import asyncio
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from tensorrt_llm._torch.disaggregated.transceiver import Parcel, Transceiver
+from tensorrt_llm._torch.disaggregated.transceiver import Transceiver
+from tensorrt_llm._torch.disaggregated.transfer import Transfer
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
+from tensorrt_llm._torch.pyexecutor.connector import SavedPrompt
 from tensorrt_llm._torch.pyexecutor.executor import Executor
-from tensorrt_llm._torch.pyexecutor.request import Handoff, Request, Update
+from tensorrt_llm._torch.pyexecutor.request import Request, Update
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 
 
-class Handoffs:
-    """Parcels wait in host memory, within one budget for their pages and logits: a request waits for room first.
+class Transfers:
+    """Saved prompts wait in host memory, within one budget for their pages and logits. A request waits for room.
 
-    Room is only taken for a parcel that can be made at once, so two engines never wait for each other's room.
+    Room is only taken for a saved prompt that can be made at once, so two engines never wait for each other's room.
     """
 
     def __init__(self, transceiver: Transceiver, geometry: PageGeometry, pages: int, ranks: int, vocab: int) -> None:
         self.transceiver, self._geometry, self._ranks, self._vocab = transceiver, geometry, ranks, vocab
         self._budget = self._bytes_of(pages)  # The longest prompt just fits.
         self.staged_pages = self.staged_bytes = 0
-        self._staged: dict[Handoff, int] = {}  # The pages that each has room for.
+        self._staged: dict[Transfer, int] = {}  # The pages that each has room for.
         self._in_line, self._room_freed = asyncio.Lock(), asyncio.Event()
-        self._tasks: dict[Handoff, asyncio.Task[None]] = {}
-        # Not yet given to the executor. A parcel that waits later keeps neither its request nor the model in memory.
-        self._outside: dict[Handoff, tuple[Request, Executor]] = {}
+        self._tasks: dict[Transfer, asyncio.Task[None]] = {}
+        # Not yet given to the executor. A saved prompt that waits later does not keep the model in memory.
+        self._outside: dict[Transfer, tuple[Request, Executor]] = {}
         self._lock = threading.Lock()  # Nothing enters the loop after the call that ends it.
         self._closed = False
         started: Future[None] = Future()
@@ -41,9 +43,9 @@ class Handoffs:
         self._thread.start()
         started.result()
 
-    def check(self, requests: Sequence[Request]) -> None:
-        """A batch's caller gets its tickets together, so none of its parcels is fetched before all are made."""
-        sent = [each for each in requests if each.handoff and each.handoff.sends and not each.handoff.held]
+    def _check(self, requests: Mapping[Transfer, Request]) -> None:
+        """A batch's caller gets its tickets together, so none of its prompts is fetched before all are saved."""
+        sent = [request for transfer, request in requests.items() if transfer.sends and not transfer.held]
         needed = sum(self._bytes_of(self._geometry.pages_after(len(each.prompt))) for each in sent)
         if needed > self._budget:
             raise InvalidRequestError(
@@ -52,31 +54,36 @@ class Handoffs:
             )
 
     def submit(self, requests: Sequence[Request], executor: Executor) -> None:
-        """Takes those that are halves."""
-        halves = {each.handoff: each for each in requests if each.handoff}
+        """Those that have no transfer go straight to the executor."""
+        phases = {each.connector: each for each in requests if isinstance(each.connector, Transfer)}
+        self._check(phases)
+        executor.submit(each for each in requests if each.connector not in phases)
 
         def begin() -> None:
-            for handoff, request in halves.items():
-                self._outside[handoff] = request, executor
-                pages, half = (
+            for transfer, request in phases.items():
+                self._outside[transfer] = request, executor
+                pages, run = (
                     self._geometry.pages_after(len(request.prompt)),
-                    self._send if handoff.sends else self._get,
+                    self._send if transfer.sends else self._get,
                 )
-                task = self._tasks[handoff] = asyncio.create_task(half(handoff, _prompt_hash(request), pages))
-                task.add_done_callback(partial(self._end, handoff))
+                task = self._tasks[transfer] = asyncio.create_task(run(transfer, _prompt_hash(request), pages))
+                task.add_done_callback(partial(self._end, transfer))
 
-        if halves and not self._call(begin):
+        if phases and not self._call(begin):
             raise RuntimeError("this LLM has been shut down; make a new one")
 
     def cancel(self, request: Request, executor: Executor) -> None:
-        """Also drops a parcel that waits to be fetched."""
+        """Also drops a saved prompt that waits to be fetched."""
+        if not isinstance(transfer := request.connector, Transfer):
+            return executor.cancel(request)
 
         def cancel() -> None:
-            if request.handoff in self._tasks:
-                self._tasks[request.handoff].cancel()
+            if transfer in self._tasks:
+                self._tasks[transfer].cancel()
             executor.cancel(request)
 
         self._call(cancel)
+        return None
 
     def close(self) -> None:
         self._call(self._stop.set, last=True)
@@ -103,72 +110,75 @@ class Handoffs:
         await self._stop.wait()
         return None
 
-    async def _send(self, handoff: Handoff, prompt: str, pages: int) -> None:
+    async def _send(self, transfer: Transfer, prompt: str, pages: int) -> None:
         """A held prompt is read only once it is claimed, so a request that the other side refuses costs no pages."""
-        state = handoff.params.opaque_state if handoff.held else self.transceiver.new_state()
+        state = transfer.params.opaque_state if transfer.held else self.transceiver.new_state()
         assert state is not None
-        handoff.params = replace(handoff.params, opaque_state=state)
+        transfer.params = replace(transfer.params, opaque_state=state)
 
-        async def read() -> Parcel | None:
-            if handoff in self._outside:
-                await self._take_room(handoff, pages)
-                await self._execute(handoff)
-            return handoff.parcel
+        async def read() -> SavedPrompt | None:
+            if transfer in self._outside:
+                await self._take_room(transfer, pages)
+                await self._execute(transfer)
+            return transfer.outgoing
 
-        if handoff.held or await read():
-            await self.transceiver.offer(state, prompt, read, expires=not handoff.held)
+        if transfer.held or await read():
+            await self.transceiver.offer(state, prompt, read, expires=not transfer.held)
 
-    async def _get(self, handoff: Handoff, prompt: str, pages: int) -> None:
-        async def blank() -> Parcel:
-            await self._take_room(handoff, pages)
-            shares = torch.empty(self._ranks, pages * self._geometry.page_bytes, dtype=torch.uint8)
-            return Parcel(shares, torch.empty(self._vocab, dtype=torch.float32))
+    async def _get(self, transfer: Transfer, prompt: str, pages: int) -> None:
+        async def blank() -> SavedPrompt:
+            await self._take_room(transfer, pages)
+            shares = torch.empty(self._ranks, self._state_bytes(pages), dtype=torch.uint8)
+            return SavedPrompt(shares, torch.empty(self._vocab, dtype=torch.float32))
 
-        handoff.parcel = await self.transceiver.fetch(handoff.params.opaque_state or b"", prompt, blank)
-        await self._execute(handoff)
+        transfer.saved = await self.transceiver.fetch(transfer.params.opaque_state or b"", prompt, blank)
+        await self._execute(transfer)
 
-    async def _execute(self, handoff: Handoff) -> None:
-        """Returns once the executor has made the parcel or has taken it, or the request has ended."""
-        request, executor = self._outside[handoff]
+    async def _execute(self, transfer: Transfer) -> None:
+        """Returns once the executor has saved the prompt or has loaded it, or the request has ended."""
+        request, executor = self._outside[transfer]
         executor.submit([request])
-        del self._outside[handoff]
+        del self._outside[transfer]
         try:
-            await asyncio.shield(asyncio.wrap_future(handoff.passed))
+            await asyncio.shield(asyncio.wrap_future(transfer.passed))
         except asyncio.CancelledError:
             executor.cancel(request)
             raise
 
-    def _end(self, handoff: Handoff, task: asyncio.Task[None]) -> None:
-        del self._tasks[handoff]
+    def _end(self, transfer: Transfer, task: asyncio.Task[None]) -> None:
+        del self._tasks[transfer]
         failure = None if task.cancelled() else task.exception()
-        handoff.passed.add_done_callback(lambda _: self._call(partial(self._release, handoff)))
-        handoff.ended.set_result(None)
-        if handoff in self._outside:
-            request, _ = self._outside.pop(handoff)
-            handoff.let_go()
+        transfer.passed.add_done_callback(lambda _: self._call(partial(self._release, transfer)))
+        transfer.closed.set_result(None)
+        if transfer in self._outside:
+            request, _ = self._outside.pop(transfer)
+            transfer.ended()
             _end_unstarted(request, failure)
         elif failure:
             raise failure
 
-    async def _take_room(self, handoff: Handoff, pages: int) -> None:
+    async def _take_room(self, transfer: Transfer, pages: int) -> None:
         async with self._in_line:
             while self.staged_bytes + self._bytes_of(pages) > self._budget:
                 self._room_freed.clear()
                 await self._room_freed.wait()
-            self._staged[handoff] = pages
+            self._staged[transfer] = pages
             self.staged_pages += pages
             self.staged_bytes += self._bytes_of(pages)
 
-    def _release(self, handoff: Handoff) -> None:
-        handoff.parcel = None
-        if (pages := self._staged.pop(handoff, None)) is not None:
+    def _release(self, transfer: Transfer) -> None:
+        transfer.drop()
+        if (pages := self._staged.pop(transfer, None)) is not None:
             self.staged_pages -= pages
             self.staged_bytes -= self._bytes_of(pages)
             self._room_freed.set()
 
     def _bytes_of(self, pages: int) -> int:
-        """Of a parcel with so many."""
-        return self._ranks * pages * self._geometry.page_bytes + self._vocab * torch.float32.itemsize
+        """Of a saved prompt with so many."""
+        return self._ranks * self._state_bytes(pages) + self._vocab * torch.float32.itemsize
+
+    def _state_bytes(self, pages: int) -> int:
+        return pages * self._geometry.page_bytes + sum(self._geometry.state_bytes)
 
 
 def _end_unstarted(request: Request, failure: BaseException | None) -> None:

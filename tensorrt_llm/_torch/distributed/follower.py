@@ -12,9 +12,11 @@ from tensorrt_llm._torch.distributed.commands import LeaderLink
 from tensorrt_llm._torch.distributed.launch import join_leader
 from tensorrt_llm._torch.distributed.ranks import Group
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
-from tensorrt_llm._torch.loading.assembly import Model, assemble, load_weights, prepare
+from tensorrt_llm._torch.loading.assembly import assemble
 from tensorrt_llm._torch.loading.device import device_of_rank
-from tensorrt_llm._torch.runner.model_runner import ModelRunner, Step
+from tensorrt_llm._torch.loading.model import Model, load_weights, prepare
+from tensorrt_llm._torch.pyexecutor.plan import StepPlan
+from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.errors import RankError
 from tensorrt_llm.logger import logger
@@ -25,6 +27,7 @@ class _Follower:
 
     def __init__(self, leader: LeaderLink, local_rank: int) -> None:
         self._leader, self._local_rank = leader, local_rank
+        self._plan = StepPlan()
         self._models: dict[int, Model] = {}
         self._engines: dict[int, tuple[ReusingPool, ModelRunner]] = {}
 
@@ -43,7 +46,7 @@ class _Follower:
     def drop(self, number: int) -> None:
         self._models.pop(number, None)
         if engine := self._engines.pop(number, None):
-            engine[1].release_graphs()
+            engine[1].release_capture()
 
     def quit(self) -> None:
         """The graphs go first, since NCCL's shutdown waits for them."""
@@ -51,21 +54,18 @@ class _Follower:
             self.drop(each)
 
     @torch.inference_mode()
-    def step(self, number: int, fields: list[Any], holdings: list[Any]) -> None:
-        (pool, runner), step = self._engines[number], Step(*fields)
-        pool.mirror(step.sequence_ids, holdings)
-        runner.execute(step)
+    def step(self, number: int, length: int) -> None:
+        self._plan.unpack(self._leader.ranks.of_leader(torch.empty(length, dtype=torch.int32)))
+        self._engines[number][1].run(self._plan)
 
-    def copy(self, number: int, from_host: bool, to_host: bool, pairs: list[tuple[int, int]]) -> None:
-        pool, _ = self._engines[number]
-        pool.copy_pages(pool.tier(from_host), pool.tier(to_host), pairs)
+    def copy(self, number: int, kind: int, pairs: list[tuple[int, int]], from_host: bool, to_host: bool) -> None:
+        self._engines[number][0].copy(kind, pairs, from_host, to_host)
 
-    def read(self, number: int, pages: list[int]) -> None:
-        self._leader.give(self._engines[number][0].read_pages(pages)[0])
+    def read(self, number: int, units: list[list[int]]) -> None:
+        self._leader.give(self._engines[number][0].read(units)[0])
 
-    def write(self, number: int, pages: list[int]) -> None:
-        pool, _ = self._engines[number]
-        pool.write_pages(pages, self._leader.take(len(pages) * pool.geometry.page_bytes)[None])
+    def write(self, number: int, units: list[list[int]], size: int) -> None:
+        self._engines[number][0].write(units, self._leader.take(size)[None])
 
 
 def follow(ranks: Group, local_rank: int) -> int:

@@ -1,4 +1,4 @@
-"""Rank 0's pool and runner. Only it keeps the books; the followers repeat what it does to pages and to the model."""
+"""Rank 0's pool and runner. Only it allots pages; the followers repeat its copies and run its plans."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from tensorrt_llm._torch.distributed.commands import Followers
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
-from tensorrt_llm._torch.kv_cache.tier import Tier
-from tensorrt_llm._torch.models.decoder import Decoder
-from tensorrt_llm._torch.runner.model_runner import ModelRunner, Step
+from tensorrt_llm._torch.models.decoder import Decoder, Forward
+from tensorrt_llm._torch.pyexecutor.plan import StepPlan
+from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.config.llm_args import LlmArgs
 
 
@@ -24,33 +24,34 @@ class LeadingPool(ReusingPool):
         super().__init__(*arguments)
         self.followers, self.number = followers, number
 
-    def copy_pages(self, source: Tier, target: Tier, pairs: Sequence[tuple[int, int]]) -> None:
+    def copy(self, kind: int, pairs: Sequence[tuple[int, int]], from_host: bool = False, to_host: bool = False) -> None:
         if pairs:
-            with self.followers.command("copy", self.number, source is self.host, target is self.host, pairs):
-                super().copy_pages(source, target, pairs)
+            with self.followers.command("copy", self.number, kind, pairs, from_host, to_host):
+                super().copy(kind, pairs, from_host, to_host)
 
-    def read_pages(self, pages: Sequence[int]) -> Tensor:
-        with self.followers.command("read", self.number, pages):
-            shares = super().read_pages(pages).repeat(self.followers.ranks.size, 1)
+    def read(self, units: Sequence[Sequence[int]]) -> Tensor:
+        with self.followers.command("read", self.number, units):
+            shares = super().read(units).repeat(self.followers.ranks.size, 1)
             self.followers.collect(shares)
         return shares
 
-    def write_pages(self, pages: Sequence[int], shares: Tensor) -> None:
-        with self.followers.command("write", self.number, pages):
+    def write(self, units: Sequence[Sequence[int]], shares: Tensor) -> None:
+        with self.followers.command("write", self.number, units, shares.shape[1]):
             self.followers.scatter(shares)
-            super().write_pages(pages, shares[:1])
+            super().write(units, shares[:1])
 
 
 class LeadingRunner(ModelRunner):
-    def __init__(self, decoder: Decoder, pool: LeadingPool, args: LlmArgs) -> None:
-        super().__init__(decoder, pool, args)
-        self._pool = pool
+    def __init__(self, decoder: Decoder, forward: Forward, pool: LeadingPool, args: LlmArgs) -> None:
+        super().__init__(decoder, forward, pool, args)
+        self._followers, self._number = pool.followers, pool.number
 
     @property
     def failure(self) -> str | None:
-        return self._pool.followers.failure
+        return self._followers.failure
 
-    def execute(self, step: Step) -> Tensor:
-        pool = self._pool
-        with pool.followers.command("step", pool.number, step, pool.describe(step.sequence_ids)):
-            return super().execute(step)
+    def run(self, plan: StepPlan) -> Tensor:
+        packed = plan.pack()
+        with self._followers.command("step", self._number, len(packed)):
+            self._followers.ranks.of_leader(packed)
+            return super().run(plan)

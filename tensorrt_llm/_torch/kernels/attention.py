@@ -71,6 +71,7 @@ class LayerCache:
             "tokens_per_block": spec.tokens_per_block,
             "ring_pages": ring_pages,
             "num_ring_pages": len(pages if ring_pages is None else ring_pages),
+            "spare_ring_rows": spec.max_drafts,
             "kv_heads": spec.kv_heads,
             "format": spec.format.kernel_id,
             "search_scales": spec.recipe.searches_scales,

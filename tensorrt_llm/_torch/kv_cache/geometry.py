@@ -1,4 +1,4 @@
-"""How layers share pages, and how many pages a sequence needs."""
+"""What the layers keep, how they share pages, and how much memory a sequence needs."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -24,30 +24,37 @@ class LayerGroup:
 class PageGeometry:
     """All that the engine knows about the cache format.
 
-    Any page can serve any group, so what a sliding window frees is there for all. A group's nth layer has slot n.
+    Any page can serve any group, so what a sliding window frees is there for all.
+    A group's nth layer has the nth part of a page.
     """
 
     tokens_per_block: int
-    slot_bytes: tuple[int, ...]
+    layer_bytes: tuple[int, ...]
     ring_pages: int  # For each group.
     groups: tuple[LayerGroup, ...] = (LayerGroup(),)
     # A sliding group holds pages for at most this many uncached tokens, which bounds a chunk.
     lookahead: int = _LONGEST_SEQUENCE
+    state_bytes: tuple[int, ...] = ()  # Each recurrent layer's part of a state slot, of which a sequence has one.
+    max_drafts: int = 0
 
     @classmethod
-    def of(cls, specs: Sequence[LayerSpec], lookahead: int = _LONGEST_SEQUENCE) -> "PageGeometry":
+    def of(
+        cls, specs: Sequence[LayerSpec], lookahead: int = _LONGEST_SEQUENCE, state_bytes: Sequence[int] = ()
+    ) -> "PageGeometry":
+        """From what each layer declares: an attention layer its spec, and a recurrent one its bytes."""
         if len({spec.tokens_per_block for spec in specs}) != 1:
             raise ValueError("a pool needs at least one layer, and the same tokens_per_block in all")
         groups = _group_layers(specs)
         sizes = ([specs[layer].page_bytes for layer in group.layers] for group in groups)
-        slots = tuple(map(max, zip_longest(*sizes, fillvalue=0)))
+        parts = tuple(map(max, zip_longest(*sizes, fillvalue=0)))
         sliding = any(group.window for group in groups)
         ring_pages = max(spec.ring_pages for spec in specs)
-        return cls(specs[0].tokens_per_block, slots, ring_pages, groups, lookahead if sliding else _LONGEST_SEQUENCE)
+        lookahead, max_drafts = lookahead if sliding else _LONGEST_SEQUENCE, min(spec.max_drafts for spec in specs)
+        return cls(specs[0].tokens_per_block, parts, ring_pages, groups, lookahead, tuple(state_bytes), max_drafts)
 
     @property
     def page_bytes(self) -> int:
-        return sum(self.slot_bytes)
+        return sum(self.layer_bytes)
 
     @property
     def bytes_per_token(self) -> int:
@@ -57,12 +64,15 @@ class PageGeometry:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)
 
+    def first_block(self, group: LayerGroup, cached: int) -> int:
+        """The earliest that the query after `cached` tokens reads."""
+        return max(0, cached + 1 - group.window) // self.tokens_per_block if group.window else 0
+
     def needed_blocks(self, group: LayerGroup, cached: int, tokens: int) -> range:
         """Those that a sequence of `tokens` needs for its next step, when `cached` of them are in the pool."""
         if group.window is None:
             return range(self.blocks_for(tokens))
-        first = max(0, cached + 1 - group.window) // self.tokens_per_block
-        return range(first, self.blocks_for(min(tokens, cached + self.lookahead)))
+        return range(self.first_block(group, cached), self.blocks_for(min(tokens, cached + self.lookahead)))
 
     def pages_for(self, tokens: int) -> int:
         """The most pages that one sequence of that length ever holds, with its rings."""
@@ -82,7 +92,7 @@ class PageGeometry:
 
 
 def _group_layers(specs: Sequence[LayerSpec]) -> tuple[LayerGroup, ...]:
-    """Groups of one size, chosen so that the fewest slots stay empty."""
+    """Groups of one size, chosen so that the fewest parts of pages stay empty."""
     by_window: dict[int | None, list[int]] = {}
     for layer, spec in enumerate(specs):
         by_window.setdefault(spec.window, []).append(layer)

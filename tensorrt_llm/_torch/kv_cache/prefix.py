@@ -1,27 +1,42 @@
-"""Names for the blocks of a sequence, by which another with the same beginning finds them."""
+"""Block hashes, by which a sequence finds the cached state of another with the same beginning."""
 
 import hashlib
 from array import array
 from collections.abc import Sequence
 from copy import copy
+from typing import NamedTuple
+
+# What a key names, besides a unit of a snapshot, which is numbered from 0.
+BLOCK = -1
+FIRST_RING_PAGE = -2  # Under the first block's hash. It holds the first tokens, which never change.
 
 
-class BlockNames:
-    """A block's name is a hash of the salt and of all tokens up to its end, so the names form a prefix tree."""
+class Key(NamedTuple):
+    """Of a page or a state slot that is kept for reuse."""
+
+    block_hash: bytes
+    kind: int
+    group: int
+    part: int = BLOCK
+    optional: bool = False  # A prefix hit works without it, so it is evicted early.
+
+
+class BlockHashes:
+    """A block's hash covers the salt and all tokens up to its end, so the hashes form a prefix tree."""
 
     def __init__(self, token_ids: Sequence[int], tokens_per_block: int, salt: str | None = None) -> None:
         """`token_ids` may grow."""
         self._token_ids, self._size = token_ids, tokens_per_block
-        self._names = [hashlib.sha256(ascii(salt).encode()).digest()]
+        self._hashes = [hashlib.sha256(ascii(salt).encode()).digest()]
 
-    def branch(self, token_ids: Sequence[int]) -> "BlockNames":
+    def branch(self, token_ids: Sequence[int]) -> "BlockHashes":
         """For a sequence that has the same tokens so far, which need not be hashed again."""
-        names = copy(self)
-        names._token_ids, names._names = token_ids, list(self._names)
-        return names
+        hashes = copy(self)
+        hashes._token_ids, hashes._hashes = token_ids, list(self._hashes)
+        return hashes
 
     def __getitem__(self, block: int) -> bytes:
-        for start in range((len(self._names) - 1) * self._size, (block + 1) * self._size, self._size):
+        for start in range((len(self._hashes) - 1) * self._size, (block + 1) * self._size, self._size):
             tokens = array("i", self._token_ids[start : start + self._size])
-            self._names.append(hashlib.sha256(self._names[-1] + tokens.tobytes()).digest())
-        return self._names[block + 1]
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
+        return self._hashes[block + 1]

@@ -1,222 +1,225 @@
-"""A pool that keeps what sequences leave behind: prefixes for the next request, and in a host tier, whole sequences."""
+"""A pool that keeps what sequences leave behind, for later ones with the same prefix.
+
+Pages are found by their block hashes. Fixed state is overwritten by every step, so a prefix has it only where a
+snapshot was taken. A model with recurrent layers needs one to go on. A ring can be refilled instead, at a small cost.
+"""
 
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
-import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
-from tensorrt_llm._torch.kv_cache.pool import NO_PAGE, Holding, PagePool
-from tensorrt_llm._torch.kv_cache.prefix import BlockNames
-from tensorrt_llm._torch.kv_cache.scrub import scrub
-from tensorrt_llm._torch.kv_cache.tier import Tier
+from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATES, Allocation
+from tensorrt_llm._torch.kv_cache.offload import OffloadingPool
+from tensorrt_llm._torch.kv_cache.prefix import BLOCK, FIRST_RING_PAGE, BlockHashes, Key
 from tensorrt_llm.quantization.recipes import EXACT_RECENT
-from tensorrt_llm.quantization.spec import LayerSpec
 
 
-class _Key(NamedTuple):
-    name: bytes
-    group: int
-    # The first page of a ring, under the name of the first block. It has the first tokens, which never change.
-    is_ring: bool = False
-
-
-class ReusingPool(PagePool):
-    def __init__(
-        self,
-        specs: Sequence[LayerSpec],
-        num_pages: int,
-        device: torch.device | str = "cpu",
-        max_seq_len: int = 0,
-        geometry: PageGeometry | None = None,
-        host_pages: int = 0,
-    ) -> None:
-        super().__init__(specs, num_pages, device, max_seq_len, geometry)
-        self.host = Tier(self.geometry.slot_bytes, host_pages, torch.device("cpu"))
-        self._swapped: dict[int, Holding] = {}  # With the host's page numbers.
-        self._names: dict[int, BlockNames] = {}
-
+class ReusingPool(OffloadingPool):
     @property
     def reusable_pages(self) -> int:
-        return self._tier.idle
+        return self._tiers[PAGES].idle
 
-    def tier(self, on_host: bool) -> Tier:
-        return self.host if on_host else self._tier
+    def start(self, sequence_id: int, tokens: int, hashes: BlockHashes | None, reusable: int) -> Allocation | None:
+        """Makes room for a sequence of `tokens` that holds nothing on the device.
 
-    def start(self, sequence_id: int, tokens: int, names: BlockNames | None, reusable: int) -> int | None:
-        """Makes room for a sequence that holds no page here. Returns how many of its tokens are cached, or None.
-
-        A swapped sequence gets its own pages back. Another takes over the longest known prefix within its first
-        `reusable` tokens. Without `names` it neither finds a prefix nor leaves one.
+        A swapped sequence gets its own state back. Another takes over the longest known prefix within its first
+        `reusable` tokens. Without `hashes` it neither finds a prefix nor leaves one.
         """
         if sequence_id in self._swapped:
-            holding = self._swap_in(sequence_id, tokens)
-        else:
-            # The ring starts empty, so the last query gets its exact keys only if they are computed again.
-            recomputed = EXACT_RECENT if self.geometry.ring_pages else 1
-            blocks = min(reusable, tokens - recomputed) // self.geometry.tokens_per_block
-            holding = self._adopt(*self._longest_prefix(names, blocks), tokens)
-        if holding is None:
+            return self._published(self.swap_in(sequence_id, tokens), hashes)
+        geometry, size = self.geometry, self.geometry.tokens_per_block
+        # An empty ring is full again after so many tokens, and the last query then reads all its exact keys.
+        near_end = max(0, tokens - EXACT_RECENT) // size * size
+        longest = near_end if geometry.ring_pages and not geometry.state_bytes else tokens - 1
+        known = self._known_prefixes(hashes, min(reusable, longest) // size) if hashes else []
+        hit, keys = self._best_hit(hashes, known) if hashes else (0, [])
+        if (allocation := self._adopt(hit, keys, tokens)) is None:
             return None
-        self._install(sequence_id, holding, tokens, names)
-        return holding.cached
+        if hashes and (geometry.ring_pages or geometry.state_bytes):
+            branch = known[-1:] if geometry.state_bytes else []  # Where this prompt parts from an earlier one.
+            allocation.snapshot_lengths = tuple(sorted({x for x in (*branch, near_end) if hit < x <= near_end}))
+        allocation.prompt_length = tokens
+        self._allocations[sequence_id] = allocation
+        return self._published(allocation, hashes)
 
-    def export(self, sequence_id: int) -> tuple[Tensor, int]:
-        """A copy of the pages of a sequence that has cached all its tokens, and where its rings begin.
+    def start_from(
+        self, sequence_id: int, tokens: int, hashes: BlockHashes | None, data: Tensor, exact_from: int
+    ) -> Allocation | None:
+        """`restore`, for a sequence that leaves its prefix behind."""
+        return self._published(self.restore(sequence_id, tokens, data, exact_from), hashes)
 
-        It holds nothing of any other sequence, so it may leave the process.
-        """
-        holding = self._holding(sequence_id)
-        copy = self.read_pages(holding.pages())
-        scrub(copy, holding, self.geometry, [layer.spec for layer in self.layers])
-        return copy, holding.exact_from
-
-    def restore(self, sequence_id: int, tokens: int, names: BlockNames | None, pages: Tensor, exact_from: int) -> bool:
-        """Starts a sequence of `tokens` on what another pool has exported."""
-        if self.geometry.pages_after(tokens) > self.free_pages:
-            return False
-        holding, needed = self._new_holding(), self.geometry.needed_blocks
-        holding.cached, holding.exact_from = tokens, min(exact_from, tokens)
-        holding.blocks = [array("i", [NO_PAGE]) * needed(each, tokens, tokens).start for each in self.geometry.groups]
-        self._install(sequence_id, holding, tokens, names)
-        self.write_pages(holding.pages(), pages)
-        return True
-
-    def _install(self, sequence_id: int, holding: Holding, tokens: int, names: BlockNames | None) -> None:
-        self._grow(holding, tokens)
-        self._holdings[sequence_id] = holding
-        if names:
-            self._names[sequence_id] = names
-            self._publish(sequence_id, 0, holding.cached)
-
-    def advance(self, sequence_id: int, cached: int) -> None:
-        self._publish(sequence_id, self._holding(sequence_id).cached, cached)
-        super().advance(sequence_id, cached)
-
-    def fork(self, parent_id: int, child_id: int, names: BlockNames | None = None) -> bool:
-        if (forked := super().fork(parent_id, child_id)) and names:
-            self._names[child_id] = names
+    def fork_with_hashes(self, parent_id: int, children: Mapping[int, BlockHashes | None]) -> int:
+        forked = self.fork(parent_id, list(children))
+        for child_id in list(children)[:forked]:
+            self._allocations[child_id].hashes = children[child_id]
         return forked
 
+    def longest_step(self, sequence_id: int) -> int:
+        """A chunk ends at a snapshot, so a request that later starts from it computes the same chunks after it."""
+        allocation = self._allocations[sequence_id]
+        ahead = (
+            length - allocation.scheduled for length in allocation.snapshot_lengths if length > allocation.scheduled
+        )
+        return min(super().longest_step(sequence_id), next(ahead, allocation.capacity))
+
+    def snapshot(self, sequence_ids: Iterable[int]) -> None:
+        """Copies the fixed state of those that are due, as far as there is room. Their commit publishes the copies.
+
+        Call it once their latest step has been launched, and before the next one is.
+        """
+        pairs: list[list[tuple[int, int]]] = [[], []]
+        for allocation in filter(self._is_due, map(self._allocations.__getitem__, sequence_ids)):
+            sources = [allocation.fixed_units(kind) for kind in KINDS]
+            if self._has_room(list(map(len, sources))):
+                copies = [self._take(kind, len(sources[kind])) for kind in KINDS]
+                for kind in KINDS:
+                    pairs[kind] += zip(sources[kind], copies[kind], strict=True)
+                allocation.new_snapshots.append((allocation.scheduled, copies[PAGES] + copies[STATES]))
+        for kind in KINDS:
+            self.copy(kind, pairs[kind])
+
     def release(self, sequence_id: int) -> None:
-        if holding := self._holdings.get(sequence_id):
-            self._publish(sequence_id, 0, holding.cached)  # Another sequence's copy may have stood in its way.
-        if swapped := self._swapped.pop(sequence_id, None):
-            for page in swapped.pages():
-                self.host.drop(page)
-        self._names.pop(sequence_id, None)
+        if (allocation := self._allocations.get(sequence_id)) and not allocation.released:
+            self._publish_blocks(allocation, 0)  # Another sequence's copy may have stood in its way.
         super().release(sequence_id)
 
-    def swap_out(self, sequence_id: int) -> bool:
-        """Moves what a sequence has written to the host, until `start` brings it back."""
-        holding = self._holding(sequence_id)
-        written = self.geometry.blocks_for(holding.cached)
-        moved = Holding([row[:] for row in holding.rings], [row[:written] for row in holding.blocks])
-        moved.cached, moved.exact_from, pages = holding.cached, holding.exact_from, moved.pages()
-        if holding.cached == 0 or len(pages) > self.host.available:
+    def _is_due(self, allocation: Allocation) -> bool:
+        """Nobody knows where an answer will end, so a recurrent model takes one at each of its page boundaries."""
+        length, geometry = allocation.scheduled, self.geometry
+        if length % geometry.tokens_per_block or not allocation.hashes or allocation.drafts:
             return False
-        self._move(moved, self._tier, self.host, self.host.take(len(pages))[0])
-        for page in pages:
-            if self._tier.holders(page) == 1:  # Evicting it would put it on the host a second time.
-                self._tier.forget(page)
-        super().release(sequence_id)
-        self._swapped[sequence_id] = moved
-        return True
+        if allocation.exact_from and length - allocation.exact_from < EXACT_RECENT:  # Its ring is not yet full.
+            return False
+        return length in allocation.snapshot_lengths or bool(
+            geometry.state_bytes and length >= allocation.prompt_length
+        )
 
-    def _swap_in(self, sequence_id: int, tokens: int) -> Holding | None:
-        holding = self._swapped[sequence_id]
-        pages = holding.pages()
-        if len(pages) + self._missing(holding, tokens) > self.free_pages:
-            return None
-        self._move(self._swapped.pop(sequence_id), self.host, self._tier, self._take(len(pages))[::-1])
-        for page in pages:
-            self.host.drop(page)
-        return holding
+    def _snapshot_keys(self, hashes: BlockHashes, length: int) -> list[Key]:
+        """In the order of `Allocation.fixed_units`."""
+        geometry = self.geometry
+        block_hash, optional = hashes[length // geometry.tokens_per_block - 1], not geometry.state_bytes
+        groups, parts = range(len(geometry.groups)), range(geometry.ring_pages)
+        rings = [Key(block_hash, PAGES, group, part, optional) for group in groups for part in parts]
+        return rings if optional else [*rings, Key(block_hash, STATES, 0, 0)]
 
-    def _move(self, holding: Holding, source: Tier, target: Tier, pages: list[int]) -> None:
-        self.copy_pages(source, target, list(zip(holding.pages(), pages, strict=True)))
-        for (row, index), page in zip(list(holding.places()), pages, strict=True):
-            row[index] = page
+    def _published(self, allocation: Allocation | None, hashes: BlockHashes | None) -> Allocation | None:
+        if allocation:
+            allocation.hashes = hashes
+            self._publish_blocks(allocation, 0)
+        return allocation
 
-    def _take(self, count: int) -> list[int]:
-        """Prefixes that lose their pages move to the host, as far as it has room."""
-        pages, evicted = self._tier.take(count)
-        keys = list(evicted)[max(0, len(evicted) - self.host.available) :]
-        targets, _ = self.host.take(len(keys))
-        self.copy_pages(self._tier, self.host, [(evicted[key], page) for key, page in zip(keys, targets, strict=True)])
-        for key, page in zip(keys, targets, strict=True):
-            self.host.publish(key, page)
-            self.host.drop(page)
-        return pages
+    def _completed_blocks(self, allocation: Allocation, begin: int) -> None:
+        self._publish_blocks(allocation, begin)
+        while allocation.new_snapshots and allocation.new_snapshots[0][0] <= allocation.committed:
+            assert allocation.hashes is not None
+            length, units = allocation.new_snapshots.pop(0)
+            for key, unit in zip(self._snapshot_keys(allocation.hashes, length), units, strict=True):
+                self._publish(key, unit)
+                self._tiers[key.kind].drop(unit)
+            if length >= allocation.prompt_length:  # It replaces the answer's previous one.
+                if allocation.answer_snapshot:
+                    self._forget(self._snapshot_keys(allocation.hashes, allocation.answer_snapshot))
+                allocation.answer_snapshot = length
 
-    def _publish(self, sequence_id: int, begin: int, end: int) -> None:
-        """Makes the blocks that these tokens complete known."""
-        size = self.geometry.tokens_per_block
-        if begin // size == end // size or not (names := self._names.get(sequence_id)):
+    def _free(self, sequence_id: int) -> None:
+        ring_pages = len(self.geometry.groups) * self.geometry.ring_pages
+        for _, units in self._allocations[sequence_id].new_snapshots:
+            for index, unit in enumerate(units):
+                self._tiers[PAGES if index < ring_pages else STATES].drop(unit)
+        super()._free(sequence_id)
+
+    def _publish_blocks(self, allocation: Allocation, begin: int) -> None:
+        """Those that the tokens committed from `begin` on have filled."""
+        size, hashes = self.geometry.tokens_per_block, allocation.hashes
+        if hashes is None or not (filled := range(begin // size, allocation.committed // size)):
             return
-        holding = self._holdings[sequence_id]
-        for group, (ring, blocks) in enumerate(zip(holding.rings, holding.blocks, strict=True)):
-            pages = {
-                _Key(names[i], group): blocks[i] for i in range(begin // size, end // size) if blocks[i] != NO_PAGE
-            }
-            if ring and begin < size:
-                pages[_Key(names[0], group, is_ring=True)] = ring[0]
-            for key, page in pages.items():
-                self._tier.publish(key, page)
-                if (copy := self.host.find(key)) is not None:
-                    self.host.forget(copy)
+        for group, (ring, blocks) in enumerate(zip(allocation.rings, allocation.blocks, strict=True)):
+            for index in filled:
+                if blocks[index] != NO_PAGE:
+                    self._publish(Key(hashes[index], PAGES, group), blocks[index])
+            if ring and begin < size and not self.geometry.state_bytes:
+                self._publish(Key(hashes[0], PAGES, group, FIRST_RING_PAGE), ring[0])
 
-    def _is_known(self, key: _Key) -> bool:
-        return self._tier.find(key) is not None or self.host.find(key) is not None
+    def _publish(self, key: Key, unit: int) -> None:
+        self._tiers[key.kind].publish(key, unit)
+        if (copy := self._host_tiers[key.kind].find(key)) is not None:
+            self._host_tiers[key.kind].forget(copy)
 
-    def _longest_prefix(self, names: BlockNames | None, most_blocks: int) -> tuple[int, list[_Key]]:
-        """Its tokens, and the pages that the next query needs, in the order of each group's rows."""
-        if names is None or most_blocks <= 0:
-            return 0, []
+    def _forget(self, keys: list[Key]) -> None:
+        for key in keys:
+            for tier in (self._tiers[key.kind], self._host_tiers[key.kind]):
+                if (unit := tier.find(key)) is not None:
+                    tier.forget(unit)
+
+    def _is_known(self, key: Key) -> bool:
+        return self._tiers[key.kind].find(key) is not None or self._host_tiers[key.kind].find(key) is not None
+
+    def _known_prefixes(self, hashes: BlockHashes, most_blocks: int) -> list[int]:
+        """The lengths, ascending, for which every page that the next query reads is known."""
         geometry, groups = self.geometry, list(enumerate(self.geometry.groups))
-        rings = [_Key(names[0], index, is_ring=True) for index, _ in groups if geometry.ring_pages]
-        if not all(map(self._is_known, rings)):
-            return 0, []
-        longest, gaps = 0, [-1] * len(groups)  # Each group's last unknown block so far.
+        lengths, gaps = [], [-1] * len(groups)  # Each group's last unknown block so far.
         for block in range(most_blocks):
-            gaps = [gap if self._is_known(_Key(names[block], index)) else block for index, gap in enumerate(gaps)]
+            gaps = [
+                gap if self._is_known(Key(hashes[block], PAGES, index)) else block for index, gap in enumerate(gaps)
+            ]
             tokens = (block + 1) * geometry.tokens_per_block
-            if all(gaps[index] < geometry.needed_blocks(group, tokens, tokens).start for index, group in groups):
-                longest = tokens
+            if all(gaps[index] < geometry.first_block(group, tokens) for index, group in groups):
+                lengths.append(tokens)
             elif any(gaps[index] >= 0 and group.window is None for index, group in groups):
                 break
-        blocks = [
-            _Key(names[i], index) for index, group in groups for i in geometry.needed_blocks(group, longest, longest)
-        ]
-        return longest, rings + blocks if longest else []
+        return lengths
 
-    def _adopt(self, cached: int, keys: list[_Key], tokens: int) -> Holding | None:
-        """A new holding of these known pages, if there is room for it to grow to `tokens`."""
-        tier, host, geometry = self._tier, self.host, self.geometry
-        here = {key: page for key in keys if (page := tier.find(key)) is not None}
-        there = {key: page for key in keys if key not in here and (page := host.find(key)) is not None}
-        # A ring is written to, so one that is in use is copied and not shared.
-        in_use = {key: page for key, page in here.items() if tier.holders(page)}
-        copied = {key: page for key, page in in_use.items() if key.is_ring}
-        needed = [geometry.needed_blocks(group, cached, tokens) for group in geometry.groups]
-        if sum(geometry.ring_pages + len(each) for each in needed) - len(in_use) + len(copied) > self.free_pages:
+    def _best_hit(self, hashes: BlockHashes, known: list[int]) -> tuple[int, list[Key]]:
+        """Its length, and the keys of all that it needs, in the order of each row."""
+        geometry, groups = self.geometry, list(enumerate(self.geometry.groups))
+        for length in reversed(known):
+            choices = [self._snapshot_keys(hashes, length)]
+            if not geometry.state_bytes:
+                choices.append([Key(hashes[0], PAGES, index, FIRST_RING_PAGE) for index, _ in groups])
+            for fixed in choices:
+                if all(map(self._is_known, fixed)):
+                    needed = ((index, geometry.needed_blocks(group, length, length)) for index, group in groups)
+                    return length, fixed + [Key(hashes[i], PAGES, index) for index, blocks in needed for i in blocks]
+        return 0, []
+
+    def _adopt(self, length: int, keys: list[Key], tokens: int) -> Allocation | None:
+        """A new allocation on these known units, if there is room for it to grow to `tokens`."""
+        allocation, geometry = self._new_allocation(), self.geometry
+        allocation.committed = allocation.scheduled = length
+        allocation.exact_from = 0 if any(key.part >= 0 for key in keys) else length
+        allocation.blocks = [array("i", [NO_PAGE]) * geometry.first_block(group, length) for group in geometry.groups]
+        needed, tier = list(self._missing(allocation, tokens)), self._tiers[PAGES]
+        blocks = (page for key in keys if key.part == BLOCK and (page := tier.find(key)) is not None)
+        needed[PAGES] -= sum(tier.holders(page) > 0 for page in blocks)
+        if not self._has_room(needed):
             return None
-
-        pages = {key: page for key, page in here.items() if key not in copied}
-        for source, held in ((tier, pages), (host, there)):  # So that what follows evicts none of them.
-            for page in held.values():
-                source.hold(page)
-        for source, originals in ((tier, copied), (host, there)):
-            pages.update(zip(originals, self._take(len(originals)), strict=True))
-            self.copy_pages(source, tier, [(page, pages[key]) for key, page in originals.items()])
-        for page in there.values():
-            host.drop(page)
-
-        holding = self._new_holding()
-        holding.cached = holding.exact_from = cached
-        holding.blocks = [array("i", [NO_PAGE]) * each.start for each in needed]
+        units: dict[Key, int] = {}
+        for kind in KINDS:
+            units |= self._acquire(kind, [key for key in keys if key.kind == kind], needed[kind])
         for key in keys:
-            (holding.rings if key.is_ring else holding.blocks)[key.group].append(pages[key])
-        return holding
+            (allocation.blocks if key.part == BLOCK else allocation.fixed_rows(key.kind))[key.group].append(units[key])
+        self._grow(allocation, tokens)
+        return allocation
+
+    def _acquire(self, kind: int, keys: list[Key], needed: int) -> dict[Key, int]:
+        """Holds a unit with each key's bytes. Blocks are shared. What the sequence will overwrite is its own."""
+        tier, host = self._tiers[kind], self._host_tiers[kind]
+        here = {key: unit for key in keys if (unit := tier.find(key)) is not None}
+        there = {key: unit for key in keys if key not in here and (unit := host.find(key)) is not None}
+        snapshot = {key: unit for key, unit in here.items() if key.part >= 0}
+        copied = {key: unit for key, unit in here.items() if key.part == FIRST_RING_PAGE and tier.holders(unit)}
+        if needed + len(snapshot) <= tier.available:  # Otherwise the sequence uses the snapshot up.
+            copied |= snapshot
+        for source, held in ((tier, here), (host, there)):  # So that what follows evicts none of them.
+            for unit in held.values():
+                source.hold(unit)
+        for key in snapshot.keys() - copied.keys():
+            tier.forget(snapshot[key])
+        units = dict(here)
+        for source, originals in ((tier, copied), (host, there)):
+            units.update(zip(originals, self._take(kind, len(originals)), strict=True))
+            self.copy(kind, [(unit, units[key]) for key, unit in originals.items()], from_host=source is host)
+            for unit in originals.values():
+                source.drop(unit)
+        return units

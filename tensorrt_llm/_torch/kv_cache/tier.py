@@ -1,54 +1,61 @@
-"""One tier of the cache: its pages' memory, who holds them, and which can be found again."""
+"""One kind of the cache's memory on one device: who holds its pages, and which can be found again.
+
+A slot of recurrent state is a page here too.
+"""
 
 import heapq
 import mmap
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kv_cache.prefix import Key
 from tensorrt_llm.logger import logger
 
+# Optional pages are evicted first while they take more than this share. Evicting all would leave none in a full pool.
+_OPTIONAL_SHARE = 1 / 8
 _COPIED_BYTES = 2**25  # At a time, which bounds the temporary.
 
 
 class Tier:
     """A page is empty, held by one or more sequences, or idle: held by none, but still known by a key."""
 
-    def __init__(self, slot_bytes: Sequence[int], num_pages: int, device: torch.device) -> None:
-        self._slot_bytes = slot_bytes
+    def __init__(self, layer_bytes: Sequence[int], num_pages: int, device: torch.device) -> None:
+        self._layer_bytes, self.unit_bytes = layer_bytes, sum(layer_bytes)
         self._lay_out(num_pages, device)
-        self._pages_at_once = max(1, _COPIED_BYTES // sum(slot_bytes))
+        self._pages_at_once = max(1, _COPIED_BYTES // (self.unit_bytes or 1))
 
         self._holders: dict[int, int] = {}
-        self._pages: dict[Hashable, int] = {}
-        self._keys: dict[int, Hashable] = {}
+        self._pages: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._optional: OrderedDict[int, None] = OrderedDict()  # Among those.
         # The lowest empty page goes first, so that memory beyond the peak demand is never touched.
         self._emptied: list[int] = []
         self._never_used = 0
 
     def _lay_out(self, num_pages: int, device: torch.device) -> None:
-        """Slot by slot, so that what one kernel call reads lies close together. Equal slots are copied together."""
-        self.memory = _allocate(num_pages * sum(self._slot_bytes), device)
+        """Layer by layer, so that what one kernel call reads lies close together. Equal layers form one slab."""
+        self.memory = _allocate(num_pages * self.unit_bytes, device)
         self.num_pages = num_pages
-        shapes = [(len(list(run)), num_pages, size) for size, run in groupby(self._slot_bytes)]
-        parts = self.memory.split([torch.Size(shape).numel() for shape in shapes])
-        self._slabs = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        shapes = [(len(list(run)), num_pages, size) for size, run in groupby(self._layer_bytes)]
+        parts = self.memory.split([torch.Size(shape).numel() for shape in shapes]) if shapes else ()
+        self.slabs = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def move(self, num_pages: int) -> None:
         """To new memory with at least as many pages. Those in use keep their numbers and contents."""
-        old, used = self._slabs, self._never_used
+        old, used = self.slabs, self._never_used
         self._lay_out(num_pages, self.memory.device)
-        for source, target in zip(old, self._slabs, strict=True):
+        for source, target in zip(old, self.slabs, strict=True):
             target[:, :used] = source[:, :used]
 
     @property
-    def slots(self) -> list[Tensor]:
+    def layers(self) -> list[Tensor]:
         """Each uint8 [pages, its bytes]."""
-        return [slot for slab in self._slabs for slot in slab]
+        return [layer for slab in self.slabs for layer in slab]
 
     @property
     def available(self) -> int:
@@ -61,10 +68,10 @@ class Tier:
     def holders(self, page: int) -> int:
         return self._holders.get(page, 0)
 
-    def find(self, key: Hashable) -> int | None:
+    def find(self, key: Key) -> int | None:
         return self._pages.get(key)
 
-    def take(self, count: int) -> tuple[list[int], dict[Hashable, int]]:
+    def take(self, count: int) -> tuple[list[int], dict[Key, int]]:
         """Holds that many of the available pages. Also returns the idle ones among them, by the key that they lost."""
         pages, evicted = [], {}
         for _ in range(count):
@@ -73,7 +80,10 @@ class Tier:
             elif self._never_used < self.num_pages:
                 page, self._never_used = self._never_used, self._never_used + 1
             else:
-                page, _ = self._idle.popitem(last=False)
+                page = next(
+                    iter(self._optional if len(self._optional) > _OPTIONAL_SHARE * self.num_pages else self._idle)
+                )
+                self._end_idling(page)
                 key = self._keys.pop(page)
                 evicted[key] = self._pages.pop(key)
             self._holders[page] = 1
@@ -83,7 +93,7 @@ class Tier:
     def hold(self, page: int) -> None:
         """One that is held or idle."""
         if page not in self._holders:
-            del self._idle[page]
+            self._end_idling(page)
         self._holders[page] = self.holders(page) + 1
 
     def drop(self, page: int) -> None:
@@ -92,10 +102,12 @@ class Tier:
             del self._holders[page]
             if page in self._keys:
                 self._idle[page] = None
+                if self._keys[page].optional:
+                    self._optional[page] = None
             else:
                 heapq.heappush(self._emptied, page)
 
-    def publish(self, key: Hashable, page: int) -> None:
+    def publish(self, key: Key, page: int) -> None:
         """Makes a held page the one that the key finds, unless a held one is that already."""
         if (known := self.find(key)) is not None:
             if known in self._holders:
@@ -107,35 +119,41 @@ class Tier:
         if page in self._keys:
             del self._pages[self._keys.pop(page)]
         if page in self._idle:
-            del self._idle[page]
+            self._end_idling(page)
             heapq.heappush(self._emptied, page)
+
+    def _end_idling(self, page: int) -> None:
+        del self._idle[page]
+        self._optional.pop(page, None)
 
     def copy_from(self, source: "Tier", pairs: Sequence[tuple[int, int]]) -> None:
         """pairs: (a page of `source`, one of this tier)."""
         for at in range(0, len(pairs), self._pages_at_once):
             numbers = torch.tensor(pairs[at : at + self._pages_at_once]).T
             theirs, ours = numbers[0].to(source.memory.device), numbers[1].to(self.memory.device)
-            for their_slab, our_slab in zip(source._slabs, self._slabs, strict=True):
+            for their_slab, our_slab in zip(source.slabs, self.slabs, strict=True):
                 words = their_slab.view(torch.int64).index_select(1, theirs)
                 our_slab.view(torch.int64).index_copy_(1, ours, words.to(our_slab.device))
 
     def read(self, pages: Sequence[int]) -> Tensor:
-        """Their bytes on the CPU, slot by slot."""
-        data = torch.empty(len(pages) * sum(self._slot_bytes), dtype=torch.uint8)
+        """Their bytes on the CPU, layer by layer."""
+        data = torch.empty(len(pages) * self.unit_bytes, dtype=torch.uint8)
         numbers = torch.tensor(pages, device=self.memory.device)
-        for slot, part in self._with_parts(data, len(pages)):
-            part.copy_(slot.index_select(0, numbers))
+        for layer, part in self._with_parts(data, len(pages)):
+            part.copy_(layer.index_select(0, numbers))
         return data
 
     def write(self, pages: Sequence[int], data: Tensor) -> None:
         """The inverse of `read`."""
         numbers = torch.tensor(pages, device=self.memory.device)
-        for slot, part in self._with_parts(data, len(pages)):
-            slot.index_copy_(0, numbers, part.to(slot.device))
+        for layer, part in self._with_parts(data, len(pages)):
+            layer.index_copy_(0, numbers, part.to(layer.device))
 
     def _with_parts(self, data: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        for slot, part in zip(self.slots, data.split([count * size for size in self._slot_bytes]), strict=True):
-            yield slot.view(torch.int64), part.view(torch.int64).view(count, -1)
+        if count == 0:
+            return
+        for layer, part in zip(self.layers, data.split([count * size for size in self._layer_bytes]), strict=True):
+            yield layer.view(torch.int64), part.view(torch.int64).view(count, -1)
 
 
 def _allocate(size: int, device: torch.device) -> Tensor:

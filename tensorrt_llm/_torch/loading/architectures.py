@@ -8,6 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 from tensorrt_llm.errors import UnsupportedError
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_HYBRIDS = {"qwen3_next"}  # Their recurrent layers are in RECURRENT_LAYERS.
 _OTHER_MODALITIES = ("vision_config", "audio_config", "vq_config", "speech_config", "visual")
 _STATE_SPACE_WORDS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
 _OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|Retrieval|Embedding)")
@@ -21,8 +22,8 @@ def refusal(config: Any, reason: str) -> UnsupportedError:
     )
 
 
-def check_architecture(config: Any, trust_remote_code: bool) -> None:
-    if reason := _obstacle(config, trust_remote_code):
+def check_architecture(config: Any, trust_remote_code: bool, serves_hybrids: bool = True) -> None:
+    if reason := _obstacle(config, trust_remote_code, serves_hybrids):
         raise refusal(config, reason)
 
 
@@ -33,7 +34,7 @@ def check_task(config: Any) -> None:
         raise refusal(config, "it was trained for another task than generating text")
 
 
-def _obstacle(config: Any, trust_remote_code: bool) -> str | None:
+def _obstacle(config: Any, trust_remote_code: bool, serves_hybrids: bool) -> str | None:
     known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)] if known else None
     other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
@@ -41,6 +42,8 @@ def _obstacle(config: Any, trust_remote_code: bool) -> str | None:
         return "it is an encoder-decoder model"
     if any(getattr(config, name, None) is not None for name in _OTHER_MODALITIES):
         return "it is a multimodal model"
+    if serves_hybrids and config.model_type in _HYBRIDS:
+        return None
     if getattr(model_class, "_is_stateful", False) or any(
         w in kind for kind in other_layers for w in _STATE_SPACE_WORDS
     ):

@@ -2,8 +2,8 @@
 
 import torch
 
-from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.cpu.native import current_path
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.config.llm_args import LlmArgs
 
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from tensorrt_llm._torch.distributed.ranks import ALONE
+from tensorrt_llm._torch.loading.recurrent import install_recurrent_layers
+from tensorrt_llm._torch.loading.sources import Experts, Source
+from tensorrt_llm._torch.models.matrices import are_experts, is_linear
 from tensorrt_llm._torch.models.rope import FixedRope, depends_on_length
-from tensorrt_llm._torch.loading.sources import Experts, Source, are_experts, is_linear
 from tensorrt_llm._torch.modules.fused_moe import ExpertLinear, FusedMoE
 from tensorrt_llm._torch.modules.linear import FusedLinear, Linear, Projection, can_fuse, fuse
 from tensorrt_llm.quantization.checkpoint.plan import config_for
@@ -34,6 +36,7 @@ class Installer:
         for parameter in model.parameters():
             self._place(parameter)
         model.to(self._device)
+        install_recurrent_layers(model)
 
     def _replace_modules(self, max_seq_len: int) -> None:
         self._visit(self._source.model, "", max_seq_len)
@@ -72,10 +75,24 @@ class Installer:
     def _fused_moe(self, name: str, experts: Any) -> FusedMoE:
         ups, downs = self._expert_projections(name, experts)
         experts._parameters.clear()
-        up, down = (
-            ExpertLinear(list(map(self._placed_projection, each)), self._config(each[0])) for each in (ups, downs)
-        )
-        return FusedMoE(experts, up, down, len(ups), self._ranks)
+        return FusedMoE(experts, self._expert_linear(ups), self._expert_linear(downs), len(ups), self._ranks)
+
+    def _expert_linear(self, experts: list[Projection]) -> ExpertLinear:
+        floats = [each.weight for each in experts if isinstance(each.weight, Tensor)]
+        stacked = self._stack(floats) if floats else None
+        placed = [self._placed_projection(each, moves_floats=False) for each in experts]
+        return ExpertLinear(placed, self._config(experts[0]), stacked)
+
+    def _stack(self, weights: list[Tensor]) -> Tensor:
+        whole = weights[0]._base  # Most are slices of one parameter. The quantizer keeps that, so it needs no copy.
+        if (
+            self._fuses
+            or whole is None
+            or whole.shape != (len(weights), *weights[0].shape)
+            or not weights[0].is_contiguous()
+        ):
+            whole = torch.stack(weights)
+        return whole.detach().to(self._device)
 
     def _config(self, projection: Projection) -> QuantConfig:
         return config_for(
@@ -93,11 +110,13 @@ class Installer:
         self._placed.add(id(x))
         return x
 
-    def _placed_projection(self, projection: Projection, is_copy: bool = False) -> Projection:
+    def _placed_projection(
+        self, projection: Projection, is_copy: bool = False, moves_floats: bool = True
+    ) -> Projection:
         weight, *vectors = projection
         if isinstance(weight, PackedWeight):  # The CPU's kernel makes its own copy, in its own order.
             weight = weight.by_row(lambda x: x.to(self._device))
-        else:
+        elif moves_floats:
             weight = self._place(weight, is_copy)
         return Projection(weight, *(None if x is None else self._place(x) for x in vectors))
 

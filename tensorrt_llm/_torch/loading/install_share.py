@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.loading.architectures import refusal
-from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.loading.install import Installer
 from tensorrt_llm._torch.loading.sharding import Cut, Sharding, even_span
-from tensorrt_llm._torch.loading.sources import Experts, Source, is_linear, matrix_of
+from tensorrt_llm._torch.loading.sources import Experts, Source
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.matrices import is_linear, matrix_of
 from tensorrt_llm._torch.modules.linear import Linear, Projection
 from tensorrt_llm._torch.modules.parallel import GatheredLinear, SplitEmbedding, SummedLinear
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan

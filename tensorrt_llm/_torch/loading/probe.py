@@ -1,5 +1,6 @@
 """Learns what a model asks of attention by running it once, so that no family needs a file of its own."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tensorrt_llm._torch.loading.architectures import refusal
 from tensorrt_llm._torch.models.decoder import IMPLEMENTATION, Decoder, run_packed
-from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
+from tensorrt_llm._torch.modules.mixers.gated_delta import GatedDeltaNet
+from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
 from tensorrt_llm._torch.modules.parallel import SplitEmbedding
 
 PROBE = "trtllm_probe"
@@ -30,8 +33,11 @@ def _describe_mask(mask_function: Any, local_size: int | None = None, **_: objec
     return _Mask(local_size, causal=not mask_function(zero, zero, zero, zero + 1))
 
 
-def _forward_call(module: nn.Module, *args: Any, trtllm_attend: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    return trtllm_attend(module, *args, **kwargs), None
+_recorder: ContextVar["_Recorder"] = ContextVar("recorder")
+
+
+def _forward_call(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return _recorder.get()(module, *args, **kwargs), None
 
 
 AttentionInterface.register(PROBE, _forward_call)
@@ -87,11 +93,16 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
     token_ids = torch.tensor([vocab_size // 2, vocab_size // 3, vocab_size // 2], device=model.device)
     positions = torch.tensor([0, 1, 0], device=model.device)
     rows = torch.tensor([1], device=model.device)
+    recurrent = [each for each in model.modules() if isinstance(each, GatedDeltaNet)]
+    mixers = Mixers(lambda layer, q, k, v: v, lambda layer, x: recurrent[layer].scan_each_token_alone(x))
+    previous = _recorder.set(recorder)
     try:
-        with torch.no_grad():
-            logits = run_packed(model, token_ids, positions, rows, recorder)
+        with torch.no_grad(), running_with(mixers):
+            logits = run_packed(model, token_ids, positions, rows)
     except (TypeError, AttributeError, ValueError) as error:
         raise refusal(model.config, f"it does not run through transformers' attention interface ({error})") from error
+    finally:
+        _recorder.reset(previous)
 
     if not recorder.modules or len(set(recorder.modules)) != len(recorder.modules):
         recorder.obstacles.append("its layers do not each call transformers' attention interface once")
@@ -103,4 +114,4 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
         setattr(module, "trtllm_layer", index)  # noqa: B010
     for owner in (model, *recorder.modules):  # A rank's attention may have a config of its own.
         getattr(owner, "config", model.config)._attn_implementation = IMPLEMENTATION
-    return Decoder(model, recorder.modules, recorder.shapes, min(vocab_size, logits.shape[-1]), max_seq_len)
+    return Decoder(model, recorder.modules, recorder.shapes, min(vocab_size, logits.shape[-1]), max_seq_len, recurrent)

@@ -10,15 +10,9 @@ from transformers.pytorch_utils import Conv1D
 from tensorrt_llm._torch.loading.accounting import doubled, unknown_tensors
 from tensorrt_llm._torch.loading.checkpoint import Checkpoint
 from tensorrt_llm._torch.loading.names import EXPERT_ROLES, EXPERT_TENSOR
-from tensorrt_llm._torch.loading.sources import (
-    Experts,
-    are_experts,
-    expert_matrices,
-    expert_parameters,
-    is_linear,
-    matrix_of,
-)
+from tensorrt_llm._torch.loading.sources import Experts
 from tensorrt_llm._torch.loading.stored import StoredSource
+from tensorrt_llm._torch.models.matrices import are_experts, expert_matrices, expert_parameters, is_linear, matrix_of
 from tensorrt_llm._torch.modules.linear import Projection, can_fuse, fuse
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.checkpoint import modelopt

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tensorrt_llm._torch.loading.checkpoint import Checkpoint
-from tensorrt_llm._torch.models.decoder import OUTPUT_PROJECTIONS, HeadShare
 from tensorrt_llm._torch.loading.names import Names
-from tensorrt_llm._torch.loading.sources import are_experts, expert_matrices, is_linear, matrix_of
+from tensorrt_llm._torch.models.decoder import OUTPUT_PROJECTIONS, HeadShare
+from tensorrt_llm._torch.models.matrices import are_experts, expert_matrices, is_linear, matrix_of
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 

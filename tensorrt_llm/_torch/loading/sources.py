@@ -3,41 +3,18 @@
 import hashlib
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tensorrt_llm._torch.loading import fingerprint
 from tensorrt_llm._torch.loading.names import Names
+from tensorrt_llm._torch.models.matrices import expert_matrices, expert_parameters, matrix_of
 from tensorrt_llm._torch.modules.linear import Projection
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.weights.rounding import quantize_weight
 
 Experts = tuple[list[Projection], list[Projection]]  # Each one's gate and up projections together, and its down one.
-
-
-def is_linear(module: object) -> bool:
-    return type(module) in (nn.Linear, Conv1D)
-
-
-def are_experts(module: object) -> bool:
-    return hasattr(module, "is_transposed")
-
-
-def matrix_of(linear: Any) -> Tensor:
-    """[out_features, in_features]"""
-    matrix: Tensor = linear.weight.T if type(linear) is Conv1D else linear.weight
-    return matrix
-
-
-def expert_parameters(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
-
-
-def expert_matrices(experts: Any, parameter: str) -> Tensor:
-    """[experts, out_features, in_features]"""
-    weights: Tensor = getattr(experts, parameter)
-    return weights.mT if experts.is_transposed else weights
 
 
 class Source:

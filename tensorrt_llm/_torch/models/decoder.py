@@ -1,4 +1,4 @@
-"""A transformers model run on packed tokens, with its attention handed to the caller."""
+"""A transformers model run on packed tokens, with our mixers in it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
-from tensorrt_llm._torch.loading.sources import is_linear, matrix_of
-from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.models.matrices import is_linear, matrix_of
 from tensorrt_llm._torch.modules.linear import Linear
+from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
+from tensorrt_llm._torch.modules.mixers.gated_delta import GatedDeltaNet
+from tensorrt_llm._torch.modules.mixers.interface import Mixers, attend, running_with
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 
 IMPLEMENTATION = "trtllm"
 # Where each family's attention module keeps its output projection.
 OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
 
-# (layer, q, k, v), each [tokens, its heads * dim] -> [tokens, heads * value dim]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# The token ids and positions [tokens] of any sequences end to end, and the rows whose logits are wanted, give
+# float32 [rows, vocab]. It runs within `running_with`.
+Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class HeadShare(NamedTuple):
@@ -40,6 +43,7 @@ class Decoder:
     shapes: list[AttentionShape]
     vocab_size: int
     max_seq_len: int
+    recurrent_layers: list[GatedDeltaNet] = field(default_factory=list)
     fingerprint: str = ""  # The identity of its weights.
     sampled_fingerprint: str = ""  # Only to know the calibration files that name the weights by it.
     kv_scales: KvScales = field(default_factory=dict)  # The checkpoint's.
@@ -89,34 +93,29 @@ class Decoder:
             matrix: Tensor = (linear(units) - linear(units[:1] * 0)).T
         return matrix
 
-    def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
-        """token_ids, positions: [tokens], of any sequences end to end -> float32 [rows, vocab]."""
-        return run_packed(self.model, token_ids, positions, rows, attend)
+    def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, mixers: Mixers) -> Tensor:
+        with running_with(mixers):
+            return self.forward(token_ids, positions, rows)
+
+    def forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+        """transformers' own `Forward`."""
+        return run_packed(self.model, token_ids, positions, rows)
 
 
-def run_packed(model: Any, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Callable[..., Any]) -> Tensor:
-    output = model(
-        input_ids=token_ids[None],
-        position_ids=positions[None],
-        use_cache=False,
-        logits_to_keep=rows,
-        return_dict=True,
-        trtllm_attend=attend,
-    )
-    logits: Tensor = output.logits[0].float()
+def run_packed(model: Any, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+    inputs = {"input_ids": token_ids[None], "position_ids": positions[None]}
+    logits: Tensor = model(**inputs, use_cache=False, logits_to_keep=rows, return_dict=True).logits[0].float()
     return logits
 
 
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, trtllm_attend: Attend, **__: object
-) -> tuple[Tensor, None]:
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: object) -> tuple[Tensor, None]:
     """q, k, v: [1, heads, tokens, dim]. The other arguments never change, and `probe` has read them."""
-    heads, tokens = q.shape[1:3]
+    (heads, tokens), value_dim = q.shape[1:3], v.shape[3]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     if torch.compiler.is_compiling():  # Whether `reshape` copies depends on the tokens, so one graph would not do.
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     q, k, v = (x.reshape(tokens, -1) for x in (q, k, v))
-    return trtllm_attend(module.trtllm_layer, q, k, v).view(1, tokens, heads, -1), None
+    return attend(q, k, v, module.trtllm_layer, heads * value_dim).view(1, tokens, heads, -1), None
 
 
 # With no mask function under this name, transformers builds no masks.

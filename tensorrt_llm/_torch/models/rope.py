@@ -56,12 +56,21 @@ class FixedRope(nn.Module):
         self._tables: dict[tuple[str | None, torch.dtype], tuple[Tensor, ...]] = {}
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, ...]:
-        key = layer_type, x.dtype  # `rope` rounds to x's dtype, and the fused layers ask in float32.
+        key = layer_type, x.dtype  # `rope` rounds to x's dtype.
         if key not in self._tables:
             # A sequence's last token is never read, so its position must not count in choosing the frequencies.
             everywhere = torch.arange(self.max_seq_len, device=x.device).clamp(max=self.max_seq_len - 2)[None]
             self._tables[key] = self.rope(x, everywhere, *([layer_type] if layer_type else []))
         return tuple(table[0, position_ids] for table in self._tables[key])
+
+
+def frequencies_of(rope: Any, layer_type: str | None) -> tuple[Tensor, float]:
+    """The float32 frequencies of a RoPE module, and the factor on its cosines and sines."""
+    prefix = f"{layer_type}_" if layer_type else ""
+    if isinstance(rope, FixedRope):
+        rope, last = rope.rope, next(rope.buffers()).new_full((1, 1), rope.max_seq_len - 2)
+        rope(last, last.long(), *([layer_type] if layer_type else []))  # It keeps the frequencies that it chooses.
+    return getattr(rope, f"{prefix}inv_freq").float().clone(), float(getattr(rope, f"{prefix}attention_scaling"))
 
 
 def depends_on_length(module: nn.Module) -> bool:

@@ -1,14 +1,16 @@
 """A mixture of experts on any weight format. Each expert runs once a step, on its own tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
+from tensorrt_llm._torch.kernels import ops
+from tensorrt_llm._torch.kernels.reference.moe import expert_of_rows
 from tensorrt_llm._torch.modules.linear import Projection
-from tensorrt_llm._torch.modules.linear_methods import choose_method
+from tensorrt_llm._torch.modules.linear_methods import choose_grouped_method
 from tensorrt_llm.quantization.config import QuantConfig
 
 
@@ -20,16 +22,21 @@ def _stacked(rows: Sequence[Tensor | None], default: float) -> Tensor | None:
 class ExpertLinear(nn.Module):
     """One projection of every expert."""
 
-    def __init__(self, experts: Sequence[Projection], quant_config: QuantConfig) -> None:
+    def __init__(self, experts: Sequence[Projection], quant_config: QuantConfig, stacked: Tensor | None) -> None:
+        """Float weights come `stacked`, as [experts, out_features, in_features]."""
         super().__init__()
         weights, biases, input_factors = zip(*experts, strict=True)
         self.quant_config = quant_config
-        self.quant_method = choose_method(weights, _stacked(biases, 0), quant_config, experts=True)
+        self.quant_method = choose_grouped_method(
+            weights if stacked is None else stacked, _stacked(biases, 0), quant_config
+        )
         self.input_factors = _stacked(input_factors, 1)
 
-    def forward(self, x: Tensor, expert_ids: Tensor, ends: Tensor) -> Tensor:
-        """x: [rows, in_features] and expert_ids: [rows], sorted by expert. ends: [experts], where each one's end."""
-        return self.quant_method(x if self.input_factors is None else x * self.input_factors[expert_ids], ends)
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        """x: [rows, in_features], sorted by expert. ends: [experts], where each one's rows end."""
+        if self.input_factors is not None:
+            x = x * self.input_factors[expert_of_rows(ends, x.shape[0])]
+        return self.quant_method(x, ends)
 
 
 class FusedMoE(nn.Module):
@@ -44,16 +51,21 @@ class FusedMoE(nn.Module):
         self.family, self.gate_up_proj, self.down_proj, self.num_experts = experts, gate_up_proj, down_proj, num_experts
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """hidden_states: [tokens, hidden]; top_k_index, top_k_weights: [tokens, k]."""
-        family = self.family
-        expert_ids, order = top_k_index.flatten().sort(stable=True)
-        ends = torch.searchsorted(expert_ids, torch.arange(self.num_experts, device=order.device), right=True)
-        tokens = order // top_k_index.shape[1]
-        x = self.gate_up_proj(hidden_states[tokens], expert_ids, ends)
-        x = self.down_proj(family._apply_gate(x) if family.has_gate else family.act_fn(x), expert_ids, ends)
-        normed = hasattr(family, "_apply_post_expert_norm")  # Some families, such as Ergo, norm each expert's output.
-        if normed:
-            x = family._apply_post_expert_norm(self._ranks.sum(x), expert_ids)
-        weighted: Tensor = x.float() * top_k_weights.flatten()[order, None]
-        out = weighted.new_zeros(hidden_states.shape).index_add_(0, tokens, weighted).to(hidden_states.dtype)
-        return out if normed else self._ranks.sum(out)
+        """As transformers calls it."""
+        activation = self.family._apply_gate if self.family.has_gate else self.family.act_fn
+        routing = top_k_index.long().contiguous(), top_k_weights.float().contiguous()
+        return self.mix(hidden_states.contiguous(), *routing, activation, None)
+
+    def mix(
+        self, x: Tensor, experts: Tensor, weights: Tensor, activation: Callable[[Tensor], Tensor], shared: Tensor | None
+    ) -> Tensor:
+        """x: [tokens, hidden]; experts, weights: [tokens, top_k]. `shared`, a shared expert's output, is added."""
+        tokens, places, ends = ops.sort_by_expert(experts, self.num_experts)
+        rows = self.gate_up_proj(ops.gather_rows(x, tokens, 1.0, 0.0, x.dtype), ends)
+        rows = self.down_proj(activation(rows), ends)
+        if hasattr(self.family, "_apply_post_expert_norm"):  # Such as Ergo's. It needs each expert's whole output.
+            rows = self.family._apply_post_expert_norm(self._ranks.sum(rows), expert_of_rows(ends, rows.shape[0]))
+        elif self._ranks.size > 1:
+            total = self._ranks.sum(ops.combine(rows, places, weights, None))
+            return total if shared is None else total + shared
+        return ops.combine(rows, places, weights, shared)

@@ -57,7 +57,7 @@ class Linear(nn.Module):
         weight, bias, self.input_factors = projection
         self.out_features, self.in_features = weight.shape
         self.quant_config = quant_config
-        self.quant_method = choose_method([weight], None if bias is None else bias[None], quant_config)
+        self.quant_method = choose_method(weight, bias, quant_config)
         if isinstance(weight, Tensor):  # Some families read these.
             self.weight, self.bias = weight, bias
 

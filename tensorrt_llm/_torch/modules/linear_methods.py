@@ -8,10 +8,11 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.cuda.linear import ScaledProduct, UnpackingProduct, has_scaled_product
-from tensorrt_llm._torch.kernels.cpu.linear import linear
+from tensorrt_llm._torch.kernels import ops
+from tensorrt_llm._torch.kernels.cpu.linear import grouped_linear
 from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kernels.cuda.linear import GroupedProduct, ScaledProduct, UnpackingProduct, has_scaled_product
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
@@ -39,17 +40,20 @@ class UnquantizedProduct:
         return self._weight
 
     def __call__(self, x: Tensor, ends: None = None) -> Tensor:
-        return linear(x, self._weight, self._bias)
+        return ops.linear(x, self._weight, self._bias)
 
 
-class _EachExpert:
-    def __init__(self, products: Sequence[Product]) -> None:
-        self._products = products
-        self.description, self.matrix = products[0].description, products[0].matrix
+class _CpuExperts:
+    description = UnquantizedProduct.description
+
+    def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
+        self._weights, self._bias = weights, bias
+
+    def matrix(self) -> Tensor:
+        return self._weights[0]
 
     def __call__(self, x: Tensor, ends: Any = None) -> Tensor:
-        spans = zip(self._products, itertools.pairwise([0, *ends.tolist()]), strict=True)
-        return torch.cat([product(x[first:end]) for product, (first, end) in spans if first < end])
+        return grouped_linear(x, self._weights, self._bias, ends)
 
 
 class _Opaque:
@@ -65,22 +69,36 @@ class _Opaque:
         return out
 
 
-def choose_method(weights: Sequence[Any], bias: Tensor | None, config: QuantConfig, experts: bool = False) -> Product:
-    """One weight, or one for each of the `experts`. bias: [len(weights), out_features]."""
+def choose_method(weight: Weight, bias: Tensor | None, config: QuantConfig) -> Product:
+    gpu = _gpu_of(weight, config)
+    if isinstance(weight, Tensor):
+        return UnquantizedProduct(weight, bias)
+    if gpu is None:
+        return _Opaque(TiledWeights([weight], None if bias is None else bias[None]), weight.shape[0])
+    if not has_scaled_product(weight, gpu):
+        return _Opaque(UnpackingProduct(weight, bias), weight.shape[0])
+    product = ScaledProduct(weight, bias)
+    product.check()
+    return _Opaque(product, weight.shape[0])
+
+
+def choose_grouped_method(
+    weights: Tensor | Sequence[PackedWeight], bias: Tensor | None, config: QuantConfig
+) -> Product:
+    """weights: [experts, out_features, in_features]. bias: [experts, out_features]."""
+    product: Product
+    if _gpu_of(weights[0], config) is not None:
+        product = GroupedProduct(weights, bias)
+    else:
+        product = _CpuExperts(weights, bias) if isinstance(weights, Tensor) else TiledWeights(weights, bias)
+    return _Opaque(product, weights[0].shape[0])
+
+
+def _gpu_of(weight: Weight, config: QuantConfig) -> int | None:
     quantized = config.layer_quant_mode.has_any_quant(exclude_kv_cache=True)
-    if any(isinstance(each, PackedWeight) != quantized for each in weights):
+    if isinstance(weight, PackedWeight) != quantized:
         raise ValueError(f"quant_algo is {config.quant_algo} but the weights are {'not ' * quantized}packed")
-    gpu = runtime.gpu_index((weights[0].codes if quantized else weights[0]).device)
-    if quantized and gpu is None:
-        return _Opaque(TiledWeights(weights, bias), weights[0].shape[0])
-    kind: Any = UnquantizedProduct
-    if quantized and gpu is not None:
-        kind = ScaledProduct if has_scaled_product(weights[0], gpu) else UnpackingProduct
-    products = [kind(each, None if bias is None else bias[i]) for i, each in enumerate(weights)]
-    if kind is ScaledProduct:
-        products[0].check()
-    product: Product = _EachExpert(products) if experts else products[0]
-    return _Opaque(product, weights[0].shape[0]) if quantized or experts else product
+    return runtime.gpu_index((weight if isinstance(weight, Tensor) else weight.codes).device)
 
 
 _handles = itertools.count()

@@ -6,29 +6,28 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.disaggregated.transceiver import Parcel
-from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.cpu.native import release_idle_threads
-from tensorrt_llm._torch.kv_cache.prefix import BlockNames
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kv_cache.prefix import BlockHashes
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
-from tensorrt_llm._torch.sampling.guided.guide import Guides
-from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm._torch.pyexecutor.pacing import Pacer
-from tensorrt_llm._torch.pyexecutor.request import Handoff, Request, Update
-from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, sample, score_prompt
+from tensorrt_llm._torch.pyexecutor.plan import Runner
+from tensorrt_llm._torch.pyexecutor.request import Request, Update
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm._torch.pyexecutor.stats import Load, step_stats
+from tensorrt_llm._torch.pyexecutor.step import Step
+from tensorrt_llm._torch.sampling.guided.guide import Guides
+from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS
 from tensorrt_llm._torch.sampling.vocabulary import Vocabulary
 from tensorrt_llm.config.llm_args import LlmArgs
-from tensorrt_llm.errors import EngineError
+from tensorrt_llm.errors import EngineError, RankError
 from tensorrt_llm.logger import logger
 
 _KEPT_STATS = 1000
@@ -44,7 +43,13 @@ class Executor:
     dies.
     """
 
-    def __init__(self, runner: ModelRunner, pool: ReusingPool, tokenizer: Any, guides: Guides, args: LlmArgs) -> None:
+    def __init__(
+        self, runner: Runner, pool: ReusingPool, tokenizer: Any, guides: Guides, args: LlmArgs, overlaps: bool
+    ) -> None:
+        """If it `overlaps`, a step is planned and launched while the last one's tokens are still on the device."""
+        self._overlaps = overlaps
+        self._in_flight: tuple[Step, Load] | None = None
+        self._last_finish = 0.0
         self._runner = runner
         self._pool = pool
         self.vocabulary = Vocabulary(tokenizer)
@@ -110,20 +115,20 @@ class Executor:
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
-        self._runner.release_graphs()
+        self._runner.release_capture()
 
     def _sequences_of(self, request: Request, submission: int) -> list[Sequence]:
         count, cache = request.params.best_of or 1, self._args.kv_cache_config
         sequences = [Sequence(next(self._sequence_ids), request, index, submission) for index in range(count)]
-        sequences[0].followers = sequences[1:]
+        sequences[0].children = sequences[1:]
         if cache.enable_block_reuse:
-            sequences[0].names = BlockNames(sequences[0].token_ids, cache.tokens_per_block, request.cache_salt)
+            sequences[0].hashes = BlockHashes(sequences[0].token_ids, cache.tokens_per_block, request.cache_salt)
         return sequences
 
     def _after_fork(self) -> None:
         """In the child process, which has none of the other threads. An idle engine on one rank needs none."""
         self._lock, self._thread = threading.Condition(), None
-        if self._unfinished or self._arrivals:
+        if self._unfinished or self._arrivals or self._in_flight:
             self._failure = "this process was forked while the LLM ran a request; " + _FORK_REMEDY
         elif self._args.tensor_parallel_size > 1 or self._args.cache_transceiver_config:
             self._failure = "this process was forked, and the LLM's connections are its parent's; " + _FORK_REMEDY
@@ -138,7 +143,7 @@ class Executor:
             self._die(error)
 
     def _die(self, cause: BaseException) -> None:
-        self._runner.release_graphs()
+        self._runner.release_capture()
         with self._lock:
             self._failure = _death_message(f"{type(cause).__name__}: {cause}")
             requests, self._unfinished, self._arrivals = self._unfinished | self._arrivals, {}, {}
@@ -148,8 +153,8 @@ class Executor:
             error = EngineError(self.failure)
             error.__cause__ = cause
             request.deliver(Update(0, error=error))
-            if request.handoff:
-                request.handoff.let_go()
+            if request.connector:
+                request.connector.ended()
 
     def _take_arrivals(self) -> bool:
         """Brings the scheduler up to date, and says whether the loop goes on."""
@@ -162,110 +167,106 @@ class Executor:
             for request in cancelled:
                 sequences = list(self._unfinished.get(request, ()))
                 for sequence in sequences:
-                    sequence.finish("cancelled")
+                    if not sequence.finished:
+                        sequence.finish("cancelled")
                 self._deliver(sequences)
             self.load = self._measure()
-            if not self._unfinished:
+            if not self._unfinished and not self._in_flight:
                 self._thread = None
                 self._lock.notify_all()
             return self._thread is not None
 
     def _step(self) -> None:
+        """Launches a step, and only then finishes the one in flight, so that a GPU never waits for the host."""
         started = time.perf_counter()
-        batch = self._scheduler.schedule()
-        self.load = self._measure()
-        spans = [chunk.span for chunk in batch.contexts]
-        logits = self._run(batch) if batch.sequences else {}
-        for sequence in batch.restored:
-            assert sequence.parcel is not None
-            logits[sequence] = sequence.parcel.logits[None].to(self._pool.memory.device)
-        sequences = [each for each in batch.sequences if each not in logits] + self._sample(logits)
-        seconds = time.perf_counter() - started
-        if self._pacer and batch.sequences and logits:  # A step that failed says nothing about the next.
-            self._pacer.note_step(spans, len(batch.generations), seconds)
-        if self._args.enable_iter_perf_stats and (sequences or not self._paused):
-            self._record(batch, seconds)
-        self._deliver(self._follow_grammars(sequences, seconds))
+        previous, self._in_flight = self._in_flight, None
+        batch = self._scheduler.schedule(may_preempt=previous is None)
+        self.load = load = self._measure()
+        launched = self._launch() if batch and (batch.decodes or batch.chunks) else None
+        if batch and isinstance(launched, Tensor):
+            self._scheduler.launched(batch)
+        if previous:
+            self._finish(*previous)
+        if batch is None or (previous and launched is None and not batch.loaded):
+            return None
+        if isinstance(launched, Exception):
+            for sequence in batch.sequences:
+                self._scheduler.remove(sequence)  # Before the commit, which would publish what they have not written.
+                if not sequence.finished:
+                    self._fail(sequence, launched)
+        logits = launched if isinstance(launched, Tensor) else None
+        step = Step(batch, logits, self._pool.memory.device, started, self._fail)
+        if not (self._overlaps and step.can_stay_in_flight):
+            return self._finish(step, load)
+        if step.samples:
+            self._runner.keep_sampled([sequence.table_row for sequence in step.sampled], step.samples.token_ids)
+        self._in_flight = step, load
+        return None
 
-    def _follow_grammars(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
-        """Resumes the sequences whose grammars have answered. Returns this step's, and any others that have ended."""
-        paused = [each for each in self._paused + sequences if each.paused]
-        guides = [each.guide for each in paused if each.guide]
-        if guides:
-            self._guides.collect(guides, max(_GRAMMAR_SHARE * seconds, _GRAMMAR_SECONDS), any_one=not sequences)
-        self._paused = [each for each in paused if each.paused]
-        for sequence in paused:
-            if not sequence.paused:
-                sequence.resume(self._fail)
-        return list(dict.fromkeys(sequences + [each for each in paused if each.finished]))
-
-    def _run(self, batch: Batch) -> dict[Sequence, Tensor]:
-        """Each sequence's logits, or none if the step fails."""
+    def _launch(self) -> Tensor | Exception:
+        """The plan's logits, or why the model has failed on it."""
         try:
-            logits = self._runner.run(batch)
+            return self._runner.run(self._scheduler.plan)
         except GPU_ERRORS:
             raise
         except Exception as error:
             if self._runner.failure:
                 raise
             logger.exception("A step failed, and with it the requests that were in it")
-            for sequence in batch.sequences:
-                self._fail(sequence, error)
-            return {}
-        self._scheduler.note_cached(batch)
-        return dict(zip(batch.sequences, logits, strict=True))
+            return error
 
-    def _sample(self, logits: dict[Sequence, Tensor]) -> list[Sequence]:
-        """Also returns the followers of those that have just read their prompts, which draw from the same logits."""
-        forks, last_rows = {}, {}
-        for leader, rows in logits.items():
-            if leader.scoring and len(rows):
-                score_prompt(leader, rows, self._fail)
-            if leader.uncached or leader.finished:
-                continue
-            last_rows[leader] = rows[-1]
-            if leader.generated == 0:
-                forks[leader], leader.followers = leader.followers, []
-                for follower in forks[leader]:
-                    follower.catch_up(leader)
-                    last_rows[follower] = rows[-1]
-                if (handoff := leader.request.handoff) and handoff.sends:
-                    pages, exact_from = self._pool.export(leader.id)
-                    handoff.parcel = Parcel(pages, rows[-1].to("cpu", copy=True), exact_from, leader.update.reused)
-        sample(last_rows, self._fail)
-        for leader, followers in forks.items():
-            self._scheduler.fork(leader, (each for each in followers if not each.finished))
-            if handoff := leader.request.handoff:
-                _pass_on(handoff, [leader, *followers])
-        return list(logits | last_rows)
+    def _finish(self, step: Step, load: Load) -> None:
+        tokens, batch = step.samples.wait() if step.samples else [], step.batch
+        if failure := self._runner.failure:  # On a GPU, an aborted collective gives wrong numbers and no error.
+            raise RankError(failure)
+        step.finish(self._scheduler, self._pool, tokens)
+        now = time.perf_counter()
+        seconds, self._last_finish = now - max(step.started, self._last_finish), now
+        sequences = (
+            list(dict.fromkeys(batch.sequences + step.sampled)) if batch.chunks or batch.loaded else batch.decodes
+        )
+        if self._pacer and step.ran:  # A step that failed says nothing about the next.
+            self._pacer.note_step([chunk.span for chunk in batch.chunks], len(batch.decodes), seconds)
+        if self._args.enable_iter_perf_stats and (sequences or not self._paused):
+            self._record(batch, load, seconds)
+        self._deliver(self._follow_grammars(sequences, seconds))
+
+    def _follow_grammars(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
+        """Resumes the sequences whose grammars have answered. Returns this step's, and any others that have ended."""
+        paused = [each for each in self._paused + sequences if each.guide and each.paused]
+        if not paused:
+            self._paused = []
+            return sequences
+        guides = [each.guide for each in paused if each.guide]
+        self._guides.collect(guides, max(_GRAMMAR_SHARE * seconds, _GRAMMAR_SECONDS), any_one=not sequences)
+        self._paused = [each for each in paused if each.paused]
+        for sequence in paused:
+            if not sequence.paused:
+                sequence.resume(self._fail)
+        return list(dict.fromkeys(sequences + [each for each in paused if each.finished]))
 
     def _deliver(self, sequences: list[Sequence]) -> None:
-        """Frees first, so that whoever sees an answer end finds its pages free and the books up to date."""
-        ended = []
-        for sequence in sequences:
-            if sequence.finished:
+        """Frees first, so that whoever sees a completion end finds its pages free and the statistics up to date."""
+        due, ended = [], []
+        for sequence in [each for each in sequences if each.finished or each.request.streaming]:
+            if not sequence.finished:
+                due += [sequence] * self._streams_now(sequence)
+            elif sequence in (siblings := self._unfinished.get(sequence.request, [])):  # Or it has been delivered.
                 self._scheduler.remove(sequence)
-        for sequence in sequences:
-            if sequence.finished:
-                siblings = self._unfinished[sequence.request]
                 siblings.remove(sequence)
+                due.append(sequence)
                 if not siblings:
                     del self._unfinished[sequence.request]
                     ended.append(sequence.request)
-        for sequence in sequences:
-            if sequence.finished or self._streams_now(sequence):
-                sequence.send()
+        for sequence in due:
+            sequence.send()
         for request in ended:
-            if request.handoff:
-                request.handoff.let_go()
+            if request.connector:
+                request.connector.ended()
 
     def _streams_now(self, sequence: Sequence) -> bool:
         generated = sequence.generated
-        return (
-            sequence.request.streaming
-            and generated > 0
-            and (generated == 1 or generated % self._args.stream_interval == 0)
-        )
+        return generated == 1 or (generated > 0 and generated % self._args.stream_interval == 0)
 
     def _fail(self, sequence: Sequence, error: BaseException) -> None:
         sequence.fail(error)
@@ -274,21 +275,11 @@ class Executor:
     def _measure(self) -> Load:
         return Load.of(self._scheduler, self._pool, len(self._unfinished))
 
-    def _record(self, batch: Batch, seconds: float) -> None:
-        stats = step_stats(next(self._iterations), seconds, batch, self.load, self._pool.geometry.tokens_per_block)
+    def _record(self, batch: Batch, load: Load, seconds: float) -> None:
+        stats = step_stats(next(self._iterations), seconds, batch, load, self._pool.geometry.tokens_per_block)
         with self._lock:
             self._stats.append(stats)
             self._lock.notify_all()
-
-
-def _pass_on(handoff: Handoff, answers: list[Sequence]) -> None:
-    """After the first token of each."""
-    if handoff.sends and all(each.generated for each in answers):
-        params = replace(handoff.params, first_gen_tokens=[each.token_ids[-1] for each in answers])
-        answers[0].update.disaggregated_params = params
-    elif not (handoff.sends and handoff.held):  # There the other engine draws, and reports any failure in that.
-        handoff.parcel = None
-    handoff.let_go()
 
 
 def _death_message(cause: str) -> str:

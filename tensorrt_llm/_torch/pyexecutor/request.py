@@ -1,34 +1,23 @@
 """What goes into the engine and what comes out of it."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
 
-from tensorrt_llm._torch.disaggregated.transceiver import Parcel
+from tensorrt_llm._torch.pyexecutor.connector import KvConnector
 from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm._torch.sampling.guided.guide import Guide
 from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm._torch.sampling.penalties import Penalties
+from tensorrt_llm._torch.sampling.state import Token
 from tensorrt_llm._torch.sampling.stop_strings import StopStrings
-from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
+from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import RequestError
 
 FinishReason = Literal["stop", "length", "timeout", "cancelled"]
-
-
-@dataclass(slots=True)
-class Token:
-    """A generated token, with what the request asked to know about it."""
-
-    id: int
-    logprob: float | None = None
-    logprobs: Position | None = None
-    logits: Tensor | None = None
-    span: range = range(0)  # The characters of the answer's text that it has bytes in.
 
 
 @dataclass(slots=True)
@@ -49,30 +38,6 @@ class Update:
 
 
 @dataclass(eq=False)
-class Handoff:
-    """Makes a request one half of a whole: it sends its prompt's pages, or it starts on another engine's."""
-
-    params: DisaggregatedParams
-    parcel: Parcel | None = None
-    # Done once the executor has put the parcel here or has taken it, or the request has ended without that.
-    passed: Future[None] = field(default_factory=Future)
-    # Done once nothing more will travel: the parcel has arrived, or has been given up.
-    ended: Future[None] = field(default_factory=Future)
-
-    @property
-    def sends(self) -> bool:
-        return self.params.request_type == "context_only"
-
-    @property
-    def held(self) -> bool:
-        return isinstance(self.params, HeldParams)
-
-    def let_go(self) -> None:
-        if not self.passed.done():
-            self.passed.set_result(None)
-
-
-@dataclass(eq=False)
 class Request:
     """A checked request, in token ids."""
 
@@ -84,9 +49,9 @@ class Request:
     stop_ids: frozenset[int]
     stop_strings: StopStrings
     penalties: Penalties
-    detokenizer: Detokenizer | None  # At the prompt's end. Each answer goes on with a copy of it.
+    detokenizer: Detokenizer | None  # At the prompt's end. Each sequence goes on with a copy of it.
     streaming: bool
     cache_salt: str | None = None
-    guide: Guide | None = None  # Each answer follows a copy of it.
-    handoff: Handoff | None = None
+    guide: Guide | None = None  # Each sequence follows a copy of it.
+    connector: KvConnector | None = None
     deliver: Callable[[Update], None] = field(init=False)  # Called from the engine's thread.

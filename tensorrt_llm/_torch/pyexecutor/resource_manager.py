@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tensorrt_llm._torch.kv_cache.tier import Tier
 from tensorrt_llm._torch.loading.device import choose_device
-from tensorrt_llm._torch.loading.memory import pool_pages
+from tensorrt_llm._torch.loading.memory import pool_size
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.config.mapping import Mapping
 from tensorrt_llm.errors import UnsupportedError, choose
@@ -82,7 +81,7 @@ class KVCacheManager(PagePool):
         specs = [LayerSpec(cache_format, recipe, count, side, side, tokens_per_block) for count in heads]
         if recipe.changes_basis:
             specs = [spec.with_fixed_rotation(place) for spec in specs]
-        pages = pool_pages(kv_cache_config, PageGeometry.of(specs), max_seq_len, max_batch_size, place)
+        pages, _ = pool_size(kv_cache_config, PageGeometry.of(specs), max_seq_len, max_batch_size, place)
         super().__init__(specs, pages, place, max_seq_len)
 
     def prepare_resources(self, scheduled_batch: Any) -> None:
@@ -105,7 +104,7 @@ class KVCacheManager(PagePool):
         return requests
 
     def _make_room(self, request: Any) -> None:
-        if not self.reserve(request.py_request_id, tokens := request.get_num_tokens(0)):
+        if not self.allocate(request.py_request_id, tokens := request.get_num_tokens(0)):
             raise ValueError(
                 f"request {request.py_request_id} has {tokens:,} tokens but only {self.free_pages} pages are free; "
                 "free other requests or raise the cache's limits"
@@ -140,4 +139,4 @@ class KVCacheManager(PagePool):
 
     def shutdown(self) -> None:
         self.layers.clear()
-        self._tier = Tier(self.geometry.slot_bytes, 0, self.memory.device)
+        self._tiers = self._new_tiers(0, 0, self.memory.device)

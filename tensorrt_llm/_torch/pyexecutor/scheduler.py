@@ -1,14 +1,16 @@
-"""Chooses each step's work: first come, first served, within the token budget and the pool.
+"""Plans each step: first come, first served, within the token budget and the pool.
 
 Nothing here walks the queue, so a step costs the same however many requests wait.
 """
 
+import heapq
 from collections import OrderedDict, deque
-from collections.abc import Iterable
 from typing import NamedTuple
 
+from tensorrt_llm._torch.kv_cache.allocation import Allocation
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.pacing import CHUNK_UNIT, PREFILL_SECONDS, Pacer, Span
+from tensorrt_llm._torch.pyexecutor.plan import StepPlan, sampled_token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 
 # Scoring a prompt takes a row of the vocabulary for each token, so a step scores at most this many.
@@ -16,26 +18,24 @@ MAX_SCORED_TOKENS = 512
 
 
 class Chunk(NamedTuple):
-    """The next `tokens` uncached tokens of a sequence."""
+    """A part of a prefill."""
 
     sequence: Sequence
-    tokens: int
-
-    @property
-    def span(self) -> Span:
-        """Until the chunk has run."""
-        return Span(self.sequence.cached, self.tokens, self.sequence.scoring)
+    span: Span
+    logits: int  # Rows, for its last tokens: the prompt's unscored ones, or else the sequence's very last.
 
 
 class Batch(NamedTuple):
-    contexts: list[Chunk]
-    generations: list[Chunk]
+    """The sequences of a plan. Their logits come in this order."""
+
+    decodes: list[Sequence]
+    chunks: list[Chunk]
+    loaded: list[Sequence]  # Their connectors have supplied the prompt's state and logits, so they are in no plan.
     preempted: int
-    restored: list[Sequence]  # Their pages have just come from another engine, so the model has nothing to read.
 
     @property
     def sequences(self) -> list[Sequence]:
-        return [chunk.sequence for chunk in self.contexts + self.generations]
+        return self.decodes + [chunk.sequence for chunk in self.chunks]
 
 
 class Scheduler:
@@ -44,9 +44,10 @@ class Scheduler:
     ) -> None:
         self._pool = pool
         self._pacer = pacer
-        self._max_running = min(max_batch_size, max_num_tokens)
         self._max_num_tokens = max_num_tokens
         self._chunked_prefill = chunked_prefill
+        self._free_rows = list(range(min(max_batch_size, max_num_tokens)))  # Of the runner's tables, as a heap.
+        self.plan = StepPlan()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         # So far: the prompts' blocks that the cache had and lacked, and the sequences that lost their pages.
@@ -57,28 +58,64 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
+        self._stop_running(sequence)
         self._pool.release(sequence.id)
 
-    def schedule(self) -> Batch:
-        """Every decoding sequence advances, unless it waits for its grammar. Prompts share what is left of the budget.
+    def schedule(self, may_preempt: bool) -> Batch | None:
+        """Fills `plan`, and reserves its tokens. Returns None if that would need a preemption, and none may be made.
 
-        With a pacer they also share a time, while another call's sequences decode. So the chunks of a call that has
-        the engine to itself never depend on a clock.
+        Every decoding sequence advances, unless it waits for its grammar. Prefills share what is left of the budget.
         """
-        preempted = self._make_room()
-        generations = [Chunk(s, 1) for s in self.running if s.decoding and not s.paused]
-        prefilling = deque(s for s in self.running if not s.decoding)
-        contexts: list[Chunk] = []
-        restored: list[Sequence] = []
-        budget, scoring_budget = self._max_num_tokens - len(generations), MAX_SCORED_TOKENS
+        if (preempted := self._make_room(may_preempt)) is None:
+            return None
+        self.plan.clear()
+        decodes: list[Sequence] = []
+        prefills: deque[Sequence] = deque()
+        for sequence in self.running:
+            left = sequence.length - sequence.allocation.scheduled
+            if left and not (sequence.guide and sequence.paused):
+                (decodes if left == 1 and sequence.length > sequence.prompt_length else prefills).append(sequence)
+        batch = Batch(decodes, [], [], preempted)
+        if prefills or self.waiting:
+            self._add_prefills(batch, prefills)
+        self._fill_plan(batch)
+        return batch
+
+    def launched(self, batch: Batch) -> None:
+        """Once the runner has the plan."""
+        due = batch.sequences if self._pool.geometry.state_bytes else [chunk.sequence for chunk in batch.chunks]
+        if due:
+            self._pool.snapshot(sequence.id for sequence in due)
+
+    def commit(self, batch: Batch) -> None:
+        commit = self._pool.commit
+        for sequence in batch.decodes:
+            commit(sequence.id, 1)
+        for chunk in batch.chunks:
+            commit(chunk.sequence.id, chunk.span.tokens)
+
+    def fork(self, parent: Sequence, children: list[Sequence]) -> None:
+        """They go on from the parent's pages. Those that find no room are next in line, as if preempted."""
+        hashes = {child.id: child.hashes for child in children[: len(self._free_rows)]}
+        forked = self._pool.fork_with_hashes(parent.id, hashes) if hashes else 0
+        for child in children[:forked]:
+            self._start_running(child, self._pool.allocation(child.id))
+        for child in children[forked:]:
+            self._put_first(child)
+
+    def _add_prefills(self, batch: Batch, prefills: deque[Sequence]) -> None:
+        """With a pacer they also share a time, while another call's sequences decode.
+
+        So the chunks of a call that has the engine to itself never depend on a clock.
+        """
+        budget, scoring_budget = self._max_num_tokens - len(batch.decodes), MAX_SCORED_TOKENS
         # However slow the step is, prompts get a share of it that grows with the batch, or the batch could not refill.
-        seconds, owed = PREFILL_SECONDS, max(CHUNK_UNIT, 2 * len(generations))
-        submissions = {s.submission for s in self.running if s.decoding} if self._pacer else set()
+        seconds, owed = PREFILL_SECONDS, max(CHUNK_UNIT, 2 * len(batch.decodes))
+        decoding = {s.submission for s in self.running.keys() - prefills if s.generated} if self._pacer else set()
         while budget > 0 and (seconds > 0 or owed > 0):
             # After a preemption, any newcomer would only be the next to go.
             sequence = (
-                prefilling.popleft() if prefilling else None if preempted else self._admit(budget, scoring_budget)
+                prefills.popleft() if prefills else None if batch.preempted else self._admit(budget, scoring_budget)
             )
             if sequence is None:
                 break
@@ -86,77 +123,97 @@ class Scheduler:
                 continue
             if sequence.scoring and not scoring_budget:  # Prompts that are not scored need not wait for it.
                 continue
-            if sequence.uncached == 0:
-                restored.append(sequence)
+            start = sequence.allocation.scheduled
+            if (left := sequence.length - start) == 0:
+                batch.loaded.append(sequence)
                 continue
-            tokens = min(sequence.uncached, budget, self._pool.geometry.lookahead)
-            if sequence.scoring:
-                tokens = min(tokens, scoring_budget)
-            if self._pacer and any(each != sequence.submission for each in submissions):
-                span = Chunk(sequence, tokens).span
+            if left == 1 and sequence.generated:
+                batch.decodes.append(sequence)
+                budget -= 1
+                continue
+            tokens = min(
+                left, budget, self._pool.longest_step(sequence.id), scoring_budget if sequence.scoring else left
+            )
+            if tokens == 0:  # Its window has no room until the step in flight is committed.
+                continue
+            if self._pacer and any(each != sequence.submission for each in decoding):
+                span = Span(start, tokens, sequence.scoring)
                 tokens = min(tokens, max(self._pacer.tokens_within(span, seconds), owed, CHUNK_UNIT))
                 seconds = seconds - self._pacer.seconds_for(span) if tokens == span.tokens else 0
                 owed -= tokens
-            if sequence.scoring:
-                scoring_budget -= tokens
-            (generations if sequence.decoding else contexts).append(Chunk(sequence, tokens))
+            logits = max(0, start + tokens - sequence.scored) if sequence.scoring else int(tokens == left)
+            batch.chunks.append(Chunk(sequence, Span(start, tokens, sequence.scoring), logits))
+            scoring_budget -= tokens * sequence.scoring
             budget -= tokens
-        return Batch(contexts, generations, preempted, restored)
 
-    def note_cached(self, batch: Batch) -> None:
-        for sequence in batch.sequences:
-            self._pool.advance(sequence.id, sequence.cached)
+    def _fill_plan(self, batch: Batch) -> None:
+        reserve, add_decode = self._pool.reserve, self.plan.add_decode
+        for sequence in batch.decodes:
+            token_ids, row = sequence.token_ids, sequence.table_row
+            reserve(sequence.id, 1)
+            add_decode(
+                sequence.allocation, row, token_ids[-1] if len(token_ids) == sequence.length else sampled_token(row)
+            )
+        for sequence, (start, tokens, _), logits in batch.chunks:
+            reserve(sequence.id, tokens)
+            self.plan.add(sequence.allocation, sequence.table_row, sequence.token_ids[start : start + tokens], logits)
 
-    def fork(self, leader: Sequence, followers: Iterable[Sequence]) -> None:
-        """They go on from the leader's pages. Those that find no room are next in line, as if preempted."""
-        for follower in followers:
-            if len(self.running) < self._max_running and self._pool.fork(leader.id, follower.id, follower.names):
-                self.running[follower] = None
-            else:
-                self._put_first(follower)
+    def _start_running(self, sequence: Sequence, allocation: Allocation) -> None:
+        sequence.allocation, sequence.table_row = allocation, heapq.heappop(self._free_rows)
+        self.running[sequence] = None
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            del self.running[sequence]
+            heapq.heappush(self._free_rows, sequence.table_row)
 
     def _put_first(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def _make_room(self) -> int:
-        """Gives each running sequence room for its next step, at the cost of the youngest ones.
+    def _make_room(self, may_preempt: bool) -> int | None:
+        """Gives each running sequence room for its next step, at the cost of the youngest ones. Returns their number.
 
         A preempted sequence waits on the host, or else keeps only its tokens. The oldest always fits, so all finish.
         """
         preempted = 0
-        for sequence in list(self.running):
-            while sequence in self.running and not self._pool.reserve(sequence.id, len(sequence.token_ids)):
-                youngest, _ = self.running.popitem()
+        for sequence in [each for each in self.running if each.length > each.allocation.capacity]:
+            while sequence in self.running and not self._pool.allocate(sequence.id, sequence.length):
+                if not may_preempt:
+                    return None
+                youngest = next(reversed(self.running))
+                self._stop_running(youngest)
                 if not self._pool.swap_out(youngest.id):
                     self._pool.release(youngest.id)
                 self._put_first(youngest)
                 preempted += 1
+            # A window allots pages from the committed length on, so its next one may have to wait for a commit.
+            if not may_preempt and sequence.allocation.scheduled == sequence.allocation.capacity:
+                return None
         self.preemptions += preempted
         return preempted
 
     def _admit(self, budget: int, scoring_budget: int) -> Sequence | None:
-        """Starts the next waiting sequence, if the pool holds all its tokens: a half-read prompt is wasted work."""
-        if not self.waiting or len(self.running) >= self._max_running:
+        """Starts the next waiting sequence, if the pool holds all its tokens: half a prefill is wasted work."""
+        if not self.waiting or not self._free_rows:
             return None
         sequence = next(iter(self.waiting))
         if sequence.scoring and not scoring_budget:
             return None
-        tokens = len(sequence.token_ids)
-        if parcel := sequence.parcel:
-            fits = self._pool.restore(sequence.id, tokens, sequence.names, parcel.pages, parcel.exact_from)
-            cached = tokens if fits else None
+        tokens, connector = sequence.length, sequence.request.connector
+        if saved := connector.saved if connector and not sequence.generated else None:
+            allocation = self._pool.start_from(sequence.id, tokens, sequence.hashes, saved.state, saved.exact_from)
         elif not self._chunked_prefill and tokens > budget and not sequence.generated:
             return None
         else:
             reusable = sequence.scored if sequence.scoring else tokens
-            cached = self._pool.start(sequence.id, tokens, sequence.names, reusable)
-        if cached is None:
+            allocation = self._pool.start(sequence.id, tokens, sequence.hashes, reusable)
+        if allocation is None:
             return None
-        sequence.cached = cached
-        self.running[sequence] = self.waiting.pop(sequence)
+        del self.waiting[sequence]
+        self._start_running(sequence, allocation)
         if not sequence.admitted:
-            blocks_for, reused = self._pool.geometry.blocks_for, parcel.reused if parcel else cached
+            blocks_for, reused = self._pool.geometry.blocks_for, saved.reused if saved else allocation.committed
             sequence.admitted, sequence.update.reused = True, reused
             self.reused_blocks += blocks_for(reused)
             self.missed_blocks += blocks_for(tokens) - blocks_for(reused)

@@ -1,39 +1,43 @@
-"""One answer in the making: its tokens, when it ends, and what its caller has not seen yet."""
+"""One completion of a request: its tokens, when it ends, and what its caller has not seen yet."""
 
-import random
 import traceback
 from array import array
 from collections.abc import Callable, MutableSequence
 
-from tensorrt_llm._torch.disaggregated.transceiver import Parcel
-from tensorrt_llm._torch.kv_cache.prefix import BlockNames
+from tensorrt_llm._torch.kv_cache.allocation import Allocation
+from tensorrt_llm._torch.kv_cache.prefix import BlockHashes
+from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Update
 from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
-from tensorrt_llm._torch.sampling.penalties import TokenCounts
-from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Token, Update
+from tensorrt_llm._torch.sampling.state import SamplingState, Token
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 
 
 class Sequence:
+    # While it runs.
+    allocation: Allocation
+    table_row: int
+
     def __init__(self, sequence_id: int, request: Request, index: int, submission: int) -> None:
         params = request.params
         self.id = sequence_id
         self.request = request
         self.submission = submission  # The same for requests that came in one call.
-        # Packed, since each of a request's answers has a copy. The others make theirs in `catch_up`.
+        # Packed, since each of a request's sequences has a copy. The others make theirs in `inherit`.
         self.token_ids: MutableSequence[int] = array("i", request.prompt) if index == 0 else request.prompt
-        self.counts = TokenCounts()
-        self.cached = 0  # Tokens whose keys and values are in the pool.
+        self.prompt_length = len(request.prompt)
+        self.max_length = self.prompt_length + request.max_tokens
+        # The tokens that the model is to read. It counts one that is still on the device, and never the very last.
+        self.length = self.prompt_length
         self.finished = False
-        self.names: BlockNames | None = None  # If it shares prefixes.
+        self.hashes: BlockHashes | None = None  # If it shares prefixes.
         self.admitted = False  # At any time so far.
-        self.followers: list[Sequence] = []  # Its request's other answers, until it has read the prompt for all.
+        self.children: list[Sequence] = []  # Its request's other sequences, until it has prefilled the prompt for all.
         self.guide = request.guide.copy() if request.guide else None
-        # Its own stream of draws, so that a seeded answer does not depend on the rest of the batch.
-        self.random = random.Random(None if params.seed is None else f"{params.seed}/{index}")
+        self.sampling = SamplingState(request.id, index, params, self.token_ids, request.penalties, self.guide)
         self.update = Update(index)
         self.wants_context_logits = params.return_context_logits and index == 0
         # The prompt positions whose logits have been used, or are not needed. Preemption does not reset it.
-        self.scored = 0 if self.wants_context_logits or params.prompt_logprobs is not None else len(request.prompt)
+        self.scored = 0 if self.wants_context_logits or params.prompt_logprobs is not None else self.prompt_length
 
         self._tokens: list[Token] = []
         self._sent_tokens = self._sent_text = 0
@@ -41,15 +45,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt)
-
-    @property
-    def uncached(self) -> int:
-        return len(self.token_ids) - self.cached
-
-    @property
-    def decoding(self) -> bool:
-        return self.uncached == 1 and self.generated > 0
+        return len(self.token_ids) - self.prompt_length
 
     @property
     def paused(self) -> bool:
@@ -58,39 +54,28 @@ class Sequence:
 
     @property
     def scoring(self) -> bool:
-        return self.scored < len(self.request.prompt)
+        return self.scored < self.prompt_length
 
-    @property
-    def parcel(self) -> Parcel | None:
-        """What it is to start on, in place of reading its prompt."""
-        handoff = self.request.handoff
-        return handoff.parcel if handoff and not handoff.sends and not self.generated else None
-
-    @property
-    def given_token(self) -> int | None:
-        """Its next one, if the context engine has drawn it."""
-        given = self.request.handoff.params.first_gen_tokens if self.request.handoff and not self.generated else None
-        return given[self.update.index] if given else None
-
-    def catch_up(self, leader: "Sequence") -> None:
-        """Takes over what another answer has made of the prompt."""
-        self.cached, self.scored, self.admitted = leader.cached, leader.scored, True
-        self.token_ids = leader.token_ids[:]
-        self.names = leader.names.branch(self.token_ids) if leader.names else None
-        self.update.prompt_logprobs = list(leader.update.prompt_logprobs)
+    def inherit(self, parent: "Sequence") -> None:
+        """Takes over what another sequence has made of the prompt."""
+        self.scored, self.admitted = parent.scored, True
+        self.token_ids = self.sampling.token_ids = parent.token_ids[:]
+        self.hashes = parent.hashes.branch(self.token_ids) if parent.hashes else None
+        self.update.prompt_logprobs = list(parent.update.prompt_logprobs)
 
     def append(self, token: Token) -> None:
-        request = self.request
-        self.token_ids.append(token.id)
-        self.counts.add(token.id)
-        is_stop_token = token.id in request.stop_ids
+        request, token_id = self.request, token.id
+        self.token_ids.append(token_id)
+        if token.prompt_logprobs is not None:
+            self.update.prompt_logprobs.append(token.prompt_logprobs)
+        is_stop_token = token_id in request.stop_ids
         if not is_stop_token or request.params.include_stop_str_in_output:
             self._tokens.append(token)
             if self._detokenizer and (stop := self._add_text(self._detokenizer, token)):
                 return self.finish("stop", stop)
-        if is_stop_token or token.id in request.end_ids:
-            return self.finish("stop", token.id if is_stop_token else None)
-        return self.guide.take(token.id) if self.guide else self._end_at_length()
+        if is_stop_token or token_id in request.end_ids:
+            return self.finish("stop", token_id if is_stop_token else None)
+        return self.guide.take(token_id) if self.guide else self._end_at_length()
 
     def resume(self, fail: Callable[["Sequence", BaseException], None]) -> None:
         """Once its grammar has said what may follow the last token."""
@@ -106,11 +91,11 @@ class Sequence:
             self.finish("stop")
 
     def _end_at_length(self) -> None:
-        if self.generated >= self.request.max_tokens:
+        if len(self.token_ids) >= self.max_length:
             self.finish("length")
 
     def _add_text(self, detokenizer: Detokenizer, token: Token) -> str | None:
-        """Returns the stop string that ends the answer here, if one does."""
+        """Returns the stop string that ends the completion here, if one does."""
         request, params = self.request, self.request.params
         # A grammar allows an end token only after its last character, so that token's text would not match it.
         beyond_grammar = bool(self.guide) and token.id in request.end_ids and params.skip_special_tokens

@@ -53,10 +53,10 @@ def step_stats(iteration: int, seconds: float, batch: Batch, load: Load, tokens_
         "numActiveRequests": load.active_requests,
         "numQueuedRequests": load.queued_requests,
         "inflightBatchingStats": {
-            "numContextRequests": len(batch.contexts),
-            "numGenRequests": len(batch.generations),
+            "numContextRequests": len(batch.chunks),
+            "numGenRequests": len(batch.decodes),
             "numPausedRequests": batch.preempted,
-            "numCtxTokens": sum(chunk.tokens for chunk in batch.contexts),
+            "numCtxTokens": sum(chunk.span.tokens for chunk in batch.chunks),
         },
         "kvCacheStats": {
             "maxNumBlocks": load.pages,

@@ -1,141 +1,102 @@
-"""Runs the model on one step's tokens."""
+"""Runs plans. It knows the model and the cache's memory, and nothing of requests."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.attention_backend.interface import AttentionMetadata, KVCacheParams
+from tensorrt_llm._torch.attention_backend.trtllm import check_gpu_kernels
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
-from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tensorrt_llm._torch.models.decoder import Attend, Decoder
-from tensorrt_llm._torch.models.fused_layers import FusedLayers
-from tensorrt_llm._torch.modules.attention import Attention
-from tensorrt_llm._torch.runner.cpu_replay import DecodeReplay
-from tensorrt_llm._torch.runner.cuda_graphs import DecodeGraphs
-from tensorrt_llm._torch.pyexecutor.scheduler import MAX_SCORED_TOKENS, Batch
+from tensorrt_llm._torch.models.decoder import Decoder, Forward
+from tensorrt_llm._torch.modules.mixers.attention import Attention
+from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
+from tensorrt_llm._torch.pyexecutor.plan import StepPlan
+from tensorrt_llm._torch.pyexecutor.scheduler import MAX_SCORED_TOKENS
+from tensorrt_llm._torch.runner.buffers import PlanBuffers, StepInputs
+from tensorrt_llm._torch.runner.capture import Capture
+from tensorrt_llm._torch.runner.cuda_graphs import CudaGraphs
+from tensorrt_llm._torch.runner.replay import CpuReplay
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.torch_compile import TorchCompileConfig
 
 
-class Step(NamedTuple):
-    """A batch in plain numbers, contexts first."""
-
-    sequence_ids: list[int]
-    cached: list[int]
-    new_tokens: list[int]
-    contexts: int
-    token_ids: list[int]
-    rows: list[int]  # Among the tokens, those whose logits are wanted.
-
-
 class ModelRunner:
-    def __init__(self, decoder: Decoder, pool: PagePool, args: LlmArgs) -> None:
+    """The executor's `Runner`."""
+
+    def __init__(self, decoder: Decoder, forward: Forward, pool: PagePool, args: LlmArgs) -> None:
+        self._decoder, self._forward, self._pool = decoder, forward, pool
+        self._max_sequences, self._max_tokens = min(args.max_batch_size, args.max_num_tokens), args.max_num_tokens
         backend = get_attention_backend(args.attn_backend)
-        self._decoder = decoder
         self.layers = [
             Attention(i, replace(shape, window=pool.layers[i].spec.window), backend, args.quant_config)
             for i, shape in enumerate(decoder.shapes)
         ]
         self._metadata = backend.Metadata(
-            max_num_requests=min(args.max_batch_size, args.max_num_tokens),
-            max_num_tokens=args.max_num_tokens,
-            kv_cache_manager=pool,
+            max_num_requests=self._max_sequences, max_num_tokens=self._max_tokens, kv_cache_manager=pool
         )
-        self._graphs: DecodeGraphs | None = None
-        self._replay: DecodeReplay | None = None
-        fuses = runtime.gpu_index(decoder.device) is None and args.attn_backend == "TRTLLM"
-        self._fused = FusedLayers.of(decoder) if fuses else None
-        self._logits = (self._fused or decoder).logits
+        if args.attn_backend == "TRTLLM":  # That compiles them too, which no CUDA graph could contain.
+            check_gpu_kernels([layer.spec for layer in pool.layers], decoder.device)
+        self._buffers = PlanBuffers(pool, self._max_sequences, decoder.ranks)
+        self.capture: Capture | None = None
 
     @property
     def failure(self) -> str | None:
-        """Why it can run no more steps. With several ranks, that can come about between two."""
         return None
 
-    def compile(self, config: TorchCompileConfig) -> None:
-        from tensorrt_llm._torch.runner.compiled import CompiledDecoder  # Importing the compiler takes seconds.
+    def run(self, plan: StepPlan) -> Tensor:
+        sequences = len(plan.table_rows)
+        if self.capture and plan.is_decode and (size := self.capture.size_for(sequences)):
+            self._buffers.load_fixed(plan, size)
+            return self.capture.replay(size)[:sequences]
+        return self._run(self._buffers.load(plan))
 
-        self._logits = CompiledDecoder(self._decoder, config).logits
+    def keep_sampled(self, table_rows: list[int], token_ids: Tensor) -> None:
+        self._buffers.keep_sampled(table_rows, token_ids)
+
+    def compile(self, config: TorchCompileConfig) -> None:
+        from tensorrt_llm._torch.runner.compiled import CompiledForward  # Importing the compiler takes seconds.
+
+        self._forward = CompiledForward(self._forward, config)
         self._run_padding(1, 3, 2)
 
     @torch.inference_mode()
-    def record_graphs(self, gpu: int, config: CudaGraphConfig) -> None:
-        sizes = sorted({min(size, self._metadata.max_num_requests) for size in config.batch_sizes or ()})
-        self._graphs = DecodeGraphs(gpu, self._decoder, self._forward, self._metadata, sizes, config.enable_padding)
-
-    def release_graphs(self) -> None:
-        """NCCL can neither abort nor shut down while a graph that uses it is alive. Later steps run eagerly."""
-        if self._graphs:
-            self._graphs.release()
-        self._graphs = None
+    def capture_on_gpu(self, gpu: int, config: CudaGraphConfig) -> None:
+        sizes = sorted({min(size, self._max_sequences) for size in config.batch_sizes or ()})
+        self.capture = CudaGraphs(self._run, self._buffers, gpu, self._decoder.vocab_size, sizes, config.enable_padding)
 
     @torch.inference_mode()
-    def record_replay(self) -> None:
-        if self._fused and (replay := DecodeReplay(self._fused, self._metadata, self._attend)).is_whole:
-            self._replay = replay
+    def capture_on_cpu(self) -> None:
+        """Raises NotReplayable if a step has more than our kernels in it."""
+        self.capture = CpuReplay(self._run, self._buffers, self._max_sequences)
+
+    def release_capture(self) -> None:
+        if self.capture:
+            self.capture.release()
+        self.capture = None
 
     def rehearse(self) -> None:
         """Takes as much memory as the largest step would."""
-        sequences = self._metadata.max_num_requests
-        logits = self._run_padding(sequences, self._metadata.max_num_tokens, sequences + MAX_SCORED_TOKENS)
+        logits = self._run_padding(self._max_sequences, self._max_tokens, self._max_sequences + MAX_SCORED_TOKENS)
         logits[:MAX_SCORED_TOKENS].log_softmax(-1)
 
     @torch.inference_mode()
     def _run_padding(self, sequences: int, tokens: int, rows: int) -> Tensor:
-        """A step whose tokens belong to no sequence, so that it needs no pages."""
-        metadata = self._metadata.create_cuda_graph_metadata(sequences)
-        metadata.prepare_padding()
-        metadata.decode_only = False
         numbers = torch.arange(tokens, device=self._decoder.device)
         token_ids, positions = numbers % self._decoder.vocab_size, numbers % self._decoder.max_seq_len
-        return self._forward(token_ids, positions, numbers[:rows], metadata)
+        return self._run(self._buffers.padding(sequences, token_ids, positions, numbers[:rows]))
 
-    def run(self, batch: Batch) -> list[Tensor]:
-        """Caches the batch's tokens, and returns for each chunk, contexts first, the logits that it needs.
+    def _run(self, inputs: StepInputs) -> Tensor:
+        metadata, states, recurrent = self._metadata, self._pool.states, self._decoder.recurrent_layers
+        metadata.tables, metadata.decode_only = inputs.tables, inputs.one_token_each
 
-        Those are of the chunk's last positions: the prompt's unscored ones, or else the sequence's very last.
-        """
-        chunks = batch.contexts + batch.generations
-        token_ids: list[int] = []
-        rows: list[int] = []
-        counts = []
-        for sequence, tokens in chunks:
-            end = sequence.cached + tokens
-            token_ids += sequence.token_ids[sequence.cached : end]
-            counts.append(max(0, end - sequence.scored) if sequence.scoring else int(end == len(sequence.token_ids)))
-            rows += range(len(token_ids) - counts[-1], len(token_ids))
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            out: Tensor = self.layers[layer](q, k, v, metadata)
+            return out
 
-        ids, cached = [each.sequence.id for each in chunks], [each.sequence.cached for each in chunks]
-        logits = self.execute(Step(ids, cached, [each.tokens for each in chunks], len(batch.contexts), token_ids, rows))
-        for sequence, tokens in chunks:
-            sequence.cached += tokens
-        return list(logits.split(counts))
+        def recur(layer: int, x: Tensor) -> Tensor:
+            return recurrent[layer].scan(x, states[layer], inputs.recurrent, self._pool.geometry.max_drafts)
 
-    def execute(self, step: Step) -> Tensor:
-        captured = self._graphs.metadata_for(len(step.cached)) if self._graphs and not step.contexts else None
-        metadata = captured or self._metadata
-        metadata.seq_lens = torch.tensor(step.new_tokens, dtype=torch.int32)
-        metadata.num_contexts = step.contexts
-        metadata.request_ids = step.sequence_ids
-        metadata.kv_cache_params = KVCacheParams(True, step.cached)
-        metadata.prepare()
-
-        spans = zip(step.cached, step.new_tokens, strict=True)
-        positions = [position for cached, new in spans for position in range(cached, cached + new)]
-        numbers = runtime.upload(torch.tensor(step.token_ids + positions + step.rows), self._decoder.device)
-        ids, at, rows = numbers.split([len(positions), len(positions), len(step.rows)])
-        if self._replay and not step.contexts and len(ids) <= self._replay.size:
-            return self._replay.logits(ids, at, rows, metadata.tables)[:, : self._decoder.vocab_size]
-        if self._graphs and captured:
-            return self._graphs.run(captured, ids, at)
-        return self._forward(ids, at, rows, metadata)
-
-    def _forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor, metadata: AttentionMetadata) -> Tensor:
-        return self._logits(token_ids, positions, rows, self._attend(metadata))[:, : self._decoder.vocab_size]
-
-    def _attend(self, metadata: AttentionMetadata) -> Attend:
-        return lambda layer, q, k, v: self.layers[layer](q, k, v, metadata)
+        with running_with(Mixers(attend, recur)):
+            return self._forward(inputs.token_ids, inputs.positions, inputs.logit_rows)[:, : self._decoder.vocab_size]

@@ -4,6 +4,11 @@ from array import array
 from collections.abc import ItemsView, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
+_LOGITS_AT_ONCE = 2**23  # Bounds the memory of their copies, and of the float64 weights.
+
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
@@ -14,7 +19,7 @@ class Logprob:
 Position = Mapping[int, Logprob]  # By token id.
 
 
-def position_of(token_id: int, logprob: float, rank: int, likeliest: list[int], values: list[float]) -> Position:
+def _position_of(token_id: int, logprob: float, rank: int, likeliest: list[int], values: list[float]) -> Position:
     ranked = enumerate(zip(likeliest, values, strict=True), 1)
     return {token_id: Logprob(logprob, rank)} | {each: Logprob(value, place) for place, (each, value) in ranked}
 
@@ -27,22 +32,51 @@ class PackedPosition(Position):
 
     __slots__ = ("_numbers",)
 
-    def __init__(self, token_id: int, logprob: float, rank: int, likeliest: list[int], values: list[float]) -> None:
-        self._numbers = array("d", [token_id, logprob, rank, *likeliest, *values])
+    def __init__(self, numbers: list[float]) -> None:
+        """A row of `logprob_table`."""
+        self._numbers = array("d", numbers)
 
-    def _unpacked(self) -> Position:
+    def unpacked(self) -> Position:
         token_id, logprob, rank, *rest = self._numbers
         count = len(rest) // 2
-        return position_of(int(token_id), logprob, int(rank), list(map(int, rest[:count])), rest[count:])
+        return _position_of(int(token_id), logprob, int(rank), list(map(int, rest[:count])), rest[count:])
 
     def __getitem__(self, token_id: int) -> Logprob:
-        return self._unpacked()[token_id]
+        return self.unpacked()[token_id]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._unpacked())
+        return iter(self.unpacked())
 
     def __len__(self) -> int:
-        return len(self._unpacked())
+        return len(self.unpacked())
 
     def items(self) -> ItemsView[int, Logprob]:
-        return self._unpacked().items()
+        return self.unpacked().items()
+
+
+def rows_at_once(logits: Tensor) -> int:
+    return max(1, _LOGITS_AT_ONCE // logits.shape[-1])
+
+
+def logprob_table(logits: Tensor, targets: Tensor, top: int) -> Tensor:
+    """float64 [rows, 3 + 2 * top]: the target, its logprob and rank, and the likeliest tokens' ids and logprobs."""
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs.gather(1, targets[:, None])
+    ranks = (logprobs > chosen).sum(-1, keepdim=True) + 1
+    best = logprobs.topk(min(top, logits.shape[1]))
+    return torch.cat([each.double() for each in (targets[:, None], chosen, ranks, best.indices, best.values)], 1)
+
+
+def positions_of(table: Tensor, packed: bool) -> list[Position]:
+    """From a `logprob_table` on the host."""
+    rows = map(PackedPosition, table.tolist())
+    return list(rows) if packed else [row.unpacked() for row in rows]
+
+
+def score_tokens(logits: Tensor, targets: list[int], top: int, packed: bool) -> list[Position]:
+    """A position for each target, from the first rows of logits. It waits for the device."""
+    positions: list[Position] = []
+    for at in range(0, len(targets), rows_at_once(logits)):
+        some = torch.tensor(targets[at : at + rows_at_once(logits)], device=logits.device)
+        positions += positions_of(logprob_table(logits[at : at + len(some)], some, top).cpu(), packed)
+    return positions

@@ -1,80 +1,116 @@
-"""Penalties and bans on the next token. What a step costs does not grow with the length of the history."""
+"""Penalties and bans on the next token, for a whole batch. A step's cost does not grow with the length of a history."""
 
 import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.config.sampling_params import SamplingParams
 
-_NO_COUNTS = torch.empty(0, 2, dtype=torch.long)
 
+class TokenCounts:
+    """How often each token is in a sequence, from a position on."""
 
-def _counts_of(token_ids: list[int]) -> Tensor:
-    """As `TokenCounts.as_tensor`."""
-    return torch.stack(torch.tensor(token_ids, dtype=torch.long).unique(return_counts=True), 1)
+    def __init__(self, start: int) -> None:
+        self.start = self._counted = start
+        self.token_ids, self.counts = array("q"), array("q")
+        self._index: dict[int, int] = {}
 
-
-def _id_tensor(token_ids: Iterable[int]) -> Tensor:
-    return torch.tensor(list(set(token_ids)), dtype=torch.long)
+    def catch_up(self, history: Sequence[int]) -> "TokenCounts":
+        for token_id in history[self._counted :]:
+            if (index := self._index.setdefault(token_id, len(self.token_ids))) == len(self.token_ids):
+                self.token_ids.append(token_id)
+                self.counts.append(0)
+            self.counts[index] += 1
+        self._counted = len(history)
+        return self
 
 
 class Penalties:
-    """A request's, prepared once on its caller's thread and shared by its answers."""
+    """A request's, prepared once on its caller's thread and shared by its sequences."""
 
     def __init__(
         self, params: SamplingParams, prompt: list[int], bad_words: Iterable[Sequence[int]], endings: Iterable[int]
     ) -> None:
-        """`endings` are the tokens that end an answer."""
-        self._params = params
-        self._in_prompt = _id_tensor(prompt) if params.repetition_penalty not in (None, 1) else None
-        ignored = params.prompt_ignore_length
-        self._prompt_counts = _NO_COUNTS if ignored is None else _counts_of(prompt[max(0, ignored) :])
-        self._endings = _id_tensor(endings) if params.min_tokens else None
-        last_tokens = defaultdict(list)
+        """`endings` are the tokens that end a completion."""
+        self.repetition = params.repetition_penalty or 1
+        self.presence, self.frequency = params.presence_penalty or 0, params.frequency_penalty or 0
+        self.in_prompt = array("q", set(prompt) if self.repetition != 1 else ())
+        ignored = len(prompt) if params.prompt_ignore_length is None else max(0, params.prompt_ignore_length)
+        self.prompt_counts = TokenCounts(ignored).catch_up(prompt)
+        self._min_tokens, self._endings = params.min_tokens or 0, array("q", set(endings))
+        self._banned_after: dict[tuple[int, ...], array[int]] = defaultdict(lambda: array("q"))
         for *beginning, last in bad_words:
-            last_tokens[tuple(beginning)].append(last)
-        self._banned_after = {beginning: _id_tensor(token_ids) for beginning, token_ids in last_tokens.items()}
-        self._lengths = {len(beginning) for beginning in last_tokens}
+            self._banned_after[tuple(beginning)].append(last)
+        self._lengths = {len(beginning) for beginning in self._banned_after}
+        self.are_active = bool(
+            self.repetition != 1 or self.presence or self.frequency or self._min_tokens or self._lengths
+        )
 
-    def apply(self, logits: Tensor, history: Sequence[int], counts: "TokenCounts") -> Tensor:
-        """logits: [vocab], which stay as they are. `history` is the prompt and the answer, `counts` the answer's."""
-        params, device = self._params, logits.device
-        if self._in_prompt is not None:
-            seen = runtime.upload(torch.cat([self._in_prompt, counts.as_tensor()[:, 0]]), device)
-            logits = logits.index_put((seen,), logits[seen] * (params.repetition_penalty or 1) ** -logits[seen].sign())
-        if params.presence_penalty or params.frequency_penalty:
-            seen, times = runtime.upload(torch.cat([self._prompt_counts, counts.as_tensor()]), device).unbind(1)
-            times = torch.zeros_like(logits).index_add_(0, seen, times.to(logits.dtype))
-            logits = logits - times * (params.frequency_penalty or 0) - times.sign() * (params.presence_penalty or 0)
+    def banned(self, history: Sequence[int], generated: int) -> "list[array[int]]":
         recent = (tuple(history[len(history) - length :]) for length in self._lengths if length <= len(history))
         banned = [self._banned_after[each] for each in recent if each in self._banned_after]
-        if self._endings is not None and counts.total < (params.min_tokens or 0):
-            banned.append(self._endings)
-        return logits.index_fill(0, runtime.upload(torch.cat(banned), device), -math.inf) if banned else logits
+        return [*banned, self._endings] if generated < self._min_tokens else banned
 
 
-class TokenCounts:
-    """How often each token is in one answer."""
+class PenalizedRow(NamedTuple):
+    row: int
+    penalties: Penalties
+    history: Sequence[int]  # The prompt and the completion.
+    counts: TokenCounts  # Of the completion.
+
+
+class _Cells:
+    """Gathers cells of the logits, for one indexing operation on all rows."""
 
     def __init__(self) -> None:
-        self.total = 0
-        self._pairs = array("q")  # Token id, count, token id, count...
-        self._index: dict[int, int] = {}  # Of each token's count.
+        self._rows: list[int] = []
+        self._lengths: list[int] = []
+        self._token_ids = array("q")
 
-    def add(self, token_id: int) -> None:
-        if token_id not in self._index:
-            self._pairs.extend((token_id, 0))
-            self._index[token_id] = len(self._pairs) - 1
-        self._pairs[self._index[token_id]] += 1
-        self.total += 1
+    def __bool__(self) -> bool:
+        return bool(self._token_ids)
 
-    def as_tensor(self) -> Tensor:
-        """[distinct tokens, 2]: each one's id and count."""
-        if not self._pairs:
-            return _NO_COUNTS
-        return torch.frombuffer(self._pairs[:], dtype=torch.long).view(-1, 2)
+    def add(self, row: int, *parts: "array[int]") -> None:
+        for part in parts:
+            self._rows.append(row)
+            self._lengths.append(len(part))
+            self._token_ids += part
+
+    def index(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        rows, token_ids = runtime.upload(
+            torch.from_numpy(numpy.stack([numpy.repeat(self._rows, self._lengths), self._token_ids])), device
+        )
+        return rows, token_ids
+
+
+def apply_penalties(logits: Tensor, rows: Sequence[PenalizedRow]) -> None:
+    """In place on logits [rows, vocab]."""
+    repeated, counted, banned, times = _Cells(), _Cells(), _Cells(), array("q")
+    settings = [(1.0, 0.0, 0.0)] * len(logits)
+    for row, penalties, history, counts in rows:
+        settings[row] = penalties.repetition, penalties.frequency, penalties.presence
+        counts.catch_up(history)
+        if penalties.repetition != 1:
+            repeated.add(row, penalties.in_prompt, counts.token_ids)
+        if penalties.presence or penalties.frequency:
+            counted.add(row, penalties.prompt_counts.token_ids, counts.token_ids)
+            times += penalties.prompt_counts.counts + counts.counts
+        banned.add(row, *penalties.banned(history, len(history) - counts.start))
+    device = logits.device
+    repetition, frequency, presence = runtime.upload(torch.tensor(settings, dtype=logits.dtype), device).T
+    if repeated:
+        cells = repeated.index(device)
+        logits[cells] *= repetition[cells[0]] ** -logits[cells].sign()
+    if counted:  # A token may be listed twice, for the prompt and for the completion.
+        cells, each = counted.index(device), runtime.upload(torch.frombuffer(times, dtype=torch.long), device)
+        total = torch.zeros_like(logits).index_put_(cells, each.to(logits.dtype), accumulate=True)[cells]
+        logits[cells] = logits[cells] - total * frequency[cells[0]] - presence[cells[0]]
+    if banned:
+        logits.index_put_(banned.index(device), logits.new_full((), -math.inf))

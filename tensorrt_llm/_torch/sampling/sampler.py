@@ -1,174 +1,158 @@
 """From a step's logits to each sequence's next token and log probabilities. A failure ends only its own request."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Sequence
 
+import numpy
 import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.sampling.draw import Draw, choose_tokens
 from tensorrt_llm._torch.sampling.logit_bias import LogitBias
-from tensorrt_llm._torch.sampling.logprobs import PackedPosition, Position, position_of
-from tensorrt_llm._torch.pyexecutor.request import Token
-from tensorrt_llm._torch.pyexecutor.sequence import Sequence
-from tensorrt_llm.config.sampling_params import as_list
+from tensorrt_llm._torch.sampling.logprobs import logprob_table, positions_of, rows_at_once
+from tensorrt_llm._torch.sampling.penalties import PenalizedRow, apply_penalties
+from tensorrt_llm._torch.sampling.state import SamplingState, Token
 from tensorrt_llm.errors import GpuError, InvalidRequestError
 
 GPU_ERRORS = (GpuError, torch.AcceleratorError)  # A GPU stays in error, so these are no one request's.
-_LOGITS_AT_ONCE = 2**23  # Bounds the memory of their copies, and of the float64 weights.
-
-Fail = Callable[[Sequence, BaseException], None]
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-class _Row(NamedTuple):
-    logits: Tensor  # [vocab]
-    target: int
-    top: int  # How many of the likeliest tokens to list beside it.
-    packed: bool
+class Samples:
+    """Making it enqueues the work on the logits' device. `token_ids` stay there, and `wait` gives the host's copies."""
 
+    def __init__(self, logits: Tensor, rows: list[int] | None, states: list[SamplingState]) -> None:
+        """Each state samples from its row of logits [rows, vocab], or with no `rows` from the first ones in turn."""
+        self._parts: list[_Group | Exception] = []
+        self._errors: dict[int, BaseException] = {}  # Of logits processors.
+        self._device, size = logits.device, rows_at_once(logits)
+        for at in range(0, len(states), size):
+            group = states[at : at + size]
+            raw = logits[at : at + len(group)] if rows is None else _some_rows(logits, rows[at : at + size])
+            self._add(raw, self._processed(raw, group, at), group)
+        self._wait = runtime.fence(logits.device)
 
-@contextmanager
-def _failing_only(sequence: Sequence, fail: Fail) -> Iterator[None]:
-    try:
-        yield
-    except GPU_ERRORS:
-        raise
-    except BaseException as error:  # noqa: BLE001 - this runs users' code, and its request gets the error.
-        fail(sequence, error)
+    @property
+    def token_ids(self) -> Tensor:
+        failed = torch.zeros(1, dtype=torch.long, device=self._device)
+        return torch.cat([part.token_ids if isinstance(part, _Group) else failed for part in self._parts])
 
-
-def _rows_at_once(logits: Tensor) -> int:
-    return max(1, _LOGITS_AT_ONCE // logits.shape[-1])
-
-
-def score_prompt(sequence: Sequence, logits: Tensor, fail: Fail) -> None:
-    """logits: [rows, vocab], of the cached positions that are not yet scored.
-
-    The prompt's last position scores the first generated token, so each answer does that one when it samples.
-    """
-    request, top = sequence.request, sequence.request.params.prompt_logprobs
-    packed, rows = request.params._packs_logprobs, _rows_at_once(logits)
-    with _failing_only(sequence, fail):
-        targets = request.prompt[sequence.scored + 1 : sequence.cached + 1]
-        for at in range(0, len(targets), rows) if top is not None else ():
-            some = targets[at : at + rows]
-            sequence.update.prompt_logprobs += _logprobs(logits[at : at + len(some)], some, top or 0, packed)
-        if sequence.wants_context_logits:
-            sequence.update.context_logits.append(logits.to("cpu", copy=True))
-        sequence.scored = sequence.cached
-
-
-def sample(logits: dict[Sequence, Tensor], fail: Fail) -> None:
-    """Gives each sequence its next token. logits: [vocab] each, which stay as they are."""
-    sequences = list(logits)
-    rows = _rows_at_once(logits[sequences[0]]) if sequences else 1
-    for at in range(0, len(sequences), rows):
-        processed, draws = {}, {}
-        for sequence in sequences[at : at + rows]:
-            with _failing_only(sequence, fail):
-                processed[sequence] = _processed(sequence, logits[sequence])
-                scores = _constrained(sequence, processed[sequence])
-                draws[sequence] = Draw(scores, sequence.request.params, sequence.random.random())
-        token_ids = {}
-        for sequence, choice in _together(choose_tokens, draws, fail).items():
-            with _failing_only(sequence, fail):
-                token_ids[sequence] = _checked(sequence, *choice)
-        _append(token_ids, logits, processed, fail)
-
-
-def _append(
-    token_ids: dict[Sequence, int], logits: dict[Sequence, Tensor], processed: dict[Sequence, Tensor], fail: Fail
-) -> None:
-    """A first token is also the last entry of its prompt's logprobs, which come from the unprocessed logits."""
-    of_prompts, of_answers = {}, {}
-    for sequence, token_id in token_ids.items():
-        params = sequence.request.params
-        if params.prompt_logprobs is not None and not sequence.generated:
-            of_prompts[sequence] = _Row(logits[sequence], token_id, params.prompt_logprobs, params._packs_logprobs)
-        if params.logprobs is not None or (params.best_of or 1) > 1:
-            of_answers[sequence] = _Row(processed[sequence], token_id, params.logprobs or 0, params._packs_logprobs)
-    for sequence, position in _together(_logprobs_of_rows, of_prompts, fail).items():
-        sequence.update.prompt_logprobs.append(position)
-    positions = _together(_logprobs_of_rows, of_answers, fail)
-    for sequence, token_id in token_ids.items():
-        if not sequence.finished:
-            with _failing_only(sequence, fail):
-                sequence.append(_token(sequence, processed[sequence], token_id, positions.get(sequence)))
-
-
-def _together(function: Callable[[list[T]], list[R]], items: dict[Sequence, T], fail: Fail) -> dict[Sequence, R]:
-    """One call for all, since each torch call waits for the GIL or a GPU. If it fails, one for each finds the fault."""
-    try:
-        return dict(zip(items, function(list(items.values())), strict=True))
-    except GPU_ERRORS:
-        raise
-    except Exception:  # noqa: BLE001 - it is raised again below, for the request that caused it.
-        results = {}
-        for sequence, item in items.items():
-            with _failing_only(sequence, fail):
-                (results[sequence],) = function([item])
+    def wait(self) -> list[Token | BaseException]:
+        self._wait()
+        results = [each for part in self._parts for each in (part.read() if isinstance(part, _Group) else [part])]
+        for index, error in self._errors.items():
+            results[index] = error
         return results
 
-
-def _processed(sequence: Sequence, logits: Tensor) -> Tensor:
-    """Log probabilities and logits are reported after the logits processors, and before all else."""
-    if not (processors := as_list(sequence.request.params.logits_processor)):
+    def _processed(self, logits: Tensor, states: list[SamplingState], first: int) -> Tensor:
+        """Log probabilities and logits are reported after the logits processors, and before all else."""
+        if not (rows := [row for row, state in enumerate(states) if state.processors]):
+            return logits
+        logits, gpu = logits.clone(), runtime.gpu_index(logits.device)
+        stream = None if gpu is None else runtime.current_stream(gpu)
+        for row in rows:
+            state = states[row]
+            try:
+                own = logits[row].clone()  # A view would show a processor the other requests' logits.
+                for processor in state.processors:
+                    history = [] if isinstance(processor, LogitBias) else [list(state.token_ids)]
+                    processor(state.request_id, own.view(1, 1, -1), history, stream, None)
+                logits[row] = own
+            except GPU_ERRORS:
+                raise
+            except BaseException as error:  # noqa: BLE001 - this runs users' code, and its request gets the error.
+                self._errors[first + row] = error
         return logits
-    logits, gpu = logits.clone(), runtime.gpu_index(logits.device)
-    stream = None if gpu is None else runtime.current_stream(gpu)
-    for processor in processors:
-        history = [] if isinstance(processor, LogitBias) else [list(sequence.token_ids)]
-        processor(sequence.request.id, logits.view(1, 1, -1), history, stream, None)
+
+    def _add(self, raw: Tensor, processed: Tensor, states: list[SamplingState]) -> None:
+        """All together, since each torch call waits for the GIL. If that fails, one at a time finds the fault."""
+        draws = [Draw(row, state.params, state.random.random()) for row, state in enumerate(states) if state.random]
+        if isinstance(whole := _try_group(raw, processed, states, draws), _Group):
+            return self._parts.append(whole)
+        for row, state in enumerate(states):
+            own = [draw._replace(row=0) for draw in draws if draw.row == row]
+            self._parts.append(_try_group(raw[row : row + 1], processed[row : row + 1], [state], own))
+        return None
+
+
+def _try_group(raw: Tensor, processed: Tensor, states: list[SamplingState], draws: list[Draw]) -> "_Group | Exception":
+    try:
+        return _Group(raw, processed, states, draws)
+    except GPU_ERRORS:
+        raise
+    except Exception as error:  # noqa: BLE001 - the request that caused it gets it.
+        return error
+
+
+class _Group:
+    """Rows that are sampled together."""
+
+    def __init__(self, raw: Tensor, processed: Tensor, states: list[SamplingState], draws: list[Draw]) -> None:
+        self._states = states
+        special = {row: state for row, state in enumerate(states) if not state.is_plain}
+        self.token_ids, best = choose_tokens(_constrained(processed, special) if special else processed, draws)
+        forced = [(row, s.first_token) for row, s in special.items() if s.first_token is not None and s.is_first]
+        if forced:
+            rows, token_ids = runtime.upload(torch.tensor(forced), raw.device).T
+            self.token_ids[rows] = token_ids
+        self._chosen = runtime.download(self.token_ids), runtime.download(best)
+
+        # A prompt's logprobs come from the logits before the processors.
+        wanted: dict[tuple[bool, int, bool], list[int]] = defaultdict(list)
+        for row, state in special.items():
+            params = state.params
+            if params.prompt_logprobs is not None and state.is_first:
+                wanted[True, params.prompt_logprobs, params._packs_logprobs].append(row)
+            if state.wants_logprob:
+                wanted[False, params.logprobs or 0, params._packs_logprobs].append(row)
+        self._logprobs = []
+        for (of_prompt, top, packed), some in wanted.items():
+            logits, targets = (_some_rows(x, some) for x in (raw if of_prompt else processed, self.token_ids))
+            self._logprobs.append((some, of_prompt, packed, runtime.download(logprob_table(logits, targets, top))))
+        self._logit_rows = [row for row, state in special.items() if state.params.return_generation_logits]
+        self._logits = runtime.download(_some_rows(processed, self._logit_rows)) if self._logit_rows else ()
+
+    def read(self) -> Sequence[Token | BaseException]:
+        token_ids, best = (each.tolist() for each in self._chosen)
+        tokens = list(map(Token, token_ids))
+        for rows, of_prompt, packed, table in self._logprobs:
+            for row, position, logprob in zip(rows, positions_of(table, packed), table[:, 1].tolist(), strict=True):
+                if of_prompt:
+                    tokens[row].prompt_logprobs = position
+                else:
+                    tokens[row].logprob = logprob
+                    tokens[row].logprobs = None if self._states[row].params.logprobs is None else position
+        for row, logits in zip(self._logit_rows, self._logits, strict=True):
+            tokens[row].logits = logits.clone()  # A view would keep the other requests' logits.
+        if math.isfinite(sum(best)):
+            return tokens
+        return [token if math.isfinite(score) else _error(score) for token, score in zip(tokens, best, strict=True)]
+
+
+def _some_rows(x: Tensor, rows: list[int]) -> Tensor:
+    return x.index_select(0, runtime.upload(torch.tensor(rows), x.device))
+
+
+def _constrained(logits: Tensor, states: dict[int, SamplingState]) -> Tensor:
+    """After penalties, bans and grammars."""
+    penalized = [PenalizedRow(row, s.penalties, s.token_ids, s.counts) for row, s in states.items() if s.penalties]
+    masks = {row: state.guide.allowed(logits.shape[1]) for row, state in states.items() if state.guide}
+    if penalized:
+        apply_penalties(logits := logits.clone(), penalized)
+    if masks:
+        allowed = numpy.ones(logits.shape, bool)
+        allowed[list(masks)] = list(masks.values())
+        logits = logits.where(runtime.upload(torch.from_numpy(allowed), logits.device), -math.inf)
     return logits
 
 
-def _constrained(sequence: Sequence, logits: Tensor) -> Tensor:
-    logits = sequence.request.penalties.apply(logits, sequence.token_ids, sequence.counts)
-    return sequence.guide.masked(logits) if sequence.guide else logits
-
-
-def _checked(sequence: Sequence, token_id: int, best_score: float) -> int:
+def _error(best_score: float) -> Exception:
     if best_score == -math.inf:
-        raise InvalidRequestError(
+        return InvalidRequestError(
             "every token is ruled out by bad words, min_tokens, guided decoding or a logits processor; loosen one"
         )
-    if not math.isfinite(best_score):
-        raise ValueError(
-            "the logits hold NaN or infinity; if values overflow float16, try dtype='bfloat16' or 'float32' for the "
-            "model, and KvCacheConfig(dtype='bfloat16') for the cache"
-        )
-    return token_id if sequence.given_token is None else sequence.given_token
-
-
-def _token(sequence: Sequence, logits: Tensor, token_id: int, logprobs: Position | None) -> Token:
-    params = sequence.request.params
-    return Token(
-        token_id,
-        logprobs[token_id].logprob if logprobs else None,
-        logprobs if params.logprobs is not None else None,
-        logits.to("cpu", copy=True) if params.return_generation_logits else None,
+    return ValueError(
+        "the logits hold NaN or infinity; if values overflow float16, try dtype='bfloat16' or 'float32' for the "
+        "model, and KvCacheConfig(dtype='bfloat16') for the cache"
     )
-
-
-def _logprobs_of_rows(rows: list[_Row]) -> list[Position]:
-    results: dict[int, Position] = {}
-    for kind in {(row.top, row.packed) for row in rows}:
-        group = {at: row for at, row in enumerate(rows) if (row.top, row.packed) == kind}
-        logits, targets = torch.stack([row.logits for row in group.values()]), [row.target for row in group.values()]
-        results.update(zip(group, _logprobs(logits, targets, *kind), strict=True))
-    return [results[at] for at in range(len(rows))]
-
-
-def _logprobs(logits: Tensor, targets: list[int], top: int, packed: bool) -> list[Position]:
-    """For each row of logits: its target token first, then the `top` likeliest."""
-    logprobs = logits.log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(targets, device=logits.device)[:, None])
-    ranks = (logprobs > chosen).sum(-1) + 1
-    best = logprobs.topk(min(top, logits.shape[1]))
-    columns = targets, chosen[:, 0].tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist()
-    return list(map(PackedPosition if packed else position_of, *columns))

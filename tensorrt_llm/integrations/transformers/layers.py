@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from tensorrt_llm._torch.attention_backend.trtllm import check_gpu_kernels
-from tensorrt_llm._torch.loading.architectures import check_architecture
 from tensorrt_llm._torch.calibration.cache_specs import add_transforms, layer_specs
-from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.loading.architectures import check_architecture
 from tensorrt_llm._torch.loading.probe import PROBE, probe
-from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm._torch.loading.sources import Source
-from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.rope import resolve_max_seq_len
+from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.integrations.transformers.routing import implementation, lock_of
@@ -50,7 +50,7 @@ def _calibrated(decoder: Decoder, config: KvCacheConfig) -> Layers:
 def _check(model: Any) -> None:
     if not callable(getattr(model, "can_generate", None)) or not model.can_generate():
         raise TypeError(f"Nvfp4Cache takes a model from AutoModelForCausalLM, not a {type(model).__name__}")
-    check_architecture(model.config, trust_remote_code=True)
+    check_architecture(model.config, trust_remote_code=True, serves_hybrids=False)
     if model.training:
         raise UnsupportedError("the model is in training mode, but the cache has no gradients; call model.eval()")
     devices = {each.device for each in model.parameters()}

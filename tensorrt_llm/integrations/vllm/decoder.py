@@ -11,8 +11,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import LinearBase
 
-from tensorrt_llm._torch.models.decoder import Attend, Decoder
-from tensorrt_llm._torch.modules.attention import AttentionShape
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
+from tensorrt_llm._torch.modules.mixers.interface import Mixers
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.calibration_file import digest
 
@@ -53,13 +54,13 @@ class VllmDecoder(Decoder):
         """Of what it computes, since vLLM's weights have no fixed layout. Each token attends to itself."""
 
         def own_values(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            seen[f"keys.{layer}"], shape = k.cpu(), self.shapes[layer]
-            heads = v.reshape(len(v), shape.kv_heads, -1)
-            return heads.repeat_interleave(shape.heads // shape.kv_heads, 1).flatten(1)
+            seen[f"keys.{layer}"] = k.cpu()
+            return self.shapes[layer].attend_to_self(v)
 
         seen: dict[str, Tensor] = {}
         positions = torch.arange(4, device=self.device)
-        seen["logits"] = self.logits(self.vocab_size // (positions + 2), positions, positions, own_values).cpu()
+        token_ids = self.vocab_size // (positions + 2)
+        seen["logits"] = self.logits(token_ids, positions, positions, Mixers(own_values)).cpu()
         return replace(self, fingerprint=digest(seen))
 
     def settings(self) -> dict[str, Any]:
@@ -70,9 +71,9 @@ class VllmDecoder(Decoder):
         return matrix_of_linear(linear) if isinstance(linear, LinearBase) else None
 
     @torch.no_grad()
-    def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
+    def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, mixers: Mixers) -> Tensor:
         def forward(layer: int, *qkv: Tensor, **_: object) -> Tensor:
-            return attend(layer, *(x.flatten(1) for x in qkv[:3]))
+            return mixers.attend(layer, *(x.flatten(1) for x in qkv[:3]))
 
         own = [vars(layer).get("forward") for layer in self.layers]
         try:

@@ -9,13 +9,14 @@ from dataclasses import replace
 from starlette.responses import Response
 
 from tensorrt_llm._torch.disaggregated.transceiver import STATE_BYTES, numbered_state
+from tensorrt_llm._torch.disaggregated.transfer import Transfer
 from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 from tensorrt_llm.serve.disaggregated.protocol import (
     CONTEXT,
-    PHASE_HEADER,
     IDENTITY_HEADER,
+    PHASE_HEADER,
     SCORES_ITS_PROMPT,
     WHOLE,
     Ticket,
@@ -29,7 +30,7 @@ from tensorrt_llm.serve.service import Generation, Prepared, Service
 
 def health_headers(engine: Engine) -> dict[str, str]:
     """By these the front knows which servers can read each other's pages."""
-    return {IDENTITY_HEADER: json.dumps(engine.handoffs.transceiver.identity)} if engine.handoffs else {}
+    return {IDENTITY_HEADER: json.dumps(engine.transfers.transceiver.identity)} if engine.transfers else {}
 
 
 def as_phase(service: Service, reply: Reply, headers: Mapping[str, str]) -> Response:
@@ -41,10 +42,10 @@ def as_phase(service: Service, reply: Reply, headers: Mapping[str, str]) -> Resp
         )
     if header == WHOLE:
         return reply
-    if service.engine.handoffs is None:
+    if service.engine.transfers is None:
         raise InvalidRequestError(f"{PHASE_HEADER} needs a server whose cache_transceiver_config has a backend")
     if header == CONTEXT:
-        return _ContextPhase(service, reply, service.engine.handoffs.transceiver.new_state())
+        return _ContextPhase(service, reply, service.engine.transfers.transceiver.new_state())
     if not re.fullmatch(f"[0-9a-f]{{{2 * STATE_BYTES}}}", header):
         raise InvalidRequestError(f"the header {PHASE_HEADER} is for the disaggregated front; leave it out")
     reply.fields.disaggregated_params = _fields_of("generation_only", bytes.fromhex(header), reply.prompts)
@@ -96,5 +97,6 @@ class _ContextPhase(PartsResponse):
 
 async def _fetched(prepared: Prepared) -> None:
     for result in prepared.results:
-        assert result._request.handoff is not None
-        await asyncio.shield(asyncio.wrap_future(result._request.handoff.ended))
+        transfer = result.request.connector
+        assert isinstance(transfer, Transfer)
+        await asyncio.shield(asyncio.wrap_future(transfer.closed))

@@ -50,5 +50,5 @@ class Replica:
 
     async def check_health(self) -> None:
         """If this fails, Ray starts another replica in its place."""
-        if failure := self._llm._running().executor.failure:
+        if failure := self._llm.engine.failure:
             raise EngineError(failure)

@@ -40,7 +40,7 @@ void check_tables(const AttentionCall& call) {
     require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 && s.exact_recent <= kExactRecent,
             "claims more exact tokens than a ring holds");
     require_pages(p.ring_table, p.ring_table_width, p.num_ring_pages, 0,
-                  ceil_div(kRingTokens, call.ring_rows_per_page));
+                  ceil_div(kExactFirst + call.recent_rows(), call.ring_rows_per_page));
   }
 }
 
@@ -163,7 +163,7 @@ void update_rings(const AttentionCall& call) {
   for (int i = 0; i < call.params.num_sequences; ++i) {
     const Sequence& s = call.params.sequences[i];
     for (int j = s.past, end = s.past + s.new_tokens; j < end; ++j) {
-      if (stays_exact(j, end)) {
+      if (call.stays_exact(j, end)) {
         std::copy_n(call.exact(i, 0, j), call.exact_row, call.ring_row(i, j));
       }
     }

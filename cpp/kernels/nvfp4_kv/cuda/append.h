@@ -64,8 +64,9 @@ TLLM_INLINE void keep_exact(const Call& call, TokenPlace place, int offset, Head
   const Sequence s = call.params.sequences[place.sequence];
   Fp16* staged = call.staged_row(s, place.position) + offset;
   Fp16* ring = nullptr;
-  if (stays_exact(place.position, s.past + s.new_tokens)) ring = call.ring_row(place.sequence, place.position) + offset;
-  const bool displaces = ring && s.new_tokens > 1 && place.position >= kRingTokens;
+  if (call.stays_exact(place.position, s.past + s.new_tokens))
+    ring = call.ring_row(place.sequence, place.position) + offset;
+  const bool displaces = ring && s.new_tokens > 1 && place.position >= kExactFirst + call.recent_rows();
   for (int d = own_channel(); d < dim; d += kBlockChannels) {
     const Fp16 exact = from_float<Fp16>(x.get(own_row(), d));
     staged[d] = exact;

@@ -73,7 +73,7 @@ struct Call : Layout {
 
   // Where the row that token `position` pushes out of the ring waits for the queries that still need it.
   TLLM_INLINE Fp16* displaced_by(const Sequence& s, int position) const {
-    return scratch.displaced + int64_t{s.token_start + (position - s.past) % kExactRecent} * exact_row;
+    return scratch.displaced + int64_t{s.token_start + (position - s.past) % recent_rows()} * exact_row;
   }
 
   TLLM_INLINE Fp16* staged_row(const Sequence& s, int position) const {
@@ -84,7 +84,7 @@ struct Call : Layout {
   TLLM_INLINE const Fp16* exact(int sequence, const Sequence& s, int position) const {
     if (position >= s.past) return staged_row(s, position);
     if (stays_exact(position, s.past + s.new_tokens)) return ring_row(sequence, position);
-    return displaced_by(s, position + kExactRecent);
+    return displaced_by(s, position + recent_rows());
   }
 };
 

@@ -1,13 +1,14 @@
-"""The linear op for CPUs: weights stay in their stored type and are widened in registers."""
+"""The CPU's GEMM on float weights, which stay in their stored type and are widened in registers."""
 
 from functools import cache
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cpu import native
 
-# What lets torch's own product run at full speed on a 16-bit type.
+# What lets torch's own GEMM run at full speed on a 16-bit type.
 _NATIVE = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -23,46 +24,45 @@ def _torch_is_fast(dtype: torch.dtype) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, by whichever of our kernel and torch's is faster."""
-    out: Tensor = _LINEAR(x, weight, bias) if x.is_cpu else torch.nn.functional.linear(x, weight, bias)
+    return (
+        _launch(x, weight, bias, None)
+        if _suits_kernel(x, weight, bias)
+        else torch.nn.functional.linear(x, weight, bias)
+    )
+
+
+def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
+    """x: [rows, in], sorted by expert. weight: [experts, out, in]. ends: [experts], where each one's rows end."""
+    native.check_tensor("the experts' ends", ends, torch.long, len(weight))
+    if _suits_kernel(x, weight, bias):
+        return _launch(x, weight, bias, ends)
+    out = x.new_zeros(len(x), weight.shape[1])
+    for expert, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
+        if first < end:
+            out[first:end] = linear(x[first:end], weight[expert], None if bias is None else bias[expert])
     return out
 
 
-def _new_output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-def _linear_on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out_features, in_features = weight.shape
-    tokens = x.numel() // in_features
-    suits_kernel = (
+def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    out_features, in_features = weight.shape[-2:]
+    tokens_for_each = x.numel() * out_features // weight.numel()
+    return (
         x.dtype == weight.dtype
         and x.dtype in native.DTYPE_IDS
         and x.shape[-1] == in_features
         and in_features % 16 == 0
         and out_features >= 4
         and weight.is_contiguous()
-        and (bias is None or (bias.dtype == x.dtype and bias.shape == (out_features,) and bias.is_contiguous()))
+        and (bias is None or (bias.dtype == x.dtype and bias.shape == weight.shape[:-1] and bias.is_contiguous()))
+        and (tokens_for_each <= FEW_TOKENS or not _torch_is_fast(x.dtype))
     )
-    if not suits_kernel or (tokens > FEW_TOKENS and _torch_is_fast(x.dtype)):
-        return torch.nn.functional.linear(x, weight, bias)
-    out = _new_output(x, weight, bias)
-    native.launch(
-        "linear",
-        {
-            "x": x.contiguous(),
-            "weight": weight,
-            "bias": bias,
-            "out": out,
-            "dtype": native.DTYPE_IDS[x.dtype],
-            "tokens": tokens,
-            "in_features": in_features,
-            "out_features": out_features,
-        },
-    )
+
+
+def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None) -> Tensor:
+    out_features, in_features = weight.shape[-2:]
+    out = x.new_empty((*x.shape[:-1], out_features))
+    tensors = {"x": x.contiguous(), "weight": weight, "bias": bias, "ends": ends, "out": out}
+    sizes = {"tokens": x.numel() // in_features, "in_features": in_features, "out_features": out_features}
+    experts = 1 if ends is None else len(ends)
+    native.launch("linear", {**tensors, **sizes, "experts": experts, "dtype": native.DTYPE_IDS[x.dtype]})
     return out
-
-
-torch.library.define("trtllm::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-torch.library.impl("trtllm::linear", "cpu", _linear_on_cpu)
-torch.library.register_fake("trtllm::linear", _new_output)
-_LINEAR = torch.ops.trtllm.linear.default

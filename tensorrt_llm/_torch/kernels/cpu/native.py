@@ -10,6 +10,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,32 @@ from torch import Tensor
 Fields = Mapping[str, Tensor | float | None]
 # DType in cpp/common/number_formats.h.
 DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+class Signature(NamedTuple):
+    """A kernel's fields that change from step to step. The others are weights, the cache and constants."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...] = ("out",)
+    batch_sizes: tuple[str, ...] = ("tokens",)  # In a decode step, each is a multiple of the number of sequences.
+
+
+KERNELS = {
+    "attention": Signature(
+        ("q", "k", "v", "sequences", "block_table", "ring_table"), batch_sizes=("tokens", "num_sequences")
+    ),
+    "linear": Signature(("x", "ends")),
+    "packed_linear": Signature(("x", "ends")),
+    "embed": Signature(("rows",)),
+    "gather": Signature(("x", "rows")),
+    "norm": Signature(("residual", "x"), ("sum", "out")),
+    "cos_sin": Signature(("positions",)),
+    "rope": Signature(("x", "cos_sin"), ("q", "k", "v")),
+    "gate": Signature(("x",)),
+    "route": Signature(("x",), ("experts", "weights")),
+    "sort": Signature(("experts",), ("rows", "places", "ends")),
+    "combine": Signature(("x", "places", "weights", "shared")),
+}
 
 _AVX2 = ("avx2", "fma3", "f16c")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
@@ -84,19 +111,25 @@ def release_idle_threads() -> None:
         pause(omp_pause_soft)
 
 
+def check_tensor(name: str, x: Tensor | None, dtype: torch.dtype, *shape: int) -> None:
+    """The kernels take tensors by address."""
+    if x is not None and not (x.shape == shape and x.dtype == dtype and x.is_cpu and x.is_contiguous()):
+        raise ValueError(f"{name} is {x.dtype} {list(x.shape)} but must be contiguous {dtype} {list(shape)} on the CPU")
+
+
 class Program:
     """Launches that run in one call. Whoever adds one keeps its tensors alive."""
 
     def __init__(self) -> None:
         self._program = _module().Program()
 
-    def add(self, kernel: str, fields: Fields, slots: dict[str, int]) -> None:
-        """`slots` gives for some fields the index of their value in `run`'s list."""
+    def add(self, kernel: str, fields: Fields, per_sequence: dict[str, int]) -> None:
+        """`per_sequence` has the sizes that `run` multiplies by its number of sequences."""
         plain = {name: x.data_ptr() if isinstance(x, Tensor) else x or 0 for name, x in fields.items()}
-        self._program.add(kernel, plain, slots)
+        self._program.add(kernel, plain, per_sequence)
 
-    def run(self, values: list[int]) -> None:
-        self._program.run(current_path(), _parallel_for(), torch.get_num_threads(), values)
+    def run(self, sequences: int = 0) -> None:
+        self._program.run(current_path(), _parallel_for(), torch.get_num_threads(), sequences)
 
 
 _recorded: ContextVar[list[tuple[str, Fields]] | None] = ContextVar("recorded", default=None)
@@ -104,7 +137,7 @@ _recorded: ContextVar[list[tuple[str, Fields]] | None] = ContextVar("recorded", 
 
 @contextmanager
 def recording() -> Iterator[list[tuple[str, Fields]]]:
-    """This thread's launches go into the list, and do not run."""
+    """This thread's launches go into the list. They do not run, so their outputs mean nothing."""
     launches: list[tuple[str, Fields]] = []
     token = _recorded.set(launches)
     try:
@@ -113,10 +146,17 @@ def recording() -> Iterator[list[tuple[str, Fields]]]:
         _recorded.reset(token)
 
 
+def tensors_among(fields: Fields, names: tuple[str, ...]) -> list[Tensor]:
+    return [x for name in names if isinstance(x := fields[name], Tensor)]
+
+
 def launch(kernel: str, fields: Fields) -> None:
     """Runs a kernel on the fields of its parameter struct. The caller has checked the tensors."""
     if (launches := _recorded.get()) is not None:
+        for out in tensors_among(fields, KERNELS[kernel].outputs):
+            if not out.is_floating_point():  # A torch operation may index with it.
+                out.zero_()
         return launches.append((kernel, fields))
     program = Program()
     program.add(kernel, fields, {})
-    return program.run([])
+    return program.run()

@@ -1,57 +1,89 @@
-"""What a layer does to each token between its products, on a CPU. cpp/kernels/rows/params.h defines each."""
-
-from typing import NamedTuple
+"""The CPU kernels of the ops in reference/rows.py, with the same arguments."""
 
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.cpu.native import DTYPE_IDS, check_tensor, launch
 
 
-class HeadNorms(NamedTuple):
-    query: Tensor  # [head_dim]
-    key: Tensor
-    epsilon: float
+def embed(table: Tensor, token_ids: Tensor, scale: float) -> Tensor:
+    return _gather("embed", table, token_ids, scale, 0, torch.float32)
 
 
-def _check(name: str, x: Tensor | None, dtype: torch.dtype, *shape: int) -> None:
-    if x is not None and not (x.shape == shape and x.dtype == dtype and x.is_cpu and x.is_contiguous()):
-        raise ValueError(f"{name} is {x.dtype} {list(x.shape)} but must be contiguous {dtype} {list(shape)} on the CPU")
+def gather_rows(x: Tensor, rows: Tensor | None, scale: float, soft_cap: float, dtype: torch.dtype) -> Tensor:
+    return _gather("gather", x, rows, scale, soft_cap, dtype)
 
 
-def _launch(kernel: str, out: Tensor, **fields: Tensor | float | None) -> Tensor:
-    tokens, width = out.shape
-    native.launch(
-        kernel, {"out": out, "dtype": native.DTYPE_IDS[out.dtype], "tokens": tokens, "width": width, **fields}
-    )
+def _gather(kernel: str, x: Tensor, rows: Tensor | None, scale: float, soft_cap: float, dtype: torch.dtype) -> Tensor:
+    tokens, (source_rows, width) = len(x if rows is None else rows), x.shape
+    check_tensor("x", x, x.dtype, source_rows, width)
+    check_tensor("rows", rows, torch.long, tokens)
+    out = x.new_empty(tokens, width, dtype=dtype)
+    fields = {"x": x, "rows": rows, "out": out, "dtype": DTYPE_IDS[x.dtype], "out_dtype": DTYPE_IDS[dtype]}
+    sizes = {"tokens": tokens, "source_rows": source_rows, "width": width}
+    launch(kernel, {**fields, **sizes, "scale": scale, "soft_cap": soft_cap})
     return out
 
 
-def add_and_norm(stream: Tensor, x: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-    """Adds x to the float32 stream [tokens, width] in place, and returns its RMSNorm in the weight's type."""
-    tokens, width = stream.shape
-    _check("the stream", stream, torch.float32, tokens, width)
-    _check("x", x, weight.dtype, tokens, width)
-    _check("the weight", weight, weight.dtype, width)
-    return _launch("norm", weight.new_empty(tokens, width), stream=stream, x=x, weight=weight, epsilon=epsilon)
+def add_norm(
+    residual: Tensor,
+    x: Tensor | None,
+    x_weight: Tensor | None,
+    x_scale: float,
+    weight: Tensor | None,
+    epsilon: float,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    tokens, width = residual.shape
+    check_tensor("the residual", residual, torch.float32, tokens, width)
+    check_tensor("x", x, dtype, tokens, width)
+    for each in (x_weight, weight):
+        check_tensor("a norm's weight", each, torch.float32, width)
+    total, out = torch.empty_like(residual), torch.empty_like(residual, dtype=dtype)
+    tensors = {"residual": residual, "x": x, "x_weight": x_weight, "weight": weight, "sum": total, "out": out}
+    sizes = {"dtype": DTYPE_IDS[dtype], "tokens": tokens, "width": width}
+    launch("norm", {**tensors, **sizes, "x_scale": x_scale, "epsilon": epsilon})
+    return total, out
 
 
-def rotate(qkv: Tensor, heads: int, kv_heads: int, cos: Tensor, sin: Tensor, norms: HeadNorms | None = None) -> None:
-    """In place on qkv [tokens, (heads + 2 * kv_heads) * dim]. cos, sin: float32 [tokens, the rotated channels]."""
-    tokens, dim = len(qkv), qkv.shape[1] // (heads + 2 * kv_heads)
-    q_norm, k_norm, epsilon = norms or (None, None, 0)
-    rotary = min(cos.shape[1], dim) // 2 * 2
-    _check("qkv", qkv, qkv.dtype, tokens, (heads + 2 * kv_heads) * dim)
-    for table in (cos, sin):
-        _check("a table of RoPE", table, torch.float32, tokens, rotary)
-    for weight in (q_norm, k_norm):
-        _check("a head's norm", weight, qkv.dtype, dim)
-    sizes = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "rotary": rotary}
-    _launch("rope", qkv, cos=cos, sin=sin, q_norm=q_norm, k_norm=k_norm, epsilon=epsilon, **sizes)
+def cos_sin(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    tokens, pairs = len(positions), len(frequencies)
+    check_tensor("the positions", positions, torch.long, tokens)
+    check_tensor("the frequencies", frequencies, torch.float32, pairs)
+    out = frequencies.new_empty(tokens, 2, pairs)
+    tensors = {"positions": positions, "frequencies": frequencies, "out": out}
+    launch("cos_sin", {**tensors, "tokens": tokens, "width": pairs, "scale": scale})
+    return out
 
 
-def gate(x: Tensor) -> Tensor:
-    """[tokens, 2 * width] -> [tokens, width]"""
+def rope(
+    x: Tensor,
+    heads: int,
+    kv_heads: int,
+    cos_sin: Tensor | None,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    epsilon: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, dim = len(x), x.shape[1] // (heads + 2 * kv_heads)
+    pairs = 0 if cos_sin is None else min(cos_sin.shape[-1], dim // 2)
+    check_tensor("x", x, x.dtype, tokens, (heads + 2 * kv_heads) * dim)
+    check_tensor("RoPE's cosines and sines", cos_sin, torch.float32, tokens, 2, pairs)
+    if (q_norm is None) != (k_norm is None):
+        raise ValueError("q and k must both have a norm, or neither")
+    sizes = {"tokens": tokens, "width": x.shape[1], "heads": heads, "kv_heads": kv_heads, "dim": dim, "pairs": pairs}
+    for name, weight, count in (("q_norm", q_norm, heads), ("k_norm", k_norm, kv_heads)):
+        sizes[f"{name}_size"] = dim if weight is None or len(weight) == dim else count * dim
+        check_tensor(name, weight, torch.float32, sizes[f"{name}_size"])
+    q, k, v = (x.new_empty(tokens, count * dim) for count in (heads, kv_heads, kv_heads))
+    tensors = {"x": x, "cos_sin": cos_sin, "q_norm": q_norm, "k_norm": k_norm, "q": q, "k": k, "v": v}
+    launch("rope", {**tensors, **sizes, "dtype": DTYPE_IDS[x.dtype], "epsilon": epsilon})
+    return q, k, v
+
+
+def gated_activation(x: Tensor, activation: int, alpha: float, limit: float) -> Tensor:
     tokens, width = len(x), x.shape[1] // 2
-    _check("x", x, x.dtype, tokens, 2 * width)
-    return _launch("gate", x.new_empty(tokens, width), x=x)
+    check_tensor("x", x, x.dtype, tokens, 2 * width)
+    out, sizes = x.new_empty(tokens, width), {"dtype": DTYPE_IDS[x.dtype], "tokens": tokens, "width": width}
+    launch("gate", {"x": x, "out": out, **sizes, "activation": int(activation), "alpha": alpha, "limit": limit})
+    return out

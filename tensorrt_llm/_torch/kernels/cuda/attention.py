@@ -18,8 +18,8 @@ _FIELDS = (
     *("pages", "num_pages", "page_stride", "tokens_per_block", "ring_pages", "num_ring_pages", "format"),
     *(f"{side}_{name}" for side in ("key", "value") for name in _SIDE),
     *("search_scales", "sequences", "block_table", "ring_table", "num_sequences", "block_table_width"),
-    *("ring_table_width", "softmax_scale", "soft_cap", "sinks", "window", "causal", "splits", "layer_scales"),
-    *("staged", "displaced", "queries", "query_scales", "pieces", "pieces_of", "row_tiles"),
+    *("ring_table_width", "spare_ring_rows", "softmax_scale", "soft_cap", "sinks", "window", "causal", "splits"),
+    *("layer_scales", "staged", "displaced", "queries", "query_scales", "pieces", "pieces_of", "row_tiles"),
     *("partial_softmax", "partial_sums", "piece_budget", "max_pieces", "max_row_tiles"),
 )
 _FLOATS = {"key_scale", "value_scale", "softmax_scale", "soft_cap"}

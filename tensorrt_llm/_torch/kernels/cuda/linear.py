@@ -1,6 +1,8 @@
 """Products on quantized weights on a GPU: torch's scaled matmul where the hardware has one, else unpacking."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,15 +11,17 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType, pad
 
 from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kernels.reference.moe import expert_of_rows, grouped_gemm
 from tensorrt_llm.errors import GpuError
 from tensorrt_llm.quantization import nvfp4
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import E4M3, E4M3_SCALES, E8M0_SCALES, scale_values
-from tensorrt_llm.quantization.weights.packed import PackedWeight, in_groups, pack_codes
+from tensorrt_llm.quantization.weights.packed import PackedWeight, in_groups, join, pack_codes
 from tensorrt_llm.quantization.weights.rounding import nearest_scales
 
 WEIGHT_ONLY = "TLLM_WEIGHT_ONLY"
 _TINY = torch.finfo(torch.float32).tiny
+_GATHERED_WEIGHTS = 2**26  # At a time, which bounds the temporaries of a grouped GEMM.
 _TOKEN_MULTIPLE = 4  # What the product with scales for each 128 columns asks.
 
 
@@ -49,6 +53,34 @@ class UnpackingProduct:
 
     def __call__(self, x: Tensor, ends: None = None) -> Tensor:
         return torch.nn.functional.linear(x, self._weight.unpack(x.dtype), self._bias)
+
+
+class GroupedProduct:
+    """The GEMMs of all experts, on float or packed weights. It copies, or unpacks, only the experts that have rows."""
+
+    def __init__(self, weights: Tensor | Sequence[PackedWeight], bias: Tensor | None) -> None:
+        self._bias, self._shape = bias, weights[0].shape
+        if isinstance(weights, Tensor):
+            self._weights: Tensor | PackedWeight = weights
+            self.description = "not quantized"
+        else:
+            self._weights = join(weights).by_row(lambda x: x.unflatten(0, (len(weights), -1)))
+            self.description = UnpackingProduct.description
+
+    def _matrices(self, experts: Tensor, dtype: torch.dtype) -> Tensor:
+        if isinstance(self._weights, Tensor):
+            return self._weights[experts]
+        # Indexing is not implemented for every 8-bit float type.
+        chosen = self._weights.by_row(lambda x: x.view(torch.uint8)[experts].view(x.dtype).flatten(0, 1))
+        return chosen.unpack(dtype).view(-1, *self._shape)
+
+    def matrix(self) -> Tensor:
+        return self._weights[0] if isinstance(self._weights, Tensor) else self._weights.by_row(lambda x: x[0]).unpack()
+
+    def __call__(self, x: Tensor, ends: Any = None) -> Tensor:
+        tiles_at_once = max(1, _GATHERED_WEIGHTS // math.prod(self._shape))
+        out = grouped_gemm(x, ends, lambda experts: self._matrices(experts, x.dtype), tiles_at_once)
+        return out if self._bias is None else out + self._bias[expert_of_rows(ends, len(x))]
 
 
 def has_scaled_product(weight: PackedWeight, gpu: int) -> bool:

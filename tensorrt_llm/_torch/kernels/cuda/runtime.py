@@ -47,6 +47,20 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def download(tensor: Tensor) -> Tensor:
+    """Starts a copy to pinned host memory, which is whole once a later `fence` has been waited for."""
+    return tensor.to("cpu", non_blocking=True)
+
+
+def fence(device: torch.device) -> Callable[[], None]:
+    """Returns what waits for the GPU's work so far, and not for any that follows."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(device))
+    return event.synchronize
+
+
 def free_memory(index: int) -> int:
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(index)[0]

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import select
 import time
 from collections import defaultdict
@@ -13,10 +12,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.sampling.guided.protocol import MAX_SOURCE_CHARACTERS, Source, State
 from tensorrt_llm._torch.sampling.guided.worker_pool import Worker, WorkerPool
 from tensorrt_llm.config.sampling_params import GuidedDecodingParams
@@ -74,11 +71,12 @@ class Guide:
         self.grammar.answers.add(guide.id)
         return guide
 
-    def masked(self, logits: Tensor) -> Tensor:
+    def allowed(self, vocab_size: int) -> NDArray[numpy.bool_]:
+        """Which tokens may come next."""
         bits = numpy.frombuffer(self.state.mask, numpy.uint8)
-        allowed = numpy.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        allowed = numpy.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
         allowed[list(self._end_ids)] = self.state.matches
-        return logits.where(runtime.upload(torch.from_numpy(allowed), logits.device), -math.inf)
+        return allowed
 
     def take(self, token_id: int) -> None:
         """It is pending from now until `Guides.collect` brings its next state, or an error."""

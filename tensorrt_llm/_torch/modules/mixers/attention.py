@@ -21,6 +21,10 @@ class AttentionShape:
     soft_cap: float | None
     sinks: Tensor | None  # [heads] in float32.
 
+    def attend_to_self(self, v: Tensor) -> Tensor:
+        """The output if each token sees only itself. v: [tokens, kv_heads * value dim]."""
+        return v.reshape(len(v), self.kv_heads, -1).repeat_interleave(self.heads // self.kv_heads, 1).flatten(1)
+
 
 class Attention(nn.Module):
     def __init__(

@@ -10,15 +10,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.loading.architectures import refusal
 from tensorrt_llm._torch.loading.checkpoint import Checkpoint
-from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.loading.install import Installer
 from tensorrt_llm._torch.loading.install_share import ShareInstaller
 from tensorrt_llm._torch.loading.probe import PROBE, probe
 from tensorrt_llm._torch.loading.quantized import QuantizedSource
 from tensorrt_llm._torch.loading.repository import open_repository, reading, source_of
-from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm._torch.loading.sources import RoundedSource, Source
 from tensorrt_llm._torch.loading.stored import StoredSource
+from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.rope import resolve_max_seq_len
 from tensorrt_llm.config.llm_args import MODEL_DTYPES, LlmArgs
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 

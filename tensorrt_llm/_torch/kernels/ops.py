@@ -1,0 +1,55 @@
+"""The op table: what a lowered block is made of, apart from attention and GEMMs on packed weights.
+
+An op returns new tensors and changes none. Its reference documents it. A GPU runs the reference, which `torch.compile`
+can fuse there.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from tensorrt_llm._torch.kernels.cpu import linear as cpu_linear
+from tensorrt_llm._torch.kernels.cpu import moe as cpu_moe
+from tensorrt_llm._torch.kernels.cpu import rows as cpu_rows
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kernels.reference import moe, rows
+
+Op = TypeVar("Op", bound=Callable[..., Any])
+
+
+def _op(reference: Op, cpu: Op) -> Op:
+    def fake(*args: Any) -> Any:
+        return tree_map(lambda x: x.new_empty(x.shape), reference(*args))
+
+    # A compiler cannot trace a kernel's addresses, so it gets the kernel as an opaque op.
+    name = f"trtllm::{cpu.__name__}"
+    torch.library.define(name, torch.library.infer_schema(cpu, mutates_args=()))
+    torch.library.impl(name, "cpu", cpu)
+    torch.library.register_fake(name, fake)
+    opaque = getattr(torch.ops.trtllm, cpu.__name__).default
+
+    def call(x: Tensor, *args: Any) -> Any:
+        if runtime.gpu_index(x.device) is not None:
+            return reference(x, *args)
+        return opaque(x, *args) if torch.compiler.is_compiling() else cpu(x, *args)
+
+    return cast(Op, call)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+linear = _op(_linear, cpu_linear.linear)
+embed = _op(rows.embed, cpu_rows.embed)
+gather_rows = _op(rows.gather_rows, cpu_rows.gather_rows)
+add_norm = _op(rows.add_norm, cpu_rows.add_norm)
+cos_sin = _op(rows.cos_sin, cpu_rows.cos_sin)
+rope = _op(rows.rope, cpu_rows.rope)
+gated_activation = _op(rows.gated_activation, cpu_rows.gated_activation)
+route = _op(moe.route, cpu_moe.route)
+sort_by_expert = _op(moe.sort_by_expert, cpu_moe.sort_by_expert)
+combine = _op(moe.combine, cpu_moe.combine)

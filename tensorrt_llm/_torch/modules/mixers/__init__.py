@@ -1,0 +1,1 @@
+"""The layers that mix tokens, and so keep state between steps."""

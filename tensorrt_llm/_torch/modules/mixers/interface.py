@@ -1,0 +1,71 @@
+"""How a model reaches its layers' state: whoever runs it supplies the `Mixers` of the step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# (layer, q, k, v), each [tokens, its heads * dim] -> [tokens, heads * value dim]
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+# (layer, [tokens, inputs]) -> [tokens, outputs]
+Recur = Callable[[int, Tensor], Tensor]
+
+
+class Mixers(NamedTuple):
+    """Attention layers and recurrent layers are each numbered from 0."""
+
+    attend: Attend
+    recur: Recur | None = None
+
+
+_current: ContextVar[Mixers] = ContextVar("mixers")
+
+
+@contextmanager
+def running_with(mixers: Mixers) -> Iterator[None]:
+    """For this thread's forward pass. They cannot be an argument, since some families drop unknown keywords."""
+    token = _current.set(mixers)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layer: int, width: int) -> Tensor:
+    """A compiler gets one opaque op with `width` outputs, so it sees neither the cache nor the batch's tables."""
+    out: Tensor = (_ATTEND if torch.compiler.is_compiling() else _attend)(q, k, v, layer, width)
+    return out
+
+
+def recur(x: Tensor, layer: int, width: int) -> Tensor:
+    out: Tensor = (_RECUR if torch.compiler.is_compiling() else _recur)(x, layer, width)
+    return out
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, layer: int, width: int) -> Tensor:
+    return _current.get().attend(layer, q, k, v)
+
+
+def _recur(x: Tensor, layer: int, width: int) -> Tensor:
+    recur = _current.get().recur
+    assert recur is not None
+    return recur(layer, x)
+
+
+def _opaque(name: str, function: Callable[..., Tensor]) -> None:
+    def run(*args: object) -> Tensor:
+        # After a graph break, the compiler would try to trace what the op does.
+        out: Tensor = torch.compiler.disable(function)(*args)
+        return out
+
+    torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(name, ("cpu", "cuda"), run)
+    torch.library.register_fake(name, lambda x, *rest: x.new_empty((x.shape[0], rest[-1])))
+
+
+_opaque("trtllm::attend", _attend)
+_opaque("trtllm::recur", _recur)
+_ATTEND, _RECUR = torch.ops.trtllm.attend.default, torch.ops.trtllm.recur.default

@@ -1,0 +1,132 @@
+"""A launched step, from its logits to its sequences' new tokens."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
+from tensorrt_llm._torch.pyexecutor.connector import SavedPrompt
+from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Chunk, Scheduler
+from tensorrt_llm._torch.pyexecutor.sequence import Sequence
+from tensorrt_llm._torch.sampling.logprobs import score_tokens
+from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, Samples
+from tensorrt_llm._torch.sampling.state import Token
+
+Fail = Callable[[Sequence, BaseException], None]
+
+
+class Step:
+    """Making it starts the sampling, on the device.
+
+    The previous step must have finished, so that penalties, processors and grammars know every earlier token.
+    """
+
+    def __init__(self, batch: Batch, logits: Tensor | None, device: torch.device, started: float, fail: Fail) -> None:
+        """`logits` are the plan's, or None if there was none or it has failed."""
+        self.batch, self.started, self.ran, self._fail = batch, started, logits is not None, fail
+        self.sampled = [each for each in batch.decodes if not each.finished]
+        self._prefilled: list[tuple[Sequence, list[Sequence], Tensor]] = []  # With its children and its last logits.
+        rows = None  # Of each one's logits, unless those are the first.
+        if batch.chunks or batch.loaded or len(self.sampled) < len(batch.decodes):
+            logits, rows = self._add_prefills(logits, device)
+        for sequence in self.sampled:
+            if sequence.length + 1 < sequence.max_length:
+                sequence.length += 1
+        self.samples = None
+        if self.sampled:
+            assert logits is not None
+            self.samples = Samples(logits, rows, [sequence.sampling for sequence in self.sampled])
+
+    @property
+    def can_stay_in_flight(self) -> bool:
+        """Whether the next step can be launched before this one's tokens are known."""
+        forks_or_saves = any(children or parent.request.connector for parent, children, _ in self._prefilled)
+        return self.ran and not forks_or_saves and not any(sequence.guide for sequence in self.sampled)
+
+    def finish(self, scheduler: Scheduler, pool: ReusingPool, tokens: list[Token | BaseException]) -> None:
+        """Commits the step, and appends the `tokens` that its samples have given."""
+        scheduler.commit(self.batch)
+        for parent, _, logits in self._prefilled:
+            if parent.request.connector:
+                parent.request.connector.prefilled(partial(_save, pool, parent, logits))
+        for sequence, token in zip(self.sampled, tokens, strict=True):
+            if sequence.finished:  # It was cancelled while the step was in flight.
+                continue
+            if isinstance(token, BaseException):
+                self._fail(sequence, token)
+                continue
+            try:
+                sequence.append(token)
+            except Exception as error:  # noqa: BLE001 - its request gets it.
+                self._fail(sequence, error)
+        for parent, children, _ in self._prefilled:
+            scheduler.fork(parent, [each for each in children if not each.finished])
+            if connector := parent.request.connector:
+                first_tokens = [each.token_ids[-1] for each in (parent, *children) if each.generated]
+                connector.sampled_first(first_tokens if len(first_tokens) > len(children) else None, parent.update)
+
+    def _add_prefills(self, logits: Tensor | None, device: torch.device) -> tuple[Tensor | None, list[int]]:
+        """Adds the sequences whose prefill ends here to `sampled`. Returns all logits, and each one's row in them."""
+        batch = self.batch
+        rows = [row for row, sequence in enumerate(batch.decodes) if not sequence.finished]
+        ends, end = [], len(batch.decodes)
+        for chunk in batch.chunks if logits is not None else ():
+            assert logits is not None
+            end += chunk.logits
+            if chunk.span.scored and chunk.logits and not chunk.sequence.finished:
+                self._score(chunk, logits[end - chunk.logits : end])
+            if chunk.span.start + chunk.span.tokens == chunk.sequence.length and not chunk.sequence.finished:
+                ends.append((chunk.sequence, end - 1))
+        if batch.loaded:
+            parts = [] if logits is None else [logits]
+            ends += [(sequence, row) for row, sequence in enumerate(batch.loaded, sum(map(len, parts)))]
+            logits = torch.cat(parts + [_saved_logits(sequence).to(device) for sequence in batch.loaded])
+        for sequence, row in ends:
+            assert logits is not None
+            siblings = [sequence] if sequence.generated else self._branch(sequence, logits[row])
+            self.sampled += siblings
+            rows += [row] * len(siblings)
+        return logits, rows
+
+    def _branch(self, parent: Sequence, logits: Tensor) -> list[Sequence]:
+        """All sequences of a request sample their first tokens from the same logits."""
+        children, parent.children = parent.children, []
+        self._prefilled.append((parent, children, logits))
+        for child in children:
+            child.inherit(parent)
+        if (connector := parent.request.connector) and connector.first_tokens:
+            for sequence, token_id in zip((parent, *children), connector.first_tokens, strict=True):
+                sequence.sampling.force_first(token_id)
+        return [parent, *children]
+
+    def _score(self, chunk: Chunk, logits: Tensor) -> None:
+        """The prompt's last position scores the first generated token, so each sequence does that one as it samples."""
+        sequence, end = chunk.sequence, chunk.span.start + chunk.span.tokens
+        params = sequence.request.params
+        try:
+            if params.prompt_logprobs is not None:
+                targets = sequence.request.prompt[sequence.scored + 1 : end + 1]
+                sequence.update.prompt_logprobs += score_tokens(
+                    logits, targets, params.prompt_logprobs, params._packs_logprobs
+                )
+            if sequence.wants_context_logits:
+                sequence.update.context_logits.append(logits.to("cpu", copy=True))
+            sequence.scored = end
+        except GPU_ERRORS:
+            raise
+        except Exception as error:  # noqa: BLE001 - its request gets it.
+            self._fail(sequence, error)
+
+
+def _saved_logits(sequence: Sequence) -> Tensor:
+    connector = sequence.request.connector
+    assert connector is not None
+    assert connector.saved is not None
+    return connector.saved.logits[None]
+
+
+def _save(pool: ReusingPool, sequence: Sequence, logits: Tensor) -> SavedPrompt:
+    state, exact_from = pool.export(sequence.id)
+    return SavedPrompt(state, logits.to("cpu", copy=True), exact_from, sequence.update.reused)

@@ -1,0 +1,99 @@
+"""A plan's tensors on the device. Those of a decode step keep their addresses, so that it can be captured."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tensorrt_llm._torch.distributed.ranks import Ranks
+from tensorrt_llm._torch.kernels.attention import BatchTables
+from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kv_cache.pool import PagePool
+from tensorrt_llm._torch.pyexecutor.plan import StepPlan
+
+
+class StepInputs(NamedTuple):
+    token_ids: Tensor  # int64 [tokens]
+    positions: Tensor
+    logit_rows: Tensor
+    tables: list[BatchTables]  # For each group of layers.
+    recurrent: Tensor  # [sequences, 6] on the host, where the reference op reads it.
+    one_token_each: bool
+
+
+class PlanBuffers:
+    def __init__(self, pool: PagePool, max_sequences: int, ranks: Ranks) -> None:
+        self._geometry, self._max_blocks, self._ranks = pool.geometry, pool.max_blocks, ranks
+        self._device = pool.memory.device
+        # [groups, rows, ring pages + blocks], of all running sequences. It grows with their number and length.
+        self._tables = self._zeros(len(pool.geometry.groups), 0, 0)
+        self._sampled = self._zeros(max_sequences, dtype=torch.long)  # Each table row's latest token.
+        self.make_fixed(0)
+
+    def make_fixed(self, sequences: int) -> None:
+        """Makes the buffers of captured steps of up to so many."""
+        groups = len(self._geometry.groups)
+        self._token_ids, self._positions = (self._zeros(sequences, dtype=torch.long) for _ in range(2))
+        self._all_rows = torch.arange(sequences, device=self._device)
+        self._sequences = self._zeros(sequences, 5)
+        self._blocks = self._zeros(groups, sequences, self._max_blocks)
+        self._rings = self._zeros(groups, sequences, self._geometry.ring_pages)
+
+    def fixed(self, sequences: int) -> StepInputs:
+        """What a captured step of that size reads. Rows that `load_fixed` has not filled are padding."""
+        rows = zip(self._blocks[:, :sequences], self._rings[:, :sequences], strict=True)
+        tables = [BatchTables(self._sequences[:sequences], blocks, rings) for blocks, rings in rows]
+        token_ids, positions = self._token_ids[:sequences], self._positions[:sequences]
+        return StepInputs(token_ids, positions, self._all_rows[:sequences], tables, torch.empty(0, 6), True)
+
+    def padding(self, sequences: int, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> StepInputs:
+        """Tokens that belong to no sequence, so that the step reads and writes no state."""
+        tables = BatchTables(*(self._zeros(sequences, width) for width in (5, 1, self._geometry.ring_pages)))
+        return StepInputs(
+            token_ids, positions, logit_rows, [tables] * len(self._geometry.groups), torch.empty(0, 6), False
+        )
+
+    def load(self, plan: StepPlan) -> StepInputs:
+        token_ids, positions, logit_rows, sequences, blocks, rings = self._upload(plan)
+        tables = [BatchTables(sequences, *each) for each in zip(blocks.contiguous(), rings.contiguous(), strict=True)]
+        recurrent, one_each = torch.tensor(plan.recurrent).view(-1, 6), len(plan.token_ids) == len(plan.table_rows)
+        return StepInputs(token_ids.long(), positions.long(), logit_rows.long(), tables, recurrent, one_each)
+
+    def load_fixed(self, plan: StepPlan, size: int) -> None:
+        """For a decode plan of at most `size` sequences."""
+        token_ids, positions, _, sequences, blocks, rings = self._upload(plan)
+        count = len(plan.table_rows)
+        self._token_ids[:count], self._positions[:count], self._sequences[:count] = token_ids, positions, sequences
+        self._blocks[:, :count, : blocks.shape[2]], self._rings[:, :count] = blocks, rings
+        if count < size:
+            self._sequences[count:size].zero_()
+
+    def keep_sampled(self, table_rows: list[int], token_ids: Tensor) -> None:
+        self._sampled.index_copy_(0, runtime.upload(torch.tensor(table_rows), self._device), token_ids)
+
+    def _upload(self, plan: StepPlan) -> tuple[Tensor, ...]:
+        """In one transfer. Returns token ids, positions, logit rows, and the batch's sequences, blocks and rings."""
+        packed = runtime.upload(plan.pack(), self._device)
+        token_ids, positions, logit_rows, table_rows, sequences, _, *cells, pages = plan.split(packed)
+        if plan.pages:
+            self._grow_tables(max(plan.rows) + 1, max(plan.columns) + 1)
+            self._tables.index_put_(tuple(cells), pages)
+        if plan.has_sampled_tokens:  # Only the leader samples, so the other ranks add zeros.
+            sampled = self._ranks.sum(self._sampled.index_select(0, (-1 - token_ids).clamp(min=0)))
+            token_ids = sampled.where(token_ids < 0, token_ids)
+        ring = self._geometry.ring_pages
+        rows = self._tables[:, :, : ring + self._geometry.blocks_for(plan.longest)].index_select(1, table_rows)
+        return token_ids, positions, logit_rows, sequences.view(-1, 5), rows[:, :, ring:], rows[:, :, :ring]
+
+    def _grow_tables(self, rows: int, columns: int) -> None:
+        _, height, width = self._tables.shape
+        if rows > height or columns > width:  # By half at least, so that growing costs a constant for each entry.
+            more = (
+                max(0, wanted - size, size // 2 * (wanted > size))
+                for wanted, size in ((columns, width), (rows, height))
+            )
+            self._tables = pad(self._tables, [side for each in more for side in (0, each)])
+
+    def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._device)

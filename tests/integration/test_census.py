@@ -1,0 +1,93 @@
+"""Every causal family of transformers is either served rightly or refused with its cause."""
+
+import logging
+from collections import defaultdict
+
+import pytest
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tensorrt_llm._torch.models.families import FAMILIES
+from tensorrt_llm.errors import UnsupportedError
+from tests.support.models import VOCAB, largest_difference, load_tiny, their_logits, transformers_model
+
+LAYERS, MOST_PARAMETERS = 4, 20_000_000
+# Each is set in the configs that have it.
+SMALL = {
+    VOCAB: "vocab_size vocab_size_per_layer_input",
+    64: "hidden_size d_model n_embd n_embed embed_dim word_embed_proj_dim embedding_size emb_dim hidden_dim",
+    96: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim encoder_ffn_dim d_ff dim_ff "
+    "dense_intermediate_size intermediate_size_mlp first_dense_intermediate_size mlp_intermediate_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_intermediate_size",
+    16: "head_dim v_head_dim global_head_dim swa_head_dim hidden_size_per_layer_input linear_key_head_dim "
+    "linear_value_head_dim",
+    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
+    8: "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim",
+    2: "num_key_value_heads num_experts_per_tok moe_k top_k_experts linear_num_key_heads eos_token_id",
+    1: "n_group topk_group first_k_dense_replace bos_token_id",
+    0: "pad_token_id",
+    40: "sliding_window",
+    512: "max_position_embeddings n_positions",
+}
+HEADS = "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads linear_num_value_heads"
+SETTINGS = {name: size for size, names in SMALL.items() for name in names.split()} | dict.fromkeys(HEADS.split(), 4)
+
+
+def tiny_settings(config):
+    fields = config.to_dict()
+    settings = {name: size for name, size in SETTINGS.items() if name in fields and not isinstance(fields[name], list)}
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
+            settings[name] = {"model_type": part.model_type} | tiny_settings(part)
+    return settings
+
+
+def save_if_it_runs(folder, model_type):
+    """Returns why transformers cannot run a tiny model of this family, if it cannot."""
+    try:
+        config = transformers.AutoConfig.for_model(
+            model_type, **tiny_settings(transformers.AutoConfig.for_model(model_type))
+        )
+        with torch.device("meta"):
+            if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+                return "it is not tiny"
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.normal_(0, 0.1) if weight.ndim > 1 else weight.add_(torch.randn_like(weight), alpha=0.1)
+        model.save_pretrained(folder)
+        finite = their_logits(transformers_model(folder), list(range(3, 160))).isfinite().all()
+    except Exception as error:  # noqa: BLE001 - nothing of ours has run.
+        return repr(error)
+    return None if finite else "its logits are not finite"
+
+
+def outcome_of(folder, log):
+    try:
+        with load_tiny(folder, "float32", {"max_tokens": 1024}, max_num_tokens=64) as llm:
+            if not (difference := largest_difference(folder, llm)) < 1e-3:
+                return "wrong", difference
+    except UnsupportedError as error:
+        return "refused", str(error).partition("cannot be served: ")[2].partition(". Use")[0] or str(error)
+    except Exception as error:  # noqa: BLE001 - the census lists them all.
+        return "crashed", repr(error)
+    return ("lowered" if "runs as lowered" in log.text else "right"), difference
+
+
+@pytest.mark.post_merge
+def test_no_family_is_wrong_and_none_crashes(tmp_path, caplog, record_property):
+    outcomes = defaultdict(dict)
+    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        torch.manual_seed(0)
+        caplog.clear()
+        with caplog.at_level(logging.INFO, "tensorrt_llm"):
+            obstacle = save_if_it_runs(tmp_path / model_type, model_type)
+            outcome, detail = ("no tiny model", obstacle) if obstacle else outcome_of(tmp_path / model_type, caplog)
+        outcomes[outcome][model_type] = detail
+        print(f"{model_type}: {outcome} ({str(detail)[:200]})")
+    record_property("outcomes", counts := {outcome: len(members) for outcome, members in outcomes.items()})
+    print(counts)
+    assert (outcomes["wrong"], outcomes["crashed"]) == ({}, {})
+    assert outcomes["lowered"].keys() == FAMILIES.keys()
+    assert len(outcomes["lowered"]) + len(outcomes["right"]) > 81
