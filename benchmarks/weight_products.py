@@ -36,7 +36,7 @@ def main() -> None:
     print_header("Tokens", "BF16, ms", *args.formats)
     for tokens in args.tokens:
         x = torch.randn(tokens, args.shape[1]).bfloat16()
-        contenders = {"BF16": in_turn(lambda: partial(linear, weight=weight.clone()), weight.nbytes, x)}
+        contenders = {"BF16": in_turn(lambda: partial(linear, weight=weight.clone(), bias=None), weight.nbytes, x)}
         for name, each in packed.items():
             contenders[name] = in_turn(partial(TiledWeights, [each], None), each.codes.nbytes, x)
         seconds = alternate(contenders, args.rounds if tokens < 100 else 5)

@@ -1,17 +1,27 @@
 """This engine. Sequences start on a saved prompt's pages, as they do in disaggregated serving."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from benchmarks.engines import obey
 from benchmarks.stepping import Stepping
-from tensorrt_llm import LLM, DisaggregatedParams, KvCacheConfig, SamplingParams
-from tensorrt_llm._torch.disaggregated.transceiver import Parcel
-from tensorrt_llm._torch.pyexecutor.request import Handoff
+from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm._torch.pyexecutor.connector import KvConnector, SavedPrompt
 
 _ANSWER_TOKENS = 1024
+
+
+class _Connector(KvConnector):
+    """Starts its request on a saved prompt, or saves its own."""
+
+    def __init__(self, saved: SavedPrompt | None = None) -> None:
+        self.saved = saved
+
+    def prefilled(self, save: Callable[[], SavedPrompt]) -> None:
+        self.saved = self.saved or save()
 
 
 class Ours:
@@ -20,7 +30,7 @@ class Ours:
         config = KvCacheConfig(dtype=cache, enable_block_reuse=False, calibration_file=calibration or None)
         self.llm = LLM(model, skip_tokenizer_init=True, device="cpu", kv_cache_config=config, max_batch_size=128)
         self._text, self._longest_read = text, int(longest_read)
-        self._parcels: dict[int, Parcel] = {}
+        self._saved_prompts: dict[int, SavedPrompt] = {}
         self._stepping: Stepping | None = None
         self.prefill(8)
 
@@ -33,11 +43,10 @@ class Ours:
     def fill(self, batch: int, tokens: int) -> int:
         """Returns the bytes of the pages in use."""
         self._stop()
-        parcel, engine = self._saved(tokens), self.llm.engine
+        saved, engine = self._saved(tokens), self.llm.engine
 
         def start(params: list[SamplingParams]) -> list:
-            transfers = [Handoff(DisaggregatedParams(request_type="generation_only"), parcel) for _ in params]
-            return self._submit(tokens, params, transfers)
+            return self._submit(tokens, params, [_Connector(saved) for _ in params])
 
         self._stepping = Stepping(start, batch, _ANSWER_TOKENS)
         return engine.load.used_pages * engine.pool.geometry.page_bytes
@@ -50,26 +59,26 @@ class Ours:
             self._stepping.close()
         self._stepping = None
 
-    def _submit(self, tokens: int, params: list[SamplingParams], transfers: list[Handoff]) -> list:
-        outputs, _ = self.llm.prepare_requests([self._text[:tokens]] * len(params), params, [None] * len(params), False)
-        for output, handoff in zip(outputs, transfers, strict=True):
-            output._request.handoff = handoff
-        self.llm.engine.executor.submit(output._request for output in outputs)
+    def _submit(self, tokens: int, params: list[SamplingParams], connectors: list[KvConnector]) -> list:
+        outputs, start = self.llm.prepare_requests(
+            [self._text[:tokens]] * len(params), params, [None] * len(params), False
+        )
+        for output, connector in zip(outputs, connectors, strict=True):
+            output.request.connector = connector
+        start()
         return outputs
 
-    def _saved(self, tokens: int) -> Parcel:
+    def _saved(self, tokens: int) -> SavedPrompt:
         read, geometry = min(tokens, self._longest_read), self.llm.engine.pool.geometry
-        if read not in self._parcels:
-            handoff = Handoff(DisaggregatedParams(request_type="context_only"))
-            self._submit(read, [SamplingParams(max_tokens=1)], [handoff])[0].result()
-            self._parcels[read] = handoff.parcel
-        parcel, blocks = self._parcels[read], geometry.blocks_for(read)
+        if read not in self._saved_prompts:
+            connector = _Connector()
+            self._submit(read, [SamplingParams(max_tokens=1)], [connector])[0].result()
+            self._saved_prompts[read] = connector.saved
+        saved, blocks = self._saved_prompts[read], geometry.blocks_for(read)
         (size,) = set(geometry.layer_bytes)
-        pages, more = parcel.pages.view(len(geometry.layer_bytes), -1, size), geometry.blocks_for(tokens) - blocks
+        pages, more = saved.state.view(len(geometry.layer_bytes), -1, size), geometry.blocks_for(tokens) - blocks
         repeats = blocks // 2 + torch.arange(more) % (blocks - blocks // 2)
-        return replace(
-            parcel, pages=torch.cat([pages[:, :blocks], pages[:, repeats], pages[:, blocks:]], 1).view(1, -1)
-        )
+        return replace(saved, state=torch.cat([pages[:, :blocks], pages[:, repeats], pages[:, blocks:]], 1).view(1, -1))
 
 
 if __name__ == "__main__":

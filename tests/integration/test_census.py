@@ -34,6 +34,19 @@ HEADS = "num_attention_heads n_head n_heads num_heads decoder_attention_heads at
 SETTINGS = {name: size for size, names in SMALL.items() for name in names.split()} | dict.fromkeys(HEADS.split(), 4)
 
 
+# What these need besides, to run at all.
+EXTRAS = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+}
+
+
 def tiny_settings(config):
     fields = config.to_dict()
     settings = {name: size for name, size in SETTINGS.items() if name in fields and not isinstance(fields[name], list)}
@@ -46,9 +59,9 @@ def tiny_settings(config):
 def save_if_it_runs(folder, model_type):
     """Returns why transformers cannot run a tiny model of this family, if it cannot."""
     try:
-        config = transformers.AutoConfig.for_model(
-            model_type, **tiny_settings(transformers.AutoConfig.for_model(model_type))
-        )
+        default = transformers.AutoConfig.for_model(model_type)
+        default.save_pretrained(folder)
+        config = transformers.AutoConfig.for_model(model_type, **tiny_settings(default) | EXTRAS.get(model_type, {}))
         with torch.device("meta"):
             if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
                 return "it is not tiny"
@@ -75,6 +88,15 @@ def outcome_of(folder, log):
     return ("lowered" if "runs as lowered" in log.text else "right"), difference
 
 
+def outcome_of_config(folder, obstacle):
+    """Most families without a tiny model are refused before their weights are looked for."""
+    for weights in folder.glob("*.safetensors"):
+        weights.unlink()
+    with pytest.raises(ValueError) as caught:  # noqa: PT011 - any other is a crash.
+        load_tiny(folder)
+    return ("refused from its config", caught.value) if caught.type is UnsupportedError else ("no tiny model", obstacle)
+
+
 @pytest.mark.post_merge
 def test_no_family_is_wrong_and_none_crashes(tmp_path, caplog, record_property):
     outcomes = defaultdict(dict)
@@ -82,8 +104,8 @@ def test_no_family_is_wrong_and_none_crashes(tmp_path, caplog, record_property):
         torch.manual_seed(0)
         caplog.clear()
         with caplog.at_level(logging.INFO, "tensorrt_llm"):
-            obstacle = save_if_it_runs(tmp_path / model_type, model_type)
-            outcome, detail = ("no tiny model", obstacle) if obstacle else outcome_of(tmp_path / model_type, caplog)
+            obstacle = save_if_it_runs(folder := tmp_path / model_type, model_type)
+            outcome, detail = outcome_of_config(folder, obstacle) if obstacle else outcome_of(folder, caplog)
         outcomes[outcome][model_type] = detail
         print(f"{model_type}: {outcome} ({str(detail)[:200]})")
     record_property("outcomes", counts := {outcome: len(members) for outcome, members in outcomes.items()})

@@ -65,7 +65,7 @@ def test_no_tensor_is_on_the_wrong_side(tiny_chat, monkeypatch):
 
 def _swap_without_moving(target, source, pairs):
     for theirs, ours in pairs:
-        for their_slab, our_slab in zip(source._slabs, target._slabs, strict=True):
+        for their_slab, our_slab in zip(source.slabs, target.slabs, strict=True):
             our_slab[:, torch.tensor([ours])] = their_slab[:, [theirs]]
 
 
@@ -82,7 +82,7 @@ PLANTED = {
         lambda *a: _BATCH(*a[:-1], a[-1].cpu()),
     ),
     "a kernel gets the host's mean": (Transform, "to", lambda x, device: replace(_MOVE(x, device), mean=x.mean)),
-    "sampling draws on the host": (draw, "_draw", lambda scores, filters, u: _DRAW(scores, filters, u.cpu())),
+    "sampling draws on the host": (draw, "_draw", lambda *a: _DRAW(*a[:3], a[3].cpu(), *a[4:])),
     "swapping does not move the pages": (Tier, "copy_from", _swap_without_moving),
 }
 

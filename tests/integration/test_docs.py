@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its examples run."""
 
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ import yaml
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.serve.disaggregated.config import FrontConfig
 from tests.support.building import ROOT
+from tests.support.dry_runs import dry_run
 from tests.support.examples import blocks, run_python, run_shell
 from tests.support.models import SMOL
 
@@ -36,6 +38,22 @@ def test_yaml_examples_are_valid(page):
     for given in map(yaml.safe_load, blocks(PAGES[page], "yaml")):
         kind, more = (FrontConfig, {}) if "context_servers" in given else (LlmArgs, {"model": SMOL})
         assert kind.model_validate(given | more).model_fields_set >= set(given)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "make bench-all",
+        "pip install .[gpu]",
+        "cmake -DTLLM_GPU=ON",
+        "torchrun --no-python trtllm-serve model --tensor_size 8",
+        "trtllm-eval --model model gsm8k --samples 3",
+        "TLLM_VLLM_KV_CACHE=int4 vllm serve model",
+    ],
+)
+def test_a_command_that_is_only_parsed_can_fail(line):
+    with pytest.raises((AssertionError, ValueError, subprocess.CalledProcessError)):
+        dry_run(line.split())
 
 
 @pytest.mark.parametrize("page", ["README.md", "api.md"])

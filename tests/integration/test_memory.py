@@ -64,4 +64,4 @@ def test_pages_take_memory_only_when_used(wide):
 )
 def test_the_smallest_limit_wins(monkeypatch, config, max_seq_len, pages):
     monkeypatch.setattr(memory, "free_memory", lambda device: 1000 * MIB)
-    assert memory.pool_pages(KvCacheConfig(**config), PageGeometry(32, (MIB,), 4), max_seq_len, 100, CPU) == pages
+    assert memory.pool_size(KvCacheConfig(**config), PageGeometry(32, (MIB,), 4), max_seq_len, 100, CPU)[0] == pages

@@ -221,7 +221,7 @@ def test_the_routes_that_report(tiny):
     for _ in range(2):
         tiny.complete("m" * 100, **LONG)
     steps, after = tiny.http.get("/metrics").json(), tiny.metrics()
-    assert (len(steps), tiny.http.get("/metrics").json()) == (80, [])
+    assert (len(steps), tiny.http.get("/metrics").json()) == (81, [])  # The first prefill pauses for a snapshot.
     grown = {name: value - before.get(name, 0) for name, value in after.items()}
     assert (grown["prompt_tokens_total"], grown["generation_tokens_total"]) == (200, 80)
     assert (grown["kv_cache_reused_blocks_total"], grown["kv_cache_missed_blocks_total"]) == (2, 6)

@@ -6,21 +6,9 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.building import ROOT
 from tests.support.commands import forked_server, run_command
+from tests.support.dry_runs import dry_run
 from tests.support.models import SMOL
-
-# Commands that need what only another test sets up: how each begins, and the test that runs its like.
-_ELSEWHERE = {
-    r"make |pip install": "integration/test_packaging.py",
-    r"cmake ": "unit/test_cuda_compiler.py",
-    r"torchrun ": "scaling/test_tensor_parallel.py",
-    r"trtllm-serve .*--num_replicas": "scaling/test_replicas.py",
-    r"trtllm-eval .* gsm8k|python -m tensorrt_llm.evaluate": "evaluate/test_questions.py",
-    r"TLLM_VLLM_KV_CACHE=": "other_engines/in_vllm/test_cache.py",
-    r"KV_QUANT_CFG=": "other_engines/in_vllm/test_fakequant.py",
-    r"trtllm-quantize .*--enable_vllm_loading": "other_engines/in_vllm/test_loader.py",
-}
 
 
 def blocks(page, language):
@@ -39,9 +27,9 @@ def run_shell(page, model):
     with ExitStack() as servers:
         for line in text.replace("$MODEL", SMOL).replace(SMOL, str(model)).splitlines():
             program, *words = shlex.split(line, comments=True)
-            if other := next((test for start, test in _ELSEWHERE.items() if re.match(start, line)), None):
-                assert (ROOT / "tests" / other).exists()
-            elif program == "trtllm-serve":
+            if dry_run([program, *words]):
+                continue
+            if program == "trtllm-serve":
                 server = servers.enter_context(forked_server(Path("log").resolve(), *words, "--port=0"))
                 assert server.complete("Hi", max_tokens=1).usage.completion_tokens == 1
                 printed += Path("log").read_text()

@@ -34,10 +34,10 @@ def test_against_float64(cpu_kernels, dtype):
 
 def test_strided_and_empty_inputs():
     x, weight = torch.randn(5, 64)[:, ::2], torch.randn(8, 32)
-    torch.testing.assert_close(linear(x, weight), x @ weight.T)
-    assert linear(x[:0], weight).shape == (0, 8)
+    torch.testing.assert_close(linear(x, weight, None), x @ weight.T)
+    assert linear(x[:0], weight, None).shape == (0, 8)
 
 
 def test_a_float16_overflow_is_not_hidden():
     x = torch.full((1, 16), 300.0, dtype=torch.float16)
-    assert linear(x, x.repeat(4, 1)).isinf().all()
+    assert linear(x, x.repeat(4, 1), None).isinf().all()

@@ -50,7 +50,7 @@ class PoolMachine(RuleBasedStateMachine):
     @initialize(
         kind=st.sampled_from(["bfloat16", "fp8/rotated"]),
         windows=st.sampled_from([(None,), (20,), (None, 20, 40), (None, 9, 9, None, 9)]),
-        sequences=st.sampled_from([1, 2, 3]),
+        sequences=st.sampled_from([1, 2, 3, 16]),
         host_size=st.sampled_from([(0, 0), (7, 1), (150, 5)]),
         slots=st.sampled_from([0, 0, 1, 3, 8]),
     )
@@ -254,12 +254,12 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def each_unit_is_in_exactly_one_state(self):
-        pool, ring_pages = self.pool, len(self.pool.geometry.groups) * self.pool.geometry.ring_pages
+        pool = self.pool
+        snapshots = [snapshot for each in pool._allocations.values() for snapshot in each.new_snapshots]
         for tiers, allocations in ((pool._tiers, pool._allocations), (pool._host_tiers, pool._swapped)):
-            snapshots = [units for each in allocations.values() for _, units in each.new_snapshots]
             for kind, tier in enumerate(tiers):
                 held = [unit for each in allocations.values() for unit in each.units(kind)]
-                held += [unit for units in snapshots for unit in (units[:ring_pages], units[ring_pages:])[kind]]
+                held += [unit for x in snapshots if tier is pool._tier(kind, x.on_host) for unit in x.units[kind]]
                 assert tier._holders == Counter(held)
                 assert sorted([*tier._holders, *tier._idle, *tier._emptied]) == list(range(tier._never_used))
                 assert {page: key for key, page in tier._pages.items()} == tier._keys

@@ -27,14 +27,15 @@ def _op(reference: Op, cpu: Op) -> Op:
     # A compiler cannot trace a kernel's addresses, so it gets the kernel as an opaque op.
     name = f"trtllm::{cpu.__name__}"
     torch.library.define(name, torch.library.infer_schema(cpu, mutates_args=()))
-    torch.library.impl(name, "cpu", cpu)
+    untraced = torch.compiler.disable(cpu)  # After a graph break, it would try to trace the kernel's launch.
+    torch.library.impl(name, "cpu", untraced)
     torch.library.register_fake(name, fake)
     opaque = getattr(torch.ops.trtllm, cpu.__name__).default
 
     def call(x: Tensor, *args: Any) -> Any:
         if runtime.gpu_index(x.device) is not None:
             return reference(x, *args)
-        return opaque(x, *args) if torch.compiler.is_compiling() else cpu(x, *args)
+        return opaque(x, *args) if torch.compiler.is_compiling() else untraced(x, *args)
 
     return cast(Op, call)
 

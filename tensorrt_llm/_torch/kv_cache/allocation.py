@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tensorrt_llm._torch.kv_cache.prefix import BlockHashes
 
@@ -10,6 +11,12 @@ NO_PAGE = -1
 # The two kinds of memory. Each comes in units of one size: pages, and slots for recurrent state.
 PAGES, STATES = KINDS = range(2)
 UP_TO_DATE = 2**31
+
+
+class Snapshot(NamedTuple):
+    length: int
+    units: list[list[int]]  # Of each kind.
+    on_host: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +43,7 @@ class Allocation:
     hashes: BlockHashes | None = None
     snapshot_lengths: tuple[int, ...] = ()  # Within the prompt, ascending.
     prompt_length: int = 0
-    new_snapshots: list[tuple[int, list[int]]] = field(default_factory=list)  # Length and units, until committed.
+    new_snapshots: list[Snapshot] = field(default_factory=list)  # It holds them until their steps are committed.
     answer_snapshot: int = 0  # The length of the latest one after the prompt.
 
     def fixed_rows(self, kind: int) -> "list[array[int]]":

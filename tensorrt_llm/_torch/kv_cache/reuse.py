@@ -5,11 +5,12 @@ snapshot was taken. A model with recurrent layers needs one to go on. A ring can
 """
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATES, Allocation
+from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATES, Allocation, Snapshot
 from tensorrt_llm._torch.kv_cache.offload import OffloadingPool
 from tensorrt_llm._torch.kv_cache.prefix import BLOCK, FIRST_RING_PAGE, BlockHashes, Key
 from tensorrt_llm.quantization.recipes import EXACT_RECENT
@@ -64,20 +65,23 @@ class ReusingPool(OffloadingPool):
         return min(super().longest_step(sequence_id), next(ahead, allocation.capacity))
 
     def snapshot(self, sequence_ids: Iterable[int]) -> None:
-        """Copies the fixed state of those that are due, as far as there is room. Their commit publishes the copies.
+        """Copies the fixed state of those that are due, if either tier has room. Their commit publishes the copies.
 
         Call it once their latest step has been launched, and before the next one is.
         """
-        pairs: list[list[tuple[int, int]]] = [[], []]
+        pairs: dict[tuple[int, bool], list[tuple[int, int]]] = defaultdict(list)
         for allocation in filter(self._is_due, map(self._allocations.__getitem__, sequence_ids)):
             sources = [allocation.fixed_units(kind) for kind in KINDS]
-            if self._has_room(list(map(len, sources))):
-                copies = [self._take(kind, len(sources[kind])) for kind in KINDS]
-                for kind in KINDS:
-                    pairs[kind] += zip(sources[kind], copies[kind], strict=True)
-                allocation.new_snapshots.append((allocation.scheduled, copies[PAGES] + copies[STATES]))
-        for kind in KINDS:
-            self.copy(kind, pairs[kind])
+            on_host = not self._has_room(list(map(len, sources)))
+            if on_host and any(len(sources[kind]) > self._host_tiers[kind].available for kind in KINDS):
+                continue
+            take = (lambda kind, count: self._host_tiers[kind].take(count)[0]) if on_host else self._take
+            copies = [take(kind, len(sources[kind])) for kind in KINDS]
+            for kind in KINDS:
+                pairs[kind, on_host] += zip(sources[kind], copies[kind], strict=True)
+            allocation.new_snapshots.append(Snapshot(allocation.scheduled, copies, on_host))
+        for (kind, on_host), some in pairs.items():
+            self.copy(kind, some, to_host=on_host)
 
     def release(self, sequence_id: int) -> None:
         if (allocation := self._allocations.get(sequence_id)) and not allocation.released:
@@ -111,22 +115,24 @@ class ReusingPool(OffloadingPool):
 
     def _completed_blocks(self, allocation: Allocation, begin: int) -> None:
         self._publish_blocks(allocation, begin)
-        while allocation.new_snapshots and allocation.new_snapshots[0][0] <= allocation.committed:
+        while allocation.new_snapshots and allocation.new_snapshots[0].length <= allocation.committed:
             assert allocation.hashes is not None
-            length, units = allocation.new_snapshots.pop(0)
-            for key, unit in zip(self._snapshot_keys(allocation.hashes, length), units, strict=True):
-                self._publish(key, unit)
-                self._tiers[key.kind].drop(unit)
+            length, units, on_host = allocation.new_snapshots.pop(0)
+            keys = self._snapshot_keys(allocation.hashes, length)
+            self._forget(keys)  # An earlier one's parts must not mix with these.
+            for key, unit in zip(keys, units[PAGES] + units[STATES], strict=True):
+                self._tier(key.kind, on_host).publish(key, unit)
+                self._tier(key.kind, on_host).drop(unit)
             if length >= allocation.prompt_length:  # It replaces the answer's previous one.
                 if allocation.answer_snapshot:
                     self._forget(self._snapshot_keys(allocation.hashes, allocation.answer_snapshot))
                 allocation.answer_snapshot = length
 
     def _free(self, sequence_id: int) -> None:
-        ring_pages = len(self.geometry.groups) * self.geometry.ring_pages
-        for _, units in self._allocations[sequence_id].new_snapshots:
-            for index, unit in enumerate(units):
-                self._tiers[PAGES if index < ring_pages else STATES].drop(unit)
+        for _, units, on_host in self._allocations[sequence_id].new_snapshots:
+            for kind in KINDS:
+                for unit in units[kind]:
+                    self._tier(kind, on_host).drop(unit)
         super()._free(sequence_id)
 
     def _publish_blocks(self, allocation: Allocation, begin: int) -> None:

@@ -48,7 +48,7 @@ def _obstacle(config: Any, trust_remote_code: bool, serves_hybrids: bool) -> str
         w in kind for kind in other_layers for w in _STATE_SPACE_WORDS
     ):
         return "it has state-space or recurrent layers"
-    if getattr(config, "kv_lora_rank", None):
+    if vars(config).get("kv_lora_rank"):  # As an attribute it raises if it differs between layers.
         return "it uses latent attention"
     if other_layers:
         return f"it has layers of type {', '.join(other_layers)}"
@@ -58,4 +58,6 @@ def _obstacle(config: Any, trust_remote_code: bool, serves_hybrids: bool) -> str
         return "it is an encoder"
     if not known and not (trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})):
         return "it is not a causal language model"
+    if config.get_text_config(decoder=True) is not config:
+        return "it is a multimodal wrapper around a text model"
     return None

@@ -62,8 +62,10 @@ def pool_size(
     wanted = budget
     if runtime.gpu_index(device) is None and not (fraction_given or config.max_gpu_total_bytes or config.max_tokens):
         wanted = min(budget, int(free * _MODEST_FRACTION))
-    slots = min(max(1, wanted // 2 // state_bytes), (budget - least) // state_bytes + 1) if state_bytes else 0
-    slots = min(slots, max_batch_size * (_SLOTS_FOR_A_SEQUENCE if reuses else 1))
+    slots = 0
+    if state_bytes:  # Each is of use only with a page.
+        slots = max(1, min(wanted // 2 // state_bytes, wanted // least))
+        slots = min(slots, max_batch_size * (_SLOTS_FOR_A_SEQUENCE if reuses else 1))
     pages, modest = ((each - slots * state_bytes) // geometry.page_bytes for each in (budget, wanted))
     pages = min(pages, max(longest, modest))
     if config.max_tokens:

@@ -105,6 +105,7 @@ _handles = itertools.count()
 _products: WeakValueDictionary[int, Product] = WeakValueDictionary()
 
 torch.library.define("trtllm::product", "(Tensor x, Tensor? ends, int handle, int rows) -> Tensor")
-torch.library.impl("trtllm::product", ("cpu", "cuda"), lambda x, ends, handle, rows: _products[handle](x, ends))
+_run_product = torch.compiler.disable(lambda x, ends, handle, rows: _products[handle](x, ends))
+torch.library.impl("trtllm::product", ("cpu", "cuda"), _run_product)
 torch.library.register_fake("trtllm::product", lambda x, ends, handle, rows: x.new_empty((*x.shape[:-1], rows)))
 _PRODUCT = torch.ops.trtllm.product.default

@@ -1,6 +1,7 @@
 """Quantizing through vLLM's loader."""
 
 import os
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -26,14 +27,21 @@ def export_all(source, folder, settings, through_vllm):
     ]
 
 
-def at_the_start_of_the_context(decoder, samples, *rest):
-    """As vLLM reads them."""
-    run_samples(decoder, samples._replace(spread=False), *rest)
+@contextmanager
+def reading_as_vllm_does():
+    """All samples begin at position 0."""
+
+    def read(decoder, samples, *rest):
+        run_samples(decoder, samples._replace(spread=False), *rest)
+
+    with patch("tensorrt_llm.exporter.statistics.run_samples", side_effect=read) as patched:
+        yield
+    assert patched.called
 
 
 def both_ways(source, folder, settings):
     ours = isolated(export_all, source, folder / "vllm", settings, True)
-    with patch("tensorrt_llm.exporter.statistics.run_samples", at_the_start_of_the_context):
+    with reading_as_vllm_does():
         return zip(settings, ours, export_all(source, folder / "direct", settings, False), strict=True)
 
 
@@ -97,7 +105,7 @@ def test_families_that_vllm_serves_with_transformers_classes(tmp_path, family):
     source = save_source(tmp_path, family)
     options = {"scheme": "NVFP4", "disable_opt_rtn": True, "kv_cache_dtype": "fp8", "dataset": PROSE}
     (ours,) = isolated(export_and_then_go_without_vllm, source, tmp_path, options)
-    with patch("tensorrt_llm.exporter.statistics.run_samples", at_the_start_of_the_context):
+    with reading_as_vllm_does():
         assert_same(ours, *export_all(source, tmp_path / "direct", [options], False))
 
 

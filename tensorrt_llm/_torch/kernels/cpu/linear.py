@@ -22,7 +22,7 @@ def _torch_is_fast(dtype: torch.dtype) -> bool:
     return dtype not in _NATIVE or any(map(torch.cpu.get_capabilities().get, _NATIVE[dtype]))
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, by whichever of our kernel and torch's is faster."""
     return (
         _launch(x, weight, bias, None)

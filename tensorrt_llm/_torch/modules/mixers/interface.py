@@ -45,10 +45,12 @@ def recur(x: Tensor, layer: int, width: int) -> Tensor:
     return out
 
 
+@torch.compiler.disable  # After a graph break, the compiler would try to trace what it does.
 def _attend(q: Tensor, k: Tensor, v: Tensor, layer: int, width: int) -> Tensor:
     return _current.get().attend(layer, q, k, v)
 
 
+@torch.compiler.disable
 def _recur(x: Tensor, layer: int, width: int) -> Tensor:
     recur = _current.get().recur
     assert recur is not None
@@ -56,13 +58,8 @@ def _recur(x: Tensor, layer: int, width: int) -> Tensor:
 
 
 def _opaque(name: str, function: Callable[..., Tensor]) -> None:
-    def run(*args: object) -> Tensor:
-        # After a graph break, the compiler would try to trace what the op does.
-        out: Tensor = torch.compiler.disable(function)(*args)
-        return out
-
     torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(name, ("cpu", "cuda"), run)
+    torch.library.impl(name, ("cpu", "cuda"), function)
     torch.library.register_fake(name, lambda x, *rest: x.new_empty((x.shape[0], rest[-1])))
 
 
