@@ -23,11 +23,11 @@ _PREFILL_TOKENS = 4096
 _SLOW_READERS = {"plain", "q8_0"}  # Settings of llama.cpp that are for decoding, and are left out of prefill.
 
 
-def bandwidth() -> float:
+def bandwidth(rounds: int = 15) -> float:
     """Bytes a second, in the best round of the fastest way to read a gigabyte."""
     x = torch.ones(2**29, dtype=torch.bfloat16)
     ways = ways_to_read(x) | {"read by our product": partial(linear, x[None, :2048], x.view(-1, 2048), None)}
-    return x.nbytes / min(map(min, alternate(ways, 15).values()))
+    return x.nbytes / min(map(min, alternate(ways, rounds).values()))
 
 
 def measure(model: Model, contenders: list[Contender], args: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:

@@ -48,18 +48,13 @@ def main() -> None:
         for name, options in models.items():
             with ExitStack() as stack:
                 timers = [stack.enter_context(step_timer(python, **case, **options)) for python in pythons]
-                before = bandwidth()
-                ours, *others = zip(*([timer() for timer in timers] for _ in range(args.rounds)), strict=True)
-            size, limit = active_bytes(options["model"]), max(before, bandwidth())
-            share = f"{size / limit / statistics.median(ours):.0%}"
-            print_row(
-                name,
-                f"{size / 1e6:.0f}",
-                f"{limit / 1e9:.1f}",
-                milliseconds(ours),
-                share,
-                *(ratio(each, ours) for each in others),
-            )
+                # Neighbours on a shared machine change the bandwidth from one second to the next.
+                rounds = [[bandwidth(rounds=1), *(timer() for timer in timers)] for _ in range(args.rounds)]
+            (limits, ours, *others), size = zip(*rounds, strict=True), active_bytes(options["model"])
+            shares = [size / limit / seconds for limit, seconds in zip(limits, ours, strict=True)]
+            low, middle, high = statistics.quantiles(shares, method="inclusive")
+            figures = f"{size / 1e6:.0f}", f"{statistics.median(limits) / 1e9:.1f}", milliseconds(ours)
+            print_row(name, *figures, f"{middle:.0%} ({low:.0%}–{high:.0%})", *(ratio(each, ours) for each in others))
 
 
 if __name__ == "__main__":

@@ -69,9 +69,9 @@ class CompletionOutput:
         self.prompt_logprobs += update.prompt_logprobs
         self.finish_reason, self.stop_reason = update.finish_reason, update.stop_reason
         self._generated = max(self._generated, update.generated)
-        for token in update.tokens:
-            self.token_ids.append(token.id)
-            self._spans.append(token.span)
+        self.token_ids += update.token_ids
+        self._spans += update.spans or [range(0)] * len(update.token_ids)
+        for token in update.details:
             if token.logprob is not None:
                 self.cumulative_logprob = (self.cumulative_logprob or 0.0) + token.logprob
             if token.logprobs is not None:

@@ -11,7 +11,7 @@ from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm._torch.sampling.guided.guide import Guide
 from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm._torch.sampling.penalties import Penalties
-from tensorrt_llm._torch.sampling.state import Token
+from tensorrt_llm._torch.sampling.state import TokenDetails
 from tensorrt_llm._torch.sampling.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.sampling_params import SamplingParams
@@ -25,7 +25,9 @@ class Update:
     """What one of a request's sequences has gained since its last update."""
 
     index: int
-    tokens: list[Token] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    spans: list[range] = field(default_factory=list)  # The characters that each token has bytes in, if there is text.
+    details: list[TokenDetails] = field(default_factory=list)
     text: str = ""
     generated: int = 0  # Tokens so far, with those that are held back or were cut off.
     prompt_logprobs: list[Position] = field(default_factory=list)

@@ -8,7 +8,7 @@ from tensorrt_llm._torch.kv_cache.allocation import Allocation
 from tensorrt_llm._torch.kv_cache.prefix import BlockHashes
 from tensorrt_llm._torch.pyexecutor.request import FinishReason, Request, Update
 from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
-from tensorrt_llm._torch.sampling.state import SamplingState, Token
+from tensorrt_llm._torch.sampling.state import SamplingState, TokenDetails
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 
 
@@ -39,7 +39,9 @@ class Sequence:
         # The prompt positions whose logits have been used, or are not needed. Preemption does not reset it.
         self.scored = 0 if self.wants_context_logits or params.prompt_logprobs is not None else self.prompt_length
 
-        self._tokens: list[Token] = []
+        self._shown = 0  # The generated tokens that the caller gets. A stop may cut off the last ones.
+        self._spans: list[range] = []
+        self._details: list[TokenDetails] = []
         self._sent_tokens = self._sent_text = 0
         self._detokenizer = request.detokenizer.branch(request.stop_strings) if request.detokenizer else None
 
@@ -63,15 +65,17 @@ class Sequence:
         self.hashes = parent.hashes.branch(self.token_ids) if parent.hashes else None
         self.update.prompt_logprobs = list(parent.update.prompt_logprobs)
 
-    def append(self, token: Token) -> None:
-        request, token_id = self.request, token.id
+    def append(self, token_id: int, details: TokenDetails | None) -> None:
+        request = self.request
         self.token_ids.append(token_id)
-        if token.prompt_logprobs is not None:
-            self.update.prompt_logprobs.append(token.prompt_logprobs)
+        if details:
+            self._details.append(details)
+            if details.prompt_logprobs is not None:
+                self.update.prompt_logprobs.append(details.prompt_logprobs)
         is_stop_token = token_id in request.stop_ids
         if not is_stop_token or request.params.include_stop_str_in_output:
-            self._tokens.append(token)
-            if self._detokenizer and (stop := self._add_text(self._detokenizer, token)):
+            self._shown += 1
+            if self._detokenizer and (stop := self._add_text(self._detokenizer, token_id)):
                 return self.finish("stop", stop)
         if is_stop_token or token_id in request.end_ids:
             return self.finish("stop", token_id if is_stop_token else None)
@@ -94,17 +98,20 @@ class Sequence:
         if len(self.token_ids) >= self.max_length:
             self.finish("length")
 
-    def _add_text(self, detokenizer: Detokenizer, token: Token) -> str | None:
+    def _add_text(self, detokenizer: Detokenizer, token_id: int) -> str | None:
         """Returns the stop string that ends the completion here, if one does."""
         request, params = self.request, self.request.params
         # A grammar allows an end token only after its last character, so that token's text would not match it.
-        beyond_grammar = bool(self.guide) and token.id in request.end_ids and params.skip_special_tokens
-        token.span, match = detokenizer.push(token.id, hide=beyond_grammar), detokenizer.match
+        beyond_grammar = bool(self.guide) and token_id in request.end_ids and params.skip_special_tokens
+        self._spans.append(detokenizer.push(token_id, hide=beyond_grammar))
+        match = detokenizer.match
         if match is None or self.generated <= (params.min_tokens or 0):
             return None
         detokenizer.cut(match.end if params.include_stop_str_in_output else match.start)
-        while not params.include_stop_str_in_output and self._tokens and self._tokens[-1].span.start >= match.start:
-            self._tokens.pop()
+        while (
+            not params.include_stop_str_in_output and self._shown and self._spans[self._shown - 1].start >= match.start
+        ):
+            self._shown -= 1
         return match.stop
 
     def _end(self) -> None:
@@ -129,15 +136,17 @@ class Sequence:
 
     def send(self) -> None:
         """Delivers what is new and can no longer be taken back."""
-        update, tokens = self.update, len(self._tokens)
+        update, tokens = self.update, self._shown
         if self._detokenizer:
             text = len(self._detokenizer.text) if self.finished else self._detokenizer.settled()
             if self.request.params.stop and not self.finished:
-                while tokens > self._sent_tokens and self._tokens[tokens - 1].span.start >= text:
+                while tokens > self._sent_tokens and self._spans[tokens - 1].start >= text:
                     tokens -= 1
             if self.request.params.detokenize:
                 update.text, self._sent_text = self._detokenizer.text[self._sent_text : text], text
-        update.tokens, self._sent_tokens = self._tokens[self._sent_tokens : tokens], tokens
-        if update.tokens or update.text or self.finished:
+        first, self._sent_tokens = self._sent_tokens, tokens
+        update.token_ids = list(self.token_ids[self.prompt_length + first : self.prompt_length + tokens])
+        update.spans, update.details = self._spans[first:tokens], self._details[first:tokens]
+        if update.token_ids or update.text or self.finished:
             update.generated, self.update = self.generated, Update(update.index)
             self.request.deliver(update)

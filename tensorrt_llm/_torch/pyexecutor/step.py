@@ -11,8 +11,7 @@ from tensorrt_llm._torch.pyexecutor.connector import SavedPrompt
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Chunk, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm._torch.sampling.logprobs import score_tokens
-from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, Samples
-from tensorrt_llm._torch.sampling.state import Token
+from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, Sampled, Samples
 
 Fail = Callable[[Sequence, BaseException], None]
 
@@ -45,20 +44,20 @@ class Step:
         forks_or_saves = any(children or parent.request.connector for parent, children, _ in self._prefilled)
         return self.ran and not forks_or_saves and not any(sequence.guide for sequence in self.sampled)
 
-    def finish(self, scheduler: Scheduler, pool: ReusingPool, tokens: list[Token | BaseException]) -> None:
+    def finish(self, scheduler: Scheduler, pool: ReusingPool, tokens: Sampled) -> None:
         """Commits the step, and appends the `tokens` that its samples have given."""
         scheduler.commit(self.batch)
         for parent, _, logits in self._prefilled:
             if parent.request.connector:
                 parent.request.connector.prefilled(partial(_save, pool, parent, logits))
-        for sequence, token in zip(self.sampled, tokens, strict=True):
-            if sequence.finished:  # It was cancelled while the step was in flight.
-                continue
-            if isinstance(token, BaseException):
-                self._fail(sequence, token)
-                continue
+        for index, error in tokens.errors.items():
+            if not self.sampled[index].finished:
+                self._fail(self.sampled[index], error)
+        details = map(tokens.details.get, range(len(self.sampled)))
+        for sequence, token_id, its_details in zip(self.sampled, tokens.token_ids, details, strict=True):
             try:
-                sequence.append(token)
+                if not sequence.finished:  # It may have been cancelled while the step was in flight.
+                    sequence.append(token_id, its_details)
             except Exception as error:  # noqa: BLE001 - its request gets it.
                 self._fail(sequence, error)
         for parent, children, _ in self._prefilled:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -13,10 +13,18 @@ from tensorrt_llm._torch.sampling.draw import Draw, choose_tokens
 from tensorrt_llm._torch.sampling.logit_bias import LogitBias
 from tensorrt_llm._torch.sampling.logprobs import logprob_table, positions_of, rows_at_once
 from tensorrt_llm._torch.sampling.penalties import PenalizedRow, apply_penalties
-from tensorrt_llm._torch.sampling.state import SamplingState, Token
+from tensorrt_llm._torch.sampling.state import SamplingState, TokenDetails
 from tensorrt_llm.errors import GpuError, InvalidRequestError
 
 GPU_ERRORS = (GpuError, torch.AcceleratorError)  # A GPU stays in error, so these are no one request's.
+
+
+class Sampled(NamedTuple):
+    """Each by the index of its sequence. The token of one that has an error means nothing."""
+
+    token_ids: list[int]
+    details: dict[int, TokenDetails]
+    errors: dict[int, BaseException]
 
 
 class Samples:
@@ -38,12 +46,17 @@ class Samples:
         failed = torch.zeros(1, dtype=torch.long, device=self._device)
         return torch.cat([part.token_ids if isinstance(part, _Group) else failed for part in self._parts])
 
-    def wait(self) -> list[Token | BaseException]:
+    def wait(self) -> Sampled:
         self._wait()
-        results = [each for part in self._parts for each in (part.read() if isinstance(part, _Group) else [part])]
-        for index, error in self._errors.items():
-            results[index] = error
-        return results
+        sampled = Sampled([], {}, {})
+        for part in self._parts:
+            if isinstance(part, _Group):
+                part.read_into(sampled)
+            else:
+                sampled.errors[len(sampled.token_ids)] = part
+                sampled.token_ids.append(0)
+        sampled.errors.update(self._errors)
+        return sampled
 
     def _processed(self, logits: Tensor, states: list[SamplingState], first: int) -> Tensor:
         """Log probabilities and logits are reported after the logits processors, and before all else."""
@@ -113,21 +126,24 @@ class _Group:
         self._logit_rows = [row for row, state in special.items() if state.params.return_generation_logits]
         self._logits = runtime.download(_some_rows(processed, self._logit_rows)) if self._logit_rows else ()
 
-    def read(self) -> Sequence[Token | BaseException]:
-        token_ids, best = (each.tolist() for each in self._chosen)
-        tokens = list(map(Token, token_ids))
+    def read_into(self, sampled: Sampled) -> None:
+        first, (token_ids, best) = len(sampled.token_ids), (each.tolist() for each in self._chosen)
+        sampled.token_ids.extend(token_ids)
+        if not math.isfinite(sum(best)):
+            sampled.errors.update(
+                {at: _error(score) for at, score in enumerate(best, first) if not math.isfinite(score)}
+            )
+        details: dict[int, TokenDetails] = defaultdict(TokenDetails)
         for rows, of_prompt, packed, table in self._logprobs:
             for row, position, logprob in zip(rows, positions_of(table, packed), table[:, 1].tolist(), strict=True):
+                own = details[first + row]
                 if of_prompt:
-                    tokens[row].prompt_logprobs = position
+                    own.prompt_logprobs = position
                 else:
-                    tokens[row].logprob = logprob
-                    tokens[row].logprobs = None if self._states[row].params.logprobs is None else position
+                    own.logprob, own.logprobs = logprob, None if self._states[row].params.logprobs is None else position
         for row, logits in zip(self._logit_rows, self._logits, strict=True):
-            tokens[row].logits = logits.clone()  # A view would keep the other requests' logits.
-        if math.isfinite(sum(best)):
-            return tokens
-        return [token if math.isfinite(score) else _error(score) for token, score in zip(tokens, best, strict=True)]
+            details[first + row].logits = logits.clone()  # A view would keep the other requests' logits.
+        sampled.details.update(details)
 
 
 def _some_rows(x: Tensor, rows: list[int]) -> Tensor:

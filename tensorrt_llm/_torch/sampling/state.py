@@ -13,15 +13,13 @@ from tensorrt_llm.config.sampling_params import SamplingParams, as_list
 
 
 @dataclass(slots=True)
-class Token:
-    """A generated token, with what the request asked to know about it."""
+class TokenDetails:
+    """What a request asks to know about a token. Most have none: an object for each would slow the collector down."""
 
-    id: int
     logprob: float | None = None
     logprobs: Position | None = None
     logits: Tensor | None = None
     prompt_logprobs: Position | None = None  # A first token is also the last entry of its prompt's.
-    span: range = range(0)  # The characters of the completion's text that it has bytes in.
 
 
 class SamplingState:

@@ -45,12 +45,10 @@ def recur(x: Tensor, layer: int, width: int) -> Tensor:
     return out
 
 
-@torch.compiler.disable  # After a graph break, the compiler would try to trace what it does.
 def _attend(q: Tensor, k: Tensor, v: Tensor, layer: int, width: int) -> Tensor:
     return _current.get().attend(layer, q, k, v)
 
 
-@torch.compiler.disable
 def _recur(x: Tensor, layer: int, width: int) -> Tensor:
     recur = _current.get().recur
     assert recur is not None
@@ -59,7 +57,8 @@ def _recur(x: Tensor, layer: int, width: int) -> Tensor:
 
 def _opaque(name: str, function: Callable[..., Tensor]) -> None:
     torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(name, ("cpu", "cuda"), function)
+    # After a graph break, the compiler would try to trace what the op does.
+    torch.library.impl(name, ("cpu", "cuda"), torch.compiler.disable(function))
     torch.library.register_fake(name, lambda x, *rest: x.new_empty((x.shape[0], rest[-1])))
 
 
