@@ -32,6 +32,7 @@ SMALL = {
 }
 HEADS = "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads linear_num_value_heads"
 SETTINGS = {name: size for size, names in SMALL.items() for name in names.split()} | dict.fromkeys(HEADS.split(), 4)
+SETTINGS["use_cache"] = False  # Some tiny models fail only in transformers' cache.
 
 
 # What these need besides, to run at all.

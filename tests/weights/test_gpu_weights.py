@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.cuda.linear import WEIGHT_ONLY, ScaledProduct, UnpackingProduct, has_scaled_product
+from tensorrt_llm._torch.kernels.cuda.linear import WEIGHT_ONLY, ScaledGemm, UnpackingGemm, has_scaled_gemm
 from tensorrt_llm.errors import GpuError
 from tensorrt_llm.llmapi import CudaGraphConfig
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
@@ -37,12 +37,12 @@ def packed(algo, rows=144, columns=384):
 @pytest.mark.parametrize("capability", SCALED, ids=str)
 def test_which_formats_each_gpu_multiplies_scaled(monkeypatch, capability):
     monkeypatch.setattr(runtime, "capability", lambda index: capability)
-    assert {algo for algo in WEIGHT_FORMATS if has_scaled_product(packed(algo), 0)} == SCALED[capability]
+    assert {algo for algo in WEIGHT_FORMATS if has_scaled_gemm(packed(algo), 0)} == SCALED[capability]
     weight = packed("FP8")
-    assert not has_scaled_product(replace(weight, format=replace(weight.format, quantizes_inputs=False)), 0)
-    assert not has_scaled_product(packed("FP8", rows=40), 0)
+    assert not has_scaled_gemm(replace(weight, format=replace(weight.format, quantizes_inputs=False)), 0)
+    assert not has_scaled_gemm(packed("FP8", rows=40), 0)
     monkeypatch.setenv("TLLM_WEIGHT_ONLY", "1")
-    assert not has_scaled_product(weight, 0)
+    assert not has_scaled_gemm(weight, 0)
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -53,10 +53,10 @@ def test_products_against_float64(gpu, algo, static):
     expected = x.double() @ reference_matrix(weight).T + bias
     weight = replace(weight, input_scale=tensor_scale(weight.format, float(x.abs().max())) if static else None)
     weight, x, bias = weight.by_row(lambda each: each.to(device)), x.to(device), bias.to(device)
-    assert relative_rms(UnpackingProduct(weight, bias)(x).cpu(), expected) < 0.005
+    assert relative_rms(UnpackingGemm(weight, bias)(x).cpu(), expected) < 0.005
     # The emulator has every kind of product.
-    if has_scaled_product(weight, 0) if device.type == "cuda" else weight.format.quantizes_inputs:
-        product = ScaledProduct(weight, bias)
+    if has_scaled_gemm(weight, 0) if device.type == "cuda" else weight.format.quantizes_inputs:
+        product = ScaledGemm(weight, bias)
         product.check()
         assert torch.equal(product.matrix(), weight.unpack())
         assert 0.01 < relative_rms(product(x).cpu(), expected) < (0.03 if weight.format.element.bits == 8 else 0.13)
@@ -67,7 +67,7 @@ def test_products_against_float64(gpu, algo, static):
 @pytest.mark.parametrize(("version", "scaling"), [("2.11.0+cu130", "TensorWise"), ("2.12.0", "RowWise")])
 def test_fp8_on_sm_89_avoids_the_gemm_that_ignores_the_stream(gpu, monkeypatch, version, scaling):
     weight, x, device = packed("FP8_PER_CHANNEL_PER_TOKEN"), torch.randn(7, 384).bfloat16(), targets.active.device
-    if not has_scaled_product(weight, 0):
+    if not has_scaled_gemm(weight, 0):
         pytest.skip("this GPU has no scaled matmul")
     if scaling == "RowWise" and runtime.capability(0) == (8, 9) and torch.__version__ < "2.12":
         pytest.skip("this is the GPU and the torch that cannot")
@@ -78,7 +78,7 @@ def test_fp8_on_sm_89_avoids_the_gemm_that_ignores_the_stream(gpu, monkeypatch, 
     )
     with monkeypatch.context() as patch:
         patch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
-        product = ScaledProduct(weight.by_row(lambda each: each.to(device)), None)
+        product = ScaledGemm(weight.by_row(lambda each: each.to(device)), None)
     assert relative_rms(product(x.to(device)).cpu(), x.double() @ reference_matrix(weight).T) < 0.03
     assert used == [scaling]
 
@@ -107,8 +107,8 @@ def test_generating_agrees_with_the_cpu(gpu, sources, tmp_path, name, weight_onl
 )
 def test_a_scaled_product_that_fails_its_check_stops_the_load(gpu, monkeypatch, fault, message):
     weight, real = packed("FP8").by_row(lambda each: each.to(targets.active.device)), runtime.scaled_mm
-    if not has_scaled_product(weight, 0):
+    if not has_scaled_gemm(weight, 0):
         pytest.skip("this GPU has no scaled matmul")
     monkeypatch.setattr(runtime, "scaled_mm", lambda *args, **options: fault(real(*args, **options)))
     with pytest.raises(GpuError, match=f"{message}.*{WEIGHT_ONLY}=1"):
-        ScaledProduct(weight, None).check()
+        ScaledGemm(weight, None).check()

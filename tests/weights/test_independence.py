@@ -7,7 +7,7 @@ import torch
 
 from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
 from tensorrt_llm._torch.modules.fused_moe import FusedMoE
-from tensorrt_llm._torch.modules.linear_methods import UnquantizedProduct
+from tensorrt_llm._torch.modules.linear_methods import UnquantizedGemm
 from tests.support.checkpoints import PRESETS, PROMPT, algos_of, copy_of, exact_logits, layers_of, name_kv_format
 from tests.support.models import kl, load_tiny, our_logits
 
@@ -42,7 +42,7 @@ def test_every_weight_format_generates_on_every_cache(sources, from_llmcompresso
     for name, layer in layers_of(llm).items():
         product = getattr(layer.quant_method, "product", layer.quant_method)
         assert isinstance(product, TiledWeights) == (weights in PRESETS and name != "lm_head")
-        assert isinstance(product, TiledWeights) or product.description == UnquantizedProduct.description
+        assert isinstance(product, TiledWeights) or product.description == UnquantizedGemm.description
 
 
 @pytest.mark.parametrize("algo", ["FP8", "NVFP4"])

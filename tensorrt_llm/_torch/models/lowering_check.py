@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.cuda.linear import ScaledProduct
+from tensorrt_llm._torch.kernels.cuda.linear import ScaledGemm
 from tensorrt_llm._torch.models.blocks import LoweredModel
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.modules.linear import Linear
@@ -77,5 +77,5 @@ def _run_transformers(
 
 def _tolerance(decoder: Decoder) -> float:
     methods = (each.quant_method for each in decoder.model.modules() if isinstance(each, Linear))
-    quantizes_inputs = any(each.description == ScaledProduct.description for each in methods)
+    quantizes_inputs = any(each.description == ScaledGemm.description for each in methods)
     return _QUANTIZED_TOLERANCE if quantizes_inputs else _TOLERANCES[decoder.dtype]

@@ -12,14 +12,14 @@ from tensorrt_llm._torch.kernels import ops
 from tensorrt_llm._torch.kernels.cpu.linear import grouped_linear
 from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.cuda.linear import GroupedProduct, ScaledProduct, UnpackingProduct, has_scaled_product
+from tensorrt_llm._torch.kernels.cuda.linear import GroupedGemm, ScaledGemm, UnpackingGemm, has_scaled_gemm
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 Weight = Tensor | PackedWeight  # [out_features, in_features]
 
 
-class Product(Protocol):
+class Gemm(Protocol):
     @property
     def description(self) -> str: ...
 
@@ -30,7 +30,7 @@ class Product(Protocol):
         """With experts, x is sorted by them, and `ends` [experts] says where each one's rows end."""
 
 
-class UnquantizedProduct:
+class UnquantizedGemm:
     description = "not quantized"
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -44,7 +44,7 @@ class UnquantizedProduct:
 
 
 class _CpuExperts:
-    description = UnquantizedProduct.description
+    description = UnquantizedGemm.description
 
     def __init__(self, weights: Tensor, bias: Tensor | None) -> None:
         self._weights, self._bias = weights, bias
@@ -57,41 +57,39 @@ class _CpuExperts:
 
 
 class _Opaque:
-    """Runs a product as one op, so that a compiler sees neither its raw addresses nor its reading of `ends`."""
+    """Runs a GEMM as one op, so that a compiler sees neither its raw addresses nor its reading of `ends`."""
 
-    def __init__(self, product: Product, rows: int) -> None:
-        self.product, self._rows, self._handle = product, rows, next(_handles)
-        self.description, self.matrix = product.description, product.matrix
-        _products[self._handle] = product
+    def __init__(self, gemm: Gemm, rows: int) -> None:
+        self.gemm, self._rows, self._handle = gemm, rows, next(_handles)
+        self.description, self.matrix = gemm.description, gemm.matrix
+        _gemms[self._handle] = gemm
 
     def __call__(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        out: Tensor = _PRODUCT(x, ends, self._handle, self._rows)
+        out: Tensor = _GEMM(x, ends, self._handle, self._rows)
         return out
 
 
-def choose_method(weight: Weight, bias: Tensor | None, config: QuantConfig) -> Product:
+def choose_method(weight: Weight, bias: Tensor | None, config: QuantConfig) -> Gemm:
     gpu = _gpu_of(weight, config)
     if isinstance(weight, Tensor):
-        return UnquantizedProduct(weight, bias)
+        return UnquantizedGemm(weight, bias)
     if gpu is None:
         return _Opaque(TiledWeights([weight], None if bias is None else bias[None]), weight.shape[0])
-    if not has_scaled_product(weight, gpu):
-        return _Opaque(UnpackingProduct(weight, bias), weight.shape[0])
-    product = ScaledProduct(weight, bias)
-    product.check()
-    return _Opaque(product, weight.shape[0])
+    if not has_scaled_gemm(weight, gpu):
+        return _Opaque(UnpackingGemm(weight, bias), weight.shape[0])
+    gemm = ScaledGemm(weight, bias)
+    gemm.check()
+    return _Opaque(gemm, weight.shape[0])
 
 
-def choose_grouped_method(
-    weights: Tensor | Sequence[PackedWeight], bias: Tensor | None, config: QuantConfig
-) -> Product:
+def choose_grouped_method(weights: Tensor | Sequence[PackedWeight], bias: Tensor | None, config: QuantConfig) -> Gemm:
     """weights: [experts, out_features, in_features]. bias: [experts, out_features]."""
-    product: Product
+    gemm: Gemm
     if _gpu_of(weights[0], config) is not None:
-        product = GroupedProduct(weights, bias)
+        gemm = GroupedGemm(weights, bias)
     else:
-        product = _CpuExperts(weights, bias) if isinstance(weights, Tensor) else TiledWeights(weights, bias)
-    return _Opaque(product, weights[0].shape[0])
+        gemm = _CpuExperts(weights, bias) if isinstance(weights, Tensor) else TiledWeights(weights, bias)
+    return _Opaque(gemm, weights[0].shape[0])
 
 
 def _gpu_of(weight: Weight, config: QuantConfig) -> int | None:
@@ -102,10 +100,10 @@ def _gpu_of(weight: Weight, config: QuantConfig) -> int | None:
 
 
 _handles = itertools.count()
-_products: WeakValueDictionary[int, Product] = WeakValueDictionary()
+_gemms: WeakValueDictionary[int, Gemm] = WeakValueDictionary()
 
-torch.library.define("trtllm::product", "(Tensor x, Tensor? ends, int handle, int rows) -> Tensor")
-_run_product = torch.compiler.disable(lambda x, ends, handle, rows: _products[handle](x, ends))
-torch.library.impl("trtllm::product", ("cpu", "cuda"), _run_product)
-torch.library.register_fake("trtllm::product", lambda x, ends, handle, rows: x.new_empty((*x.shape[:-1], rows)))
-_PRODUCT = torch.ops.trtllm.product.default
+torch.library.define("trtllm::gemm", "(Tensor x, Tensor? ends, int handle, int rows) -> Tensor")
+_run_gemm = torch.compiler.disable(lambda x, ends, handle, rows: _gemms[handle](x, ends))
+torch.library.impl("trtllm::gemm", ("cpu", "cuda"), _run_gemm)
+torch.library.register_fake("trtllm::gemm", lambda x, ends, handle, rows: x.new_empty((*x.shape[:-1], rows)))
+_GEMM = torch.ops.trtllm.gemm.default

@@ -1,4 +1,4 @@
-"""The CPU's product on quantized weights: their layout for the kernel, and its launch."""
+"""The CPU's GEMM on quantized weights: their layout for the kernel, and its launch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,7 +44,7 @@ class TiledWeights:
         first = weights[0]
         element, group_size = first.format.element, first.format.group_size
         if not all(each.has_layout_of(first) and each.shape == first.shape for each in weights):
-            raise ValueError("the experts of one product must have the same shape and format")
+            raise ValueError("the experts of one GEMM must have the same shape and format")
         if group_size and group_size % _STEP_COLUMNS:
             raise UnsupportedError(f"the weights' group size is {group_size} but must be a multiple of {_STEP_COLUMNS}")
         self._rows, self._columns = first.shape

@@ -1,4 +1,4 @@
-"""Products on quantized weights on a GPU: torch's scaled matmul where the hardware has one, else unpacking."""
+"""GEMMs on quantized weights on a GPU: torch's scaled matmul where the hardware has one, else unpacking."""
 
 import math
 import os
@@ -22,7 +22,7 @@ from tensorrt_llm.quantization.weights.rounding import nearest_scales
 WEIGHT_ONLY = "TLLM_WEIGHT_ONLY"
 _TINY = torch.finfo(torch.float32).tiny
 _GATHERED_WEIGHTS = 2**26  # At a time, which bounds the temporaries of a grouped GEMM.
-_TOKEN_MULTIPLE = 4  # What the product with scales for each 128 columns asks.
+_TOKEN_MULTIPLE = 4  # What the GEMM with scales for each 128 columns asks.
 
 
 class _Recipe(NamedTuple):
@@ -42,7 +42,7 @@ _RECIPES = {
 }
 
 
-class UnpackingProduct:
+class UnpackingGemm:
     description = "unpacked a layer at a time, which saves memory but not time; activations are not quantized"
 
     def __init__(self, weight: PackedWeight, bias: Tensor | None) -> None:
@@ -55,7 +55,7 @@ class UnpackingProduct:
         return torch.nn.functional.linear(x, self._weight.unpack(x.dtype), self._bias)
 
 
-class GroupedProduct:
+class GroupedGemm:
     """The GEMMs of all experts, on float or packed weights. It copies, or unpacks, only the experts that have rows."""
 
     def __init__(self, weights: Tensor | Sequence[PackedWeight], bias: Tensor | None) -> None:
@@ -65,7 +65,7 @@ class GroupedProduct:
             self.description = "not quantized"
         else:
             self._weights = join(weights).by_row(lambda x: x.unflatten(0, (len(weights), -1)))
-            self.description = UnpackingProduct.description
+            self.description = UnpackingGemm.description
 
     def _matrices(self, experts: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(self._weights, Tensor):
@@ -83,7 +83,7 @@ class GroupedProduct:
         return out if self._bias is None else out + self._bias[expert_of_rows(ends, len(x))]
 
 
-def has_scaled_product(weight: PackedWeight, gpu: int) -> bool:
+def has_scaled_gemm(weight: PackedWeight, gpu: int) -> bool:
     recipe, (rows, columns) = _RECIPES.get(weight.format.algo), weight.shape
     if recipe is None or not weight.format.quantizes_inputs or os.environ.get(WEIGHT_ONLY, "0") not in ("", "0"):
         return False
@@ -98,7 +98,7 @@ def _row_scales_ignore_the_stream(device: torch.device) -> bool:
     return gpu is not None and runtime.capability(gpu) == (8, 9) and torch.__version__ < "2.12"
 
 
-class ScaledProduct:
+class ScaledGemm:
     description = (
         f"multiplied by torch's scaled matmul, with activations quantized too ({WEIGHT_ONLY}=1 turns that off)"
     )
