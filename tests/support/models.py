@@ -80,6 +80,7 @@ LOWERED = {
     "phi3": {"partial_rotary_factor": 0.5},
     "granite": _MULTIPLIERS,
     "olmo2": {},
+    "olmo3": _MIXED,
     "granitemoe": {**_MULTIPLIERS, "num_local_experts": 4},
     "glm4_moe": {**_GROUPED_ROUTER, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "use_qk_norm": True},
     "qwen3_next": {**_HYBRID, **_DELTA_NET, **_SHARED_EXPERT, "head_dim": 32},

@@ -41,6 +41,7 @@ FAMILIES = {
     "gemma3_text": _GEMMA,
     "granite": Family(has_multipliers=True),
     "olmo2": Family(_POST_NORM),
+    "olmo3": Family(_POST_NORM),
     "mixtral": Family(),
     "qwen2_moe": Family(),
     "qwen3_moe": Family(),
