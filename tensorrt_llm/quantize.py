@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,8 +72,24 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
                 _write_calibration(exported, open_checkpoint(exported), samples, device, partial / CALIBRATION_FILE)
             write_manifest(partial)
     result = folder / LONE_CALIBRATION if only_calibrates else folder
-    logger.info("Wrote %s", result)
+    _log_result(args.model, checkpoint, result, only_calibrates)
     return result
+
+
+def _log_result(model: str, checkpoint: Checkpoint, result: Path, only_calibrates: bool) -> None:
+    if only_calibrates:
+        logger.info("Wrote %s", result)
+        command = [model, "--kv_cache_dtype", "nvfp4", "--kv_cache_calibration_file", str(result), "kv"]
+    else:
+        files = set(checkpoint.open_shards().files.values()), result.glob("*.safetensors")
+        before, after = (sum(file.stat().st_size for file in each) / 1e6 for each in files)
+        sizes = f"The weights took {before:,.1f} MB and now take {after:,.1f} MB ({before / after:.1f}x less)"
+        logger.info("Wrote %s. %s", result, sizes)
+        command = [str(result), "kv", "--reference", model]
+    logger.info(
+        "To measure the loss on your own text: %s",
+        shlex.join(["trtllm-eval", "--model", *command, "--brief", "my-text.txt"]),
+    )
 
 
 def _write_calibration(

@@ -31,11 +31,18 @@ _json_flag = output_flag("--output_json", "Where to write the figures.")
 _seed_flag = click.option("--random_seed", default=0)
 
 
-def _run(task: Any, options: dict[str, Any], caches: list[str] | None, output_json: Path | None) -> Any:
+def _run(
+    task: Any,
+    options: dict[str, Any],
+    caches: list[str] | None,
+    output_json: Path | None,
+    details: Callable[[Any], str] | None = None,
+) -> Any:
     report = task.compare(caches=caches, **options)
-    against = f", against {next(iter(report.caches))}" if len(report.caches) > 1 else ""
+    reference = report.settings.get("reference") or next(iter(report.caches))
+    against = f", against {reference}" if len(report.caches) > 1 else ""
     click.echo(f"{report.task}: {report.model} on {report.device} in {report.dtype}{against}, with 95% intervals\n")
-    click.echo(report.table())
+    click.echo("\n\n".join(filter(None, [report.table(), details and details(report), report.verdict()])))
     save_json(report.to_dict(), output_json)
     return report
 
@@ -57,6 +64,8 @@ def main(context: click.Context, /, model: str, **flags: Any) -> None:
 @click.option("--dataset_path", type=EXISTING_FILE, help="Another way to give TEXT.")
 @click.option("--windows", default=4, type=POSITIVE, help="Pieces of the text, spread evenly over it.")
 @click.option("--tokens", type=int, help="Of a window. 1024 by default.")
+@click.option("--reference", metavar="MODEL", help="The unquantized model, to count the weights' loss too.")
+@click.option("--brief", is_flag=True, help="Only fp8/plain, fp8 and nvfp4, or the chosen cache in nvfp4's place.")
 @_caches_flag
 @_json_flag
 @plot_flag()
@@ -85,6 +94,7 @@ def kv(
 @_list_flag("--lengths", POSITIVE, "Tokens in a haystack. By default those of 1024,2048,4096,7168 that fit.")
 @click.option("--haystacks", default=5, type=POSITIVE, help="Of each length.")
 @click.option("--questions", default=10, type=POSITIVE, help="About each haystack, one at each depth.")
+@click.option("--kind", default="code", metavar="[code|multivalue|chain|copy]", help="What is hidden and asked for.")
 @_seed_flag
 @_caches_flag
 @_json_flag
@@ -97,9 +107,11 @@ def needle(
     from tensorrt_llm.evaluate import Needle, plots
     from tensorrt_llm.tables import markdown
 
-    report = _run(Needle(**settings), options, caches, output_json)
-    rows = [[name, *(f"{sum(x) / len(x):.0f}" for x in row["grid"])] for name, row in report.caches.items()]
-    click.echo("\n" + markdown([["Recall by length, %", *report.settings["lengths"]], *rows]))
+    def by_length(report: Any) -> str:
+        rows = [[name, *(f"{sum(x) / len(x):.0f}" for x in row["grid"])] for name, row in report.caches.items()]
+        return markdown([["Recall by length, %", *report.settings["lengths"]], *rows])
+
+    report = _run(Needle(**settings), options, caches, output_json, by_length)
     if plot:
         plots.draw_needle(report, plot)
 

@@ -75,7 +75,25 @@ class Caches:
         options["kv_cache_config"] = with_cache(self.config, name)
         return LLM.on_model(self._model, self._args.model_copy(update=options))
 
+    def of_original(self, model: str | PathLike[str]) -> "Caches":
+        """Of the model that this one was quantized from, loaded in the same way."""
+        shared = {"dtype", "device", "tensor_parallel_size", "trust_remote_code", "max_num_tokens", "attn_backend"}
+        options = self._args.model_dump(include=shared, exclude_unset=True) | {"tokenizer": self._args.tokenizer}
+        original = Caches(model, None, options | {"dtype": self.unquantized, "max_seq_len": self._args.max_seq_len})
+        if original.tokenizer.get_vocab() != self.tokenizer.get_vocab() or original._sizes() != self._sizes():
+            raise ValueError(
+                f"the reference {model} has another tokenizer or shape than {self._args.model}; "
+                "give the model that this one was quantized from"
+            )
+        return original
+
+    def _sizes(self) -> list[int]:
+        decoder = self._model.decoder
+        return [decoder.vocab_size, *(shape.heads * shape.value_dim for shape in decoder.shapes)]
+
     def report(self, task: str, settings: dict[str, Any], rows: dict[str, dict[str, Any]]) -> Report:
+        plan = self._model.checkpoint.plan
+        settings = settings | {"weights": str(algo) if plan and (algo := plan.quant_config.quant_algo) else None}
         return Report(task, self._args.model, str(self._model.decoder.device), self.unquantized, settings, rows)
 
 

@@ -27,6 +27,7 @@ from tensorrt_llm.quantization.formats import FORMATS
 
 BLOCK = 32  # Neighbouring positions lose alike, so intervals and plots take this many together.
 _DEFAULT_TOKENS = 1024
+_ORIGINAL = "original"  # The row of a reference model.
 _SHORTEST_WINDOW = 4 * BLOCK  # In less, most tokens would be among the exact ones.
 
 
@@ -36,15 +37,19 @@ class KvLoss:
     windows: PositiveInt = 4
     tokens: Annotated[int, Field(ge=_SHORTEST_WINDOW)] | None = None  # Of a window: 1,024, or the model's limit.
     by_layer: bool = False
+    reference: str | Path | None = None  # The model to compare with, so that quantized weights' loss counts too.
+    brief: bool = False  # By default, measure only three caches.
 
     def evaluate(self, llm: LLM) -> float:
-        """The mean KL divergence of this LLM from its own weights on an unquantized cache."""
+        """The mean KL divergence from `reference`, or else from this LLM's weights, on an unquantized cache."""
         caches = Caches(llm, None, {})
         with self._reference(caches) as reference:
             return float(reference.measure(llm)["kl"].value)
 
     def compare(self, model: ModelOrLlm, caches: Sequence[str] | None = None, **llm_options: Any) -> Report:
         """By default, every recipe of the cache format that is chosen, or if none is, of every format."""
+        if self.brief and caches:
+            raise ValueError("brief chooses the caches itself; give only one of brief and caches")
         if not self.dataset_path.is_file():
             raise ValueError(f"the text {self.dataset_path} is not a file")
         ranks = (
@@ -56,13 +61,17 @@ class KvLoss:
             )
         loaded = Caches(model, caches, llm_options, precise=True)
         with self._reference(loaded) as reference:
-            rows = {loaded.unquantized: reference.row}
-            for name in caches or _default_caches(loaded):
+            rows = {_ORIGINAL if self.reference else loaded.unquantized: reference.row}
+            weights_alone = [loaded.unquantized] if self.reference else []
+            for name in (*weights_alone, *(caches or _default_caches(loaded, self.brief))):
                 with loaded.open(name) as llm:
                     if name_of(llm) not in rows:
                         rows[name_of(llm)] = reference.measure(llm)
         lengths = [len(each) for each in reference.windows]
-        return loaded.report("kv", {"text": str(self.dataset_path), "windows": lengths, "block": BLOCK}, rows)
+        settings = {"text": str(self.dataset_path), "windows": lengths, "block": BLOCK}
+        if self.reference:
+            settings |= {"reference": str(self.reference), "reference_dtype": loaded.unquantized}
+        return loaded.report("kv", settings, rows)
 
     def _windows(self, caches: Caches) -> list[list[int]]:
         tokens = self.tokens or min(_DEFAULT_TOKENS, caches.max_seq_len)
@@ -87,12 +96,16 @@ class KvLoss:
     def _reference(self, caches: Caches) -> Iterator["_Reference"]:
         windows = self._windows(caches)
         with tempfile.TemporaryDirectory() as folder:
-            with caches.open(caches.unquantized, torch_compile_config=None) as llm:
+            original = caches.of_original(self.reference) if self.reference else caches
+            with original.open(original.unquantized, torch_compile_config=None) as llm:
                 reference = _Reference(llm, windows, Path(folder), self.by_layer)
+            del original
             yield reference
 
 
-def _default_caches(caches: Caches) -> list[str]:
+def _default_caches(caches: Caches, brief: bool) -> list[str]:
+    if brief:
+        return ["fp8/plain", "fp8", "nvfp4" if caches.config.dtype == "auto" else "auto"]
     if caches.config.dtype != "auto":
         return ["auto"] if caches.config.recipe else every_recipe(caches.config.dtype)
     return [name for dtype in FORMATS if dtype != "float32" for name in every_recipe(dtype)]

@@ -1,8 +1,8 @@
 """Retrieval of facts from far back, where the exactly read tokens cannot help."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field, PositiveInt
@@ -22,7 +22,7 @@ _DEFAULT_LENGTHS = (1024, 2048, 4096, 7168)
 
 class _Answer(NamedTuple):
     logprobs: Tensor  # [answer tokens, vocab], each after the right tokens before it.
-    right: bool  # Whether greedy decoding gives the code.
+    right: bool  # Whether greedy decoding gives the whole answer.
 
 
 @dataclass(frozen=True, config={"extra": "forbid"})
@@ -31,6 +31,7 @@ class Needle:
     haystacks: PositiveInt = 5  # Of each length.
     questions: Annotated[int, Field(ge=1, le=MAX_QUESTIONS)] = 10  # About each haystack, one at each depth.
     random_seed: int = 0
+    kind: Literal["code", "multivalue", "chain", "copy"] = "code"
 
     def evaluate(self, llm: LLM) -> float:
         """The percentage of facts recalled."""
@@ -48,21 +49,17 @@ class Needle:
             with loaded.open(name) as llm:
                 if name_of(llm) in rows:
                     continue
-                answers = _ask_all(llm, haystacks)
-                right = [each.right for each in answers]
+                if reference:  # Only the reference's logprobs are kept, since they are a vocabulary for each token.
+                    right, comparison = _against(reference, _ask_all(llm, haystacks))
+                else:
+                    reference = list(_ask_all(llm, haystacks))
+                    right, comparison = [each.right for each in reference], {}
                 grid = 100 * torch.tensor(right).double().view(len(lengths), self.haystacks, -1).mean(1)
                 row = {"bytes_per_token": bytes_per_token(llm), "recall": percentage(right), "grid": grid.tolist()}
-                rows[name_of(llm)] = row | (self._against(reference, answers) if reference else {})
-                reference = reference or answers
+                rows[name_of(llm)] = row | comparison
         depths = [(index + 0.5) / self.questions for index in range(self.questions)]
         settings = {"lengths": lengths, "depths": depths, "haystacks": self.haystacks, "random_seed": self.random_seed}
-        return loaded.report("needle", settings, rows)
-
-    def _against(self, reference: list[_Answer], answers: list[_Answer]) -> dict[str, Any]:
-        pairs = zip(reference, answers, strict=True)
-        losses = torch.stack([divergence(theirs.logprobs, ours.logprobs).sum() for theirs, ours in pairs])
-        test = paired_test([each.right for each in reference], [each.right for each in answers])
-        return test | {"kl": bootstrap_mean(losses.split(1))}
+        return loaded.report("needle", settings | {"kind": self.kind}, rows)
 
     def _lengths(self, caches: Caches) -> list[int]:
         limit = caches.max_seq_len
@@ -72,19 +69,28 @@ class Needle:
 
     def _haystacks(self, caches: Caches) -> list[Haystack]:
         return [
-            make_haystack(caches.tokenizer, length, self.questions, Random(f"{self.random_seed} {length} {index}"))
+            make_haystack(
+                caches.tokenizer, length, self.questions, Random(f"{self.random_seed} {length} {index}"), self.kind
+            )
             for length in self._lengths(caches)
             for index in range(self.haystacks)
         ]
 
 
-def _ask_all(llm: LLM, haystacks: list[Haystack]) -> list[_Answer]:
-    answers = []
+def _against(reference: list[_Answer], answers: Iterator[_Answer]) -> tuple[list[bool], dict[str, Any]]:
+    """Which answers are right, and the paired figures."""
+    right, losses = [], []
+    for theirs, ours in zip(reference, answers, strict=True):
+        right.append(ours.right)
+        losses.append(divergence(theirs.logprobs, ours.logprobs).sum(0, keepdim=True))
+    return right, paired_test([each.right for each in reference], right) | {"kl": bootstrap_mean(losses)}
+
+
+def _ask_all(llm: LLM, haystacks: list[Haystack]) -> Iterator[_Answer]:
     for haystack in tqdm(haystacks, name_of(llm), unit="haystack", leave=False):
         if llm.args.kv_cache_config.enable_block_reuse:  # All questions then share its pages.
             llm.generate(haystack.token_ids, SamplingParams(max_tokens=1))
-        answers += _ask(llm, haystack)
-    return answers
+        yield from _ask(llm, haystack)
 
 
 def _ask(llm: LLM, haystack: Haystack) -> list[_Answer]:

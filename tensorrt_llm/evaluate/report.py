@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tensorrt_llm.evaluate.statistics import Estimate
+from tensorrt_llm.evaluate.verdict import verdict
+from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.tables import markdown
 
 VERSION = 1
@@ -36,8 +38,29 @@ class Report:
 
     def table(self) -> str:
         keys = [key for key in _COLUMNS if any(key in row for row in self.caches.values())]
-        rows = [[name, *(_cell(row.get(key), _COLUMNS[key][1]) for key in keys)] for name, row in self.caches.items()]
-        return markdown([["Cache", *(_COLUMNS[key][0] for key in keys)], *rows])
+        rows = [
+            [_label(name), *(_cell(row.get(key), _COLUMNS[key][1]) for key in keys)]
+            for name, row in self.caches.items()
+        ]
+        table = markdown([["Cache", *(_COLUMNS[key][0] for key in keys)], *rows])
+        if (weights := self.settings.get("weights")) and not self.settings.get("reference"):
+            table += (
+                f"\n\nEvery row has the same {weights} weights, so their loss is not counted. "
+                "`kv --reference MODEL` compares with the original model."
+            )
+        return table
+
+    def verdict(self) -> str | None:
+        """One sentence about the smallest cache, if there is another to compare it with."""
+        first, has_original = next(iter(self.caches)), bool(self.settings.get("reference"))
+        cache_format = FORMATS[self.settings["reference_dtype"] if has_original else first.partition("/")[0]]
+        bits = None if cache_format.quant_algo else 8 * cache_format.element.itemsize
+        return verdict(self.caches, bits, has_original)
+
+
+def _label(name: str) -> str:
+    """A quantized format's name without a recipe is what `KvCacheConfig(dtype=name)` gives."""
+    return f"{name} (default)" if name in FORMATS and FORMATS[name].quant_algo else name
 
 
 def _cell(figure: Estimate | float | None, style: str) -> str:

@@ -2,14 +2,19 @@
 
 import itertools
 import json
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 from tensorrt_llm import LLM, KvCacheConfig
 from tensorrt_llm._torch.attention_backend.trtllm import TrtllmAttention
+from tensorrt_llm.documents import cut_windows, read_documents
 from tensorrt_llm.evaluate import KvLoss
+from tests.support.checkpoints import in_transformers
+from tests.support.commands import run_command
 from tests.support.models import PROSE, SMOL, kl, our_logits, their_logits, transformers_model
 
 
@@ -37,6 +42,9 @@ def test_the_command_measures_every_format_and_recipe(command, tiny):
     assert (report["version"], report["dtype"], report["settings"]["windows"]) == (1, "float32", [200, 200])
     assert len(rows) == 3 + 3 * 3
     assert all(f"| {name} " in output for name in rows)
+    assert "| nvfp4 (default) " in output
+    assert "| nvfp4/plain (" not in output
+    assert "\n\nnvfp4 is 3.6x smaller than a 16-bit cache; it has " in output
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
     ranked = [rows[name] for name in ("float16", "bfloat16", "fp8/plain", "nvfp4/plain")]
     for better, worse in itertools.pairwise(ranked):
@@ -44,6 +52,46 @@ def test_the_command_measures_every_format_and_recipe(command, tiny):
         assert all(0 < a < b < 0.5 for a, b in zip(better["error_by_layer"], worse["error_by_layer"], strict=True))
     # The first 32 positions are all read exactly.
     assert rows["nvfp4"]["kl_by_position"][0] < 0.01 * rows["nvfp4"]["kl_by_position"][-1]
+
+
+def test_the_command_that_quantizing_prints_counts_the_weights_loss(tiny, users_folder):
+    folder = users_folder / "it's packed"
+    printed = run_command(
+        "trtllm-quantize",
+        "--model",
+        tiny,
+        "--output_dir",
+        folder,
+        "--scheme",
+        "NVFP4",
+        "--disable_opt_rtn",
+        "--nsamples",
+        2,
+        "--seqlen",
+        16,
+    )
+    sizes = [(each / "model.safetensors").stat().st_size / 1e6 for each in (tiny, folder)]
+    assert "took {:.1f} MB and now take {:.1f} MB".format(*sizes) in printed
+    words = shlex.split(printed.splitlines()[-1].partition("own text: ")[2])
+    output = run_command(*words, "--windows", 1, "--tokens", 200, "--output_json", "r.json", "--plot", "p.png")
+    rows = json.loads(Path("r.json").read_text())["caches"]
+    assert list(rows) == ["original", "float32", "fp8/plain", "fp8", "nvfp4"]
+    assert "with its weights it has" in output
+    assert "not counted" not in output
+
+    with LLM(folder, dtype="float32") as llm:
+        (window,) = cut_windows(read_documents(Path("my-text.txt"), llm.tokenizer), llm.tokenizer, 1, 200)
+        alone = KvLoss("my-text.txt", windows=1, tokens=200).compare(llm, ["fp8"])
+    assert "same NVFP4 weights, so their loss is not counted" in alone.table()
+    assert alone.caches["fp8"]["kl"].high < rows["fp8"]["kl"]["low"] / 10
+    logits = their_logits(transformers_model(tiny), window[:-1]), in_transformers(folder, window[:-1])[0]
+    before, after = (cross_entropy(each, torch.tensor(window[1:])).exp() for each in logits)
+    # transformers rounds the dequantized weights to bfloat16.
+    assert rows["float32"]["perplexity_change"]["value"] == pytest.approx(100 * float(after / before - 1), abs=0.3)
+
+
+def test_a_reference_must_be_the_same_kind_of_model(command, tiny, trained_model):
+    assert "another tokenizer or shape" in command(tiny, "kv", PROSE, "--reference", trained_model, fails=True)
 
 
 def test_a_layers_error_is_its_own(tiny, monkeypatch):
@@ -83,6 +131,7 @@ def test_choosing_caches(command, tiny, before, after, expected):
         ([PROSE, "--tokens", 5], "tokens: Input should be greater than or equal to 128"),
         ([PROSE, "--caches", "fp8,int4"], "the KV cache dtype is 'int4' but must be one of"),
         ([PROSE, "--caches", "float16/rotated"], "a float16 cache is not quantized"),
+        ([PROSE, "--caches", "fp8", "--brief"], "only one of brief and caches"),
         ([PROSE, "--plot", "p.txt"], "must end in .png, .svg or .pdf"),
         ([PROSE, "--output_json", "no/r.json"], "there is no folder no"),
     ],
