@@ -22,7 +22,7 @@ MODELS = [
     "EleutherAI/pythia-160m",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 ]
-CACHES = ["nvfp4", "fp8/plain", "fp8_dynamic/plain", "fp8"]
+CACHES = ["nvfp4", "fp8/plain"]
 _TURNS = 5
 
 
@@ -42,20 +42,21 @@ def main() -> None:
     parser.add_argument("--chat", type=Path, required=True)
     parser.add_argument("--texts", nargs="+", choices=["prose", "code", "chat"], default=["prose", "code", "chat"])
     parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--caches", nargs="+", default=CACHES)
     parser.add_argument("--windows", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=1024)
     args = parser.parse_args()
 
-    print_header("Model", "Tokens", "Text", *CACHES, "nvfp4 over fp8/plain")
+    print_header("Model", "Tokens", "Text", *args.caches, f"{args.caches[0]} over {args.caches[-1]}")
     for model in args.models:
         with LLM(model, dtype="float32", device="cpu") as llm, tempfile.TemporaryDirectory() as folder:
             texts = {"prose": args.prose, "code": Path(argparse.__file__), "chat": Path(folder, "chat.txt")}
             texts["chat"].write_text(as_chat(args.chat, llm.tokenizer), encoding="utf-8")
             for kind in args.texts:
-                rows = KvLoss(texts[kind], args.windows, args.tokens).compare(llm, CACHES).caches
-                losses = [rows[name]["kl"] for name in CACHES]
+                rows = KvLoss(texts[kind], args.windows, args.tokens).compare(llm, args.caches).caches
+                losses = [rows[name]["kl"] for name in args.caches]
                 cells = (f"{each.value:#.3g} ±{(each.high - each.low) / 2 / each.value:.0%}" for each in losses)
-                print_row(model, f"{args.tokens:,}", kind, *cells, f"{losses[0].value / losses[1].value:.2f}")
+                print_row(model, f"{args.tokens:,}", kind, *cells, f"{losses[0].value / losses[-1].value:.2f}")
 
 
 if __name__ == "__main__":

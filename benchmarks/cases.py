@@ -1,14 +1,15 @@
 """The shape of one attention call, and a cache filled for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, append, paged_attention
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
+from tensorrt_llm.quantization.calibration import fit_transform
 from tensorrt_llm.quantization.formats import FORMATS
+from tensorrt_llm.quantization.moments import Moments, second_moment
 from tensorrt_llm.quantization.recipes import RECIPES
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
@@ -39,8 +40,10 @@ class FilledCache:
         )
         if spec.recipe.calibrated:
             samples = torch.randn(4, case.kv_heads, 2048, case.dim)
-            transforms = (fit_transform(Moments().add(samples[i]), second_moment(samples[i + 1])) for i in (0, 2))
-            spec = spec.with_transforms(*(each.to(torch.device(case.device)) for each in transforms))
+            keys, values = (fit_transform(Moments().add(samples[i]), second_moment(samples[i + 1])) for i in (0, 2))
+            keys = replace(keys, turning=samples[0, :, :3] / 8, query_map=samples[1, :, : case.dim + 1] / case.dim**0.5)
+            spec = replace(spec, max_seq_len=case.tokens)
+            spec = spec.with_transforms(*(each.to(torch.device(case.device)) for each in (keys, values)))
         self.pool = PagePool([spec] * layers, case.batch * PageGeometry.of([spec]).pages_for(case.tokens), case.device)
         ids, past = list(range(case.batch)), case.tokens - case.chunk
         growth = spec.tokens_per_block if case.scattered else case.tokens

@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tensorrt_llm.config.without_effect import KvCacheTuning
 from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.formats import FORMATS, CacheFormat
-from tensorrt_llm.quantization.recipes import RECIPES, Recipe
+from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT, RECIPES, Recipe
 from tensorrt_llm.quantization.spec import TILE_TOKENS
+
+# Upstream's names for NVFP4 with a ring. Ours is float16 under both: it is centred, and has more precision that way.
+_MIXED_DTYPES = ("mixed_nvfp4_bfloat16", "mixed_nvfp4_float16")
 
 
 def dtype_name(dtype: object) -> str:
@@ -25,6 +28,8 @@ class KvCacheConfig(KvCacheTuning):
     dtype: str = "auto"
     recipe: str | None = None  # None is the format's default.
     calibration_file: Path | None = None
+    mixed_precision_first_n: NonNegativeInt | None = None  # The ring's size. None is 4 first and 32 latest tokens.
+    mixed_precision_last_n: NonNegativeInt | None = None
     tokens_per_block: int = Field(32, gt=0, multiple_of=TILE_TOKENS)
     free_gpu_memory_fraction: float | None = Field(0.9, ge=0, le=1)
     max_tokens: PositiveInt | None = None
@@ -46,11 +51,19 @@ class KvCacheConfig(KvCacheTuning):
         "mamba_ssm_cache_dtype": "a recurrent state in another type than float32",
     }
 
+    @model_validator(mode="before")
+    @classmethod
+    def _mixed_needs_a_ring(cls, given: Any) -> Any:
+        is_mixed = isinstance(given, dict) and dtype_name(given.get("dtype")) in _MIXED_DTYPES
+        if is_mixed and str(given.get("recipe")).lower() == "plain":
+            raise ValueError("recipe='plain' reads no token in 16 bits; leave out recipe, or set dtype='nvfp4'")
+        return given
+
     @field_validator("dtype", mode="before")
     @classmethod
     def _check_dtype(cls, dtype: object) -> str:
-        choose("the KV cache dtype", dtype_name(dtype), {"auto": None, **FORMATS})
-        return dtype_name(dtype)
+        choose("the KV cache dtype", dtype_name(dtype), dict.fromkeys(("auto", *FORMATS, *_MIXED_DTYPES)))
+        return "nvfp4" if dtype_name(dtype) in _MIXED_DTYPES else dtype_name(dtype)
 
     @field_validator("recipe")
     @classmethod
@@ -62,13 +75,34 @@ class KvCacheConfig(KvCacheTuning):
     def _zero_is_off(cls, size: int | None) -> int | None:
         return size or None
 
+    @property
+    def asks_for_ring(self) -> bool:
+        return bool(self.mixed_precision_first_n or self.mixed_precision_last_n)
+
+    def ring_sizes(self, max_seq_len: int) -> tuple[int, int]:
+        """How many first and latest tokens a recipe with a ring reads in 16 bits."""
+        first, recent = self.mixed_precision_first_n, self.mixed_precision_last_n
+        return (
+            EXACT_FIRST if first is None else min(first, max_seq_len),
+            EXACT_RECENT if recent is None else min(recent, max_seq_len),
+        )
+
+    def check_ring(self, cache_format: CacheFormat, recipe: Recipe) -> None:
+        if self.asks_for_ring and not recipe.has_ring:
+            raise ValueError(
+                f"mixed_precision_first_n or mixed_precision_last_n is set but the {recipe.name!r} recipe of a "
+                f"{cache_format.name} cache has no ring; use a quantized dtype with recipe='calibrated' or 'rotated', "
+                "or leave them out"
+            )
+
 
 def resolve_format(
     config: KvCacheConfig, model_dtype: torch.dtype, has_kv_scales: bool = False
 ) -> tuple[CacheFormat, Recipe]:
     """What `auto` and the default recipe come to, if the fields agree with each other."""
     cache_format = FORMATS[dtype_name(model_dtype) if config.dtype == "auto" else config.dtype]
-    recipe = RECIPES[config.recipe or cache_format.default_recipe(has_kv_scales and config.calibration_file is None)]
+    uses_kv_scales = has_kv_scales and config.calibration_file is None and not config.asks_for_ring
+    recipe = RECIPES[config.recipe or cache_format.default_recipe(uses_kv_scales)]
     if cache_format.quant_algo is None and recipe.name != "plain":
         raise ValueError(
             f"recipe is {recipe.name!r} but a {cache_format.name} cache is not quantized; "
@@ -79,4 +113,5 @@ def resolve_format(
             f"calibration_file is set but the {recipe.name!r} recipe of a {cache_format.name} cache reads none; "
             "use a quantized dtype with recipe='calibrated', or leave out calibration_file"
         )
+    config.check_ring(cache_format, recipe)
     return cache_format, recipe

@@ -24,9 +24,10 @@ def with_cache(base: KvCacheConfig, name: str) -> KvCacheConfig:
     chosen = KvCacheConfig(dtype=dtype, recipe=recipe or None)
     if chosen.dtype == "auto":
         return base
-    calibrated = resolve_format(chosen, torch.bfloat16)[1].calibrated
-    file = base.calibration_file if calibrated else None
-    return base.model_copy(update={"dtype": chosen.dtype, "recipe": chosen.recipe, "calibration_file": file})
+    resolved = resolve_format(chosen, torch.bfloat16)[1]
+    unused = [] if resolved.calibrated else ["calibration_file"]
+    unused += [] if resolved.has_ring else ["mixed_precision_first_n", "mixed_precision_last_n"]
+    return base.model_copy(update={"dtype": chosen.dtype, "recipe": chosen.recipe, **dict.fromkeys(unused)})
 
 
 def name_of(llm: LLM) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tensorrt_llm.quantization import nvfp4
 from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.recipes import Transform
 
 
 class Encoded(NamedTuple):
@@ -42,8 +43,8 @@ class CacheFormat:
     def scale_bytes(self, dim: int) -> int:
         return 0
 
-    def encode(self, x: Tensor, scale: float, search: bool, feedback: Tensor | None) -> Encoded:
-        """x: [heads, tokens, dim] in float32. `search` and `feedback` concern formats with blocks."""
+    def encode(self, x: Tensor, scale: float, search: bool, transform: Transform | None) -> Encoded:
+        """x: [heads, tokens, dim] in float32. `search` and the transform's feedback concern formats with blocks."""
         codes = saturating_cast(x / scale, self.element).contiguous().view(torch.uint8)
         return Encoded(codes, codes[..., :0])
 
@@ -57,7 +58,7 @@ class DynamicFp8Format(CacheFormat):
     def scale_bytes(self, dim: int) -> int:
         return 4
 
-    def encode(self, x: Tensor, scale: float, search: bool, feedback: Tensor | None) -> Encoded:
+    def encode(self, x: Tensor, scale: float, search: bool, transform: Transform | None) -> Encoded:
         scales = (x.abs().amax(-1, keepdim=True) / nvfp4.E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
         return Encoded(nvfp4.to_e4m3(x / scales), scales.view(torch.uint8))
 
@@ -75,8 +76,9 @@ class Nvfp4Format(CacheFormat):
     def scale_bytes(self, dim: int) -> int:
         return dim // nvfp4.BLOCK
 
-    def encode(self, x: Tensor, scale: float, search: bool, feedback: Tensor | None) -> Encoded:
-        return Encoded(*nvfp4.quantize(x, scale, search, feedback))
+    def encode(self, x: Tensor, scale: float, search: bool, transform: Transform | None) -> Encoded:
+        feedback, query_map = (transform.feedback, transform.query_map) if transform else (None, None)
+        return Encoded(*nvfp4.quantize(x, scale, search, feedback, query_map))
 
     def decode(self, encoded: Encoded, scale: float) -> Tensor:
         return nvfp4.dequantize(*encoded, scale)

@@ -1,7 +1,10 @@
 """NVFP4 in plain torch: 16 E2M1 codes to one E4M3 scale. The kernels compute the same."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 BLOCK = 16
 E2M1_MAX = 6.0
@@ -54,20 +57,54 @@ def _nearest_scale(block: Tensor, global_scale: Tensor) -> Tensor:
     return to_e4m3(torch.where(wanted == 0, 1.0, wanted).clamp(min=_E4M3_SMALLEST))
 
 
-def _search_scale(block: Tensor, global_scale: Tensor, within: Tensor | None) -> tuple[Tensor, Tensor]:
+class _Aim(NamedTuple):
+    """Steers a key's rounding so that one query's logit stays right. All tensors but `drift` are [..., tokens, dim].
+
+    The search minimizes sum(weight * error^2) + drift^2, where the drift is sum(error * query). The channels from i on
+    can cancel a drift at the cost drift^2 / leverage[i], each by its share.
+    """
+
+    query: Tensor
+    shares: Tensor
+    leverage_after: Tensor
+    drift: Tensor  # [..., tokens, 1], of the blocks so far. The search updates it.
+
+    @classmethod
+    def of(cls, x: Tensor, query_map: Tensor, feedback: Tensor) -> "_Aim":
+        query = x @ query_map[..., :-1, :] + query_map[..., -1:, :]
+        weighed = query / (1 + feedback.diagonal(dim1=-2, dim2=-1)[..., None, :])
+        leverage = 1 + pad(query * weighed, (0, 1)).flip(-1).cumsum(-1).flip(-1)
+        return cls(query, -weighed / leverage[..., :-1], leverage[..., 1:], torch.zeros_like(x[..., :1]))
+
+    def at(self, block: slice) -> "_Aim":
+        return _Aim(self.query[..., block], self.shares[..., block], self.leverage_after[..., block], self.drift)
+
+
+def _search_scale(
+    block: Tensor, global_scale: Tensor, within: Tensor | None, aim: _Aim | None
+) -> tuple[Tensor, Tensor]:
     """Rounds the block under each candidate. Returns the best scale [..., 1], and the codes under it [..., 16]."""
     offsets = torch.arange(_SEARCHED_CODES[0], _SEARCHED_CODES[1] + 1, device=block.device)
     candidates = (_nearest_scale(block, global_scale) + offsets).clamp(1, _E4M3_MAX_CODE).to(torch.uint8)
     steps = from_e4m3(candidates) * global_scale
     scaled = block.movedim(-1, 0).contiguous()[..., None] / steps  # [16, ..., candidates]
-    weights = torch.ones((), device=block.device)
-    if within is not None:
+    if within is None:
+        errors = (_round(scaled) - scaled).square().sum(0)
+    else:
         within = within.movedim((-2, -1), (0, 1))[..., None, None]
-        weights = 1 + within.diagonal().movedim(-1, 0)
-        for i in range(BLOCK - 1):
-            scaled[i + 1 :].addcmul_(_round(scaled[i]) - scaled[i], within[i, i + 1 :])
-    errors = ((_round(scaled) - scaled).square() * weights).sum(0) * steps.square()
-    best = errors.argmin(-1, keepdim=True)
+        gains, drift = [], aim.drift / steps if aim else steps
+        for i in range(BLOCK):
+            target = scaled[i].addcmul(drift, aim.shares[..., i, None]) if aim else scaled[i]
+            gains.append(_round(target) - scaled[i])
+            scaled[i + 1 :].addcmul_(gains[i], within[i, i + 1 :])
+            if aim:
+                scaled[i], drift = target, drift.addcmul(gains[i], aim.query[..., i, None])
+        errors = (torch.stack(gains).square() * (1 + within.diagonal().movedim(-1, 0))).sum(0)
+        if aim:
+            errors += drift.square() / aim.leverage_after[..., -1:]
+    best = (errors * steps.square()).argmin(-1, keepdim=True)
+    if aim:
+        aim.drift.copy_((drift * steps).gather(-1, best))
     codes = to_e2m1(scaled.movedim(0, -1).take_along_dim(best[..., None], -2)[..., 0, :])
     return torch.where(block.any(-1, keepdim=True), candidates.gather(-1, best), 1), codes
 
@@ -80,23 +117,30 @@ def _round(x: Tensor) -> Tensor:
 
 
 def quantize(
-    x: Tensor, global_scale: float = 1.0, search: bool = False, feedback: Tensor | None = None
+    x: Tensor,
+    global_scale: float = 1.0,
+    search: bool = False,
+    feedback: Tensor | None = None,
+    query_map: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """x: [..., tokens, dim] -> codes [..., tokens, dim / 2], even channels in the low nibbles, and scales.
 
     `search` picks each scale by squared error. `feedback` [..., dim, dim] moves each block's error into the later
     blocks. Its diagonal blocks serve the search: above their diagonal they move each channel's error into the rest of
     the block, and on it they hold that error's weight less 1.
+
+    `query_map` [..., dim + 1, dim] needs both. (x, 1) @ query_map stands for the query that is expected to attend to
+    x: it says how far each channel's error, after feedback, moves that query's logit. See `_Aim`.
     """
     x = x.to(torch.float32, copy=True)
     factor = torch.tensor(global_scale, dtype=torch.float32, device=x.device)
+    aim = _Aim.of(x, query_map, feedback) if search and query_map is not None and feedback is not None else None
     codes, scales = [], []
     for start in range(0, x.shape[-1], BLOCK):
         block, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
         if search:
-            scale, code = _search_scale(
-                x[..., block], factor, None if feedback is None else feedback[..., block, block]
-            )
+            within = None if feedback is None else feedback[..., block, block]
+            scale, code = _search_scale(x[..., block], factor, within, aim.at(block) if aim else None)
         else:
             scale = _nearest_scale(x[..., block], factor)
             code = to_e2m1(x[..., block] / (from_e4m3(scale) * factor))

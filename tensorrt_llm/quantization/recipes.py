@@ -1,14 +1,17 @@
 """Recipes: what happens to keys and values on their way into a format. docs/kv-cache.md gives the steps."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+# The default ring: how many of a sequence's first and latest tokens are read in 16 bits.
 EXACT_FIRST = 4
 EXACT_RECENT = 32
+SEGMENT_TOKENS = 64  # So many positions share a key mean.
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,46 @@ class Transform:
     """One layer's keys, or values, are stored as (x - mean) @ basis. All tensors are float32.
 
     mean: [kv_heads, dim]. basis: [kv_heads, dim, dim]. feedback: the same, see `nvfp4.quantize`.
+
+    Calibrated keys have two more. turning: [kv_heads, 3, dim] holds a, b and f, and the keys' mean around position p
+    is a * cos(f * p) + b * sin(f * p). query_map: [kv_heads, dim + 1, dim], see `nvfp4.quantize`.
     """
 
     basis: Tensor
     mean: Tensor | None = None
     feedback: Tensor | None = None
+    turning: Tensor | None = None
+    query_map: Tensor | None = None
 
     @cached_property
     def inverse(self) -> Tensor:
         inverse: Tensor = torch.linalg.inv(self.basis.double())
         return inverse.float().contiguous()
 
+    def parts(self) -> dict[str, Tensor]:
+        return {each.name: x for each in fields(self) if (x := getattr(self, each.name)) is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Transform":
+        return Transform(**{name: change(x) for name, x in self.parts().items()})
+
     def to(self, device: torch.device) -> "Transform":
-        mean, feedback = (None if x is None else x.to(device) for x in (self.mean, self.feedback))
-        return Transform(self.basis.to(device), mean, feedback)
+        return self.map(lambda x: x.to(device))
+
+    def segment_means(self, positions: int) -> Tensor | None:
+        """float16 [kv_heads, segments, dim]: each segment's mean, transformed. None if the mean does not turn."""
+        if self.turning is None or self.mean is None or not self.turning[:, 2].cpu().any():
+            return None
+        middles = torch.arange(0, positions, SEGMENT_TOKENS, device=self.basis.device) + (SEGMENT_TOKENS - 1) / 2
+        cosines, sines, frequencies = self.turning.split(1, 1)
+        angles = middles[:, None] * frequencies
+        means: Tensor = cosines * angles.cos() + sines * angles.sin()
+        return ((means - self.mean[:, None]) @ self.basis).half()
+
+
+def part_shapes(dim: int, of_keys: bool) -> dict[str, tuple[int, ...]]:
+    """Of one head in a calibrated `Transform`."""
+    shapes: dict[str, tuple[int, ...]] = {"basis": (dim, dim), "mean": (dim,), "feedback": (dim, dim)}
+    return shapes | ({"turning": (3, dim), "query_map": (dim + 1, dim)} if of_keys else {})
 
 
 def flat_orthogonal(dim: int) -> Tensor:

@@ -1,13 +1,23 @@
 """How one layer's cache is stored. It is decided once, at load."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.formats import CacheFormat
 from tensorrt_llm.quantization.nvfp4 import BLOCK
-from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT, Recipe, Transform, fixed_rotation
+from tensorrt_llm.quantization.recipes import (
+    EXACT_FIRST,
+    EXACT_RECENT,
+    SEGMENT_TOKENS,
+    Recipe,
+    Transform,
+    fixed_rotation,
+    part_shapes,
+)
 
 TILE_TOKENS = 16
 MAX_HEAD_DIM = 512
@@ -40,6 +50,9 @@ class LayerSpec:
     tokens_per_block: int = 32
     window: int | None = None  # No query looks further back, so the pool frees the pages behind it.
     max_drafts: int = 0  # Tokens of a step that may be rejected. The ring has a spare row for each.
+    exact_first: int = EXACT_FIRST  # The ring's size, if the recipe has one.
+    exact_recent: int = EXACT_RECENT
+    max_seq_len: int = 4096  # Segments have means up to here. Later positions share the last one.
 
     def __post_init__(self) -> None:
         if self.tokens_per_block <= 0 or self.tokens_per_block % TILE_TOKENS:
@@ -71,12 +84,25 @@ class LayerSpec:
     @property
     def recent_rows(self) -> int:
         """The ring's rows for the latest tokens."""
-        return EXACT_RECENT + self.max_drafts
+        return max(1, self.exact_recent + self.max_drafts)
 
     @property
     def ring_pages(self) -> int:
-        rows_per_page = self.page_bytes // self.ring_row_bytes
-        return -(-(EXACT_FIRST + self.recent_rows) // rows_per_page) if self.recipe.has_ring else 0
+        return self.pages_for_ring_rows(self.exact_first + self.recent_rows)
+
+    def pages_for_ring_rows(self, rows: int) -> int:
+        return -(-rows // (self.page_bytes // self.ring_row_bytes)) if self.recipe.has_ring else 0
+
+    @cached_property
+    def segment_means(self) -> Tensor | None:
+        """A page holds each transformed key less its segment's row of this. The ring holds the key whole."""
+        return self.key.transform.segment_means(self.max_seq_len) if self.key.transform else None
+
+    def means_at(self, positions: Tensor) -> Tensor | float:
+        """float32 [kv_heads, positions, padded key dim] of `segment_means`."""
+        if (means := self.segment_means) is None:
+            return 0.0
+        return means[:, (positions // SEGMENT_TOKENS).clamp(max=means.shape[1] - 1)].float()
 
     def with_transforms(self, key: Transform, value: Transform) -> "LayerSpec":
         return replace(self, key=replace(self.key, transform=key), value=replace(self.value, transform=value))
@@ -88,11 +114,9 @@ class LayerSpec:
 
 def _check_transform(transform: Transform, kv_heads: int, dim: int) -> None:
     """The kernels read these tensors by address."""
-    for name, shape in (("mean", (kv_heads, dim)), ("basis", (kv_heads, dim, dim)), ("feedback", (kv_heads, dim, dim))):
-        tensor = getattr(transform, name)
-        if tensor is not None and (
-            tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous()
-        ):
+    for name, tensor in transform.parts().items():
+        shape = kv_heads, *part_shapes(dim, of_keys=True)[name]
+        if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
             raise ValueError(
                 f"the {name} is {tensor.dtype} {list(tensor.shape)} but must be contiguous float32 {list(shape)}"
             )

@@ -5,7 +5,8 @@ import torch
 
 from tensorrt_llm._torch.kv_cache.layout import pack, unpack
 from tensorrt_llm.quantization import nvfp4
-from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
+from tensorrt_llm.quantization.calibration import fit_transform
+from tensorrt_llm.quantization.moments import Moments, second_moment
 from tensorrt_llm.quantization.recipes import flat_orthogonal
 from tests.support import reference, targets
 from tests.support.cache import ALL_KINDS, Cache, make_spec

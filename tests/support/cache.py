@@ -6,8 +6,9 @@ import torch
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache, append, paged_attention
-from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
+from tensorrt_llm.quantization.calibration import fit_transform
 from tensorrt_llm.quantization.formats import FORMATS
+from tensorrt_llm.quantization.moments import Moments, second_moment
 from tensorrt_llm.quantization.recipes import RECIPES
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 from tests.support import reference, targets
@@ -28,18 +29,27 @@ def tolerance(kind):
 
 
 def make_spec(kind, kv_heads=2, key_dim=64, value_dim=None, tokens_per_block=32, scales=(1.0, 1.0), samples=None):
-    """`samples` (keys, values), each [kv_heads, tokens, dim], are what `calibrated` is fitted to."""
+    """`samples` (keys, values), each [kv_heads, tokens, dim], are what `calibrated` is fitted to.
+
+    Without them the keys also get a random turning mean and query map.
+    """
     name, _, recipe = kind.partition("/")
     sides = SideSpec(key_dim, scales[0]), SideSpec(value_dim or key_dim, scales[1])
     spec = LayerSpec(FORMATS[name], RECIPES[recipe or "plain"], kv_heads, *sides, tokens_per_block)
     if recipe == "rotated":
         return spec.with_fixed_rotation(torch.device("cpu"))
     if recipe == "calibrated":
+        turns = samples is None
         samples = samples or [
             torch.randn(kv_heads, 4 * s.dim, s.dim) + torch.randn(kv_heads, 1, s.dim) / 4 for s in sides
         ]
         readers = [second_moment(torch.randn(kv_heads, 4 * s.dim, s.dim)) for s in sides]
-        return spec.with_transforms(*map(fit_transform, (Moments().add(each) for each in samples), readers))
+        keys, values = map(fit_transform, (Moments().add(each) for each in samples), readers)
+        dim = spec.key.padded_dim
+        if turns:
+            turning = torch.nn.functional.pad(torch.randn(kv_heads, 3, key_dim) / 4, (0, dim - key_dim))
+            keys = replace(keys, turning=turning, query_map=torch.randn(kv_heads, dim + 1, dim) / dim)
+        return spec.with_transforms(keys, values)
     return spec
 
 
@@ -89,7 +99,7 @@ class Cache:
         rows, start = [], 0
         for index, (keys, values) in enumerate(zip(k, v, strict=True)):
             past = len(self.keys[index])
-            rows.append([start, len(keys), past, *(held or (4, min(past, 32)))])
+            rows.append([start, len(keys), past, *(held or (self.spec.exact_first, min(past, self.spec.exact_recent)))])
             start += len(keys)
             self.keys[index] = torch.cat([self.keys[index], keys.float()])
             self.values[index] = torch.cat([self.values[index], values.float()])
@@ -133,8 +143,8 @@ class Cache:
         if self.spec.recipe.has_ring:
             ring = [x.half().double() for x in map(reference.to_stored, self.originals(index), sides)]
             exact = list(map(reference.from_stored, ring, sides))
-        if held:
-            options["held"] = held[0], len(self.keys[index]) - len(q) - held[1]
+        options["held"] = (held[0], len(self.keys[index]) - len(q) - held[1]) if held else (self.spec.exact_first, 0)
+        options["recent"] = self.spec.exact_recent
         return reference.attention(q.transpose(0, 1), packed, exact, self.spec.key.dim**-0.5, **options)
 
     def error(self, q, k, v, splits=0, **options):

@@ -41,7 +41,17 @@ def read_pages(spec, pages, length):
         values = _decode_tiles(tiles.swapaxes(0, 1), name, dim, is_key).reshape(spec.kv_heads, -1, dim)
         sides.append(values[:, :length] * (1 if name == "fp8_dynamic" else side.scale))
         start += size
-    return sides
+    return sides[0] + segment_means(spec, length), sides[1]
+
+
+def segment_means(spec, length):
+    """What the pages' keys lack: the mean at the middle of each 64 positions, transformed and kept in float16."""
+    if spec.key.transform is None or spec.key.transform.turning is None:
+        return 0
+    middles = torch.arange(length).clamp(max=spec.max_seq_len - 1).double()[:, None] // 64 * 64 + 31.5
+    a, b, frequencies = spec.key.transform.turning.double().split(1, 1)
+    means = a * (middles * frequencies).cos() + b * (middles * frequencies).sin()
+    return to_stored(means[..., : spec.key.dim], spec.key).half().double()
 
 
 def to_stored(x, side):
@@ -60,7 +70,7 @@ def from_stored(x, side):
     return x[..., : side.dim]
 
 
-def attention(q, packed, exact, scale, window=None, soft_cap=None, sinks=None, causal=True, held=(4, 0)):
+def attention(q, packed, exact, scale, window=None, soft_cap=None, sinks=None, causal=True, held=(4, 0), recent=32):
     """q: [heads, queries, dim], of a sequence's last tokens -> [queries, heads * value dim].
 
     packed, exact: (keys, values), each [kv_heads, tokens, dim]; exact is None without a ring.
@@ -69,7 +79,7 @@ def attention(q, packed, exact, scale, window=None, soft_cap=None, sinks=None, c
     length = packed[0].shape[1]
     i, j = torch.arange(length - q.shape[1], length)[:, None], torch.arange(length)
     visible = ((j <= i) | (not causal)) & (i - j < (window or length))
-    from_ring = ((j < held[0]) | ((i - j < 32) & (j >= held[1]))) & (exact is not None)
+    from_ring = ((j < held[0]) | ((i - j < recent) & (j >= held[1]))) & (exact is not None)
     keys, values = (torch.cat(pair, 1).double() for pair in zip(packed, exact or packed, strict=True))
     q = q.double().unflatten(0, (len(keys), -1))
     logits = q @ keys[:, None].mT * scale

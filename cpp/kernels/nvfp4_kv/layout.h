@@ -8,9 +8,8 @@ namespace tllm {
 constexpr int kTileTokens = 16;
 constexpr int kBlockChannels = 16;
 constexpr int kMaxHeadDim = 512;
-constexpr int kExactFirst = 4;
-constexpr int kExactRecent = 32;
-constexpr int kRingTokens = kExactFirst + kExactRecent;
+constexpr int kSegmentTokens = 64;   // So many positions share a key mean.
+constexpr int kForeignRingRows = 4;  // In each of `ring_pages`.
 
 // One head's keys, or values, of 16 tokens: the codes, then their scales.
 TLLM_INLINE constexpr int tile_bytes(CacheFormat format, int dim) {
@@ -72,7 +71,7 @@ struct Layout {
         tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),
         head_bytes(tiles_per_page * (key_tile_bytes + value_tile_bytes)),
         exact_row(static_cast<int>(p.kv_heads) * (key_dim + value_dim)),
-        ring_rows_per_page(p.ring_pages ? kExactFirst : head_bytes / (2 * (key_dim + value_dim))) {}
+        ring_rows_per_page(p.ring_pages ? kForeignRingRows : head_bytes / (2 * (key_dim + value_dim))) {}
 
   TLLM_INLINE int group() const { return static_cast<int>(params.heads) / static_cast<int>(params.kv_heads); }
 
@@ -102,29 +101,45 @@ struct Layout {
     return {keys + at * key_tile_bytes, values + at * value_tile_bytes};
   }
 
-  TLLM_INLINE int recent_rows() const { return kExactRecent + static_cast<int>(params.spare_ring_rows); }
+  // The mean of that position's segment. The last one also serves every position beyond it.
+  TLLM_INLINE const Fp16* segment_mean(int head, int position) const {
+    if (params.segment_means == nullptr) return nullptr;
+    const int segment = lesser(position / kSegmentTokens, static_cast<int>(params.num_segments) - 1);
+    return params.segment_means + (head * params.num_segments + segment) * key_dim;
+  }
+
+  TLLM_INLINE const float* query_map(int head) const {
+    return of_head(params.query_map, head, (key_dim + 1) * key_dim);
+  }
+
+  TLLM_INLINE int first_rows() const { return static_cast<int>(params.ring_first); }
+  TLLM_INLINE int recent_rows() const {
+    return greater(static_cast<int>(params.ring_recent + params.spare_ring_rows), 1);
+  }
 
   // Whether the ring holds a token once the sequence has `end` of them.
   TLLM_INLINE bool stays_exact(int position, int end) const {
-    return position < kExactFirst || position >= end - recent_rows();
+    return position < first_rows() || position >= end - recent_rows();
   }
 
   TLLM_INLINE Fp16* ring_row(int sequence, int position) const {
-    const int slot = position < kExactFirst ? position : kExactFirst + position % recent_rows();
+    const int slot = position < first_rows() ? position : first_rows() + position % recent_rows();
     const int32_t page = params.ring_table[sequence * params.ring_table_width + slot / ring_rows_per_page];
-    uint8_t* rows = params.ring_pages ? params.ring_pages + page * (int64_t{sizeof(Fp16)} * kExactFirst * exact_row)
-                                      : params.pages + page * params.page_stride;
+    uint8_t* rows = params.ring_pages
+                        ? params.ring_pages + page * (int64_t{sizeof(Fp16)} * kForeignRingRows * exact_row)
+                        : params.pages + page * params.page_stride;
     return reinterpret_cast<Fp16*>(rows) + int64_t{slot % ring_rows_per_page} * exact_row;
   }
 
-  // The rule that makes results independent of chunking: query i reads key j exactly if j < 4 or i - j < 32, as far as
-  // the ring holds it, and from its page otherwise.
+  // The rule that makes results independent of chunking: query i reads key j exactly if j < ring_first or
+  // i - j < ring_recent, as far as the ring holds it, and from its page otherwise.
   TLLM_INLINE KeyRanges keys_of(const Sequence& s, int query) const {
     const int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
     const int end = params.causal ? query + 1 : s.past + s.new_tokens;
     if (params.ring_table == nullptr) return {{begin, begin}, {begin, end}, {end, end}};
     const int packed = clamp(s.exact_first, begin, end);
-    const int recent = clamp(query + 1 - kExactRecent, clamp(s.past - s.exact_recent, packed, end), end);
+    const int nearest = query + 1 - static_cast<int>(params.ring_recent);
+    const int recent = clamp(nearest, clamp(s.past - s.exact_recent, packed, end), end);
     return {{begin, packed}, {packed, recent}, {recent, end}};
   }
 };

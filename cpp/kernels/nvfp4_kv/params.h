@@ -42,11 +42,17 @@ struct AttentionParams {
   CacheFormat format;
   Side key, value;
   int64_t search_scales;
+  // [kv_heads, num_segments, padded key dim] in the stored basis, or null. A page holds a key less its segment's mean.
+  const Fp16* segment_means;
+  int64_t num_segments;
+  // [kv_heads, padded key dim + 1, padded key dim], or null: (a page's key, 1) × this is the query expected to read it.
+  const float* query_map;
 
   const Sequence* sequences;
   const int32_t* block_table;  // [num_sequences, block_table_width]
   const int32_t* ring_table;   // [num_sequences, ring_table_width], or null where no token is read exactly.
   int64_t num_sequences, block_table_width, ring_table_width;
+  int64_t ring_first, ring_recent;  // How many first and latest tokens a query reads from a full ring.
   // Rows of a ring beyond its exact tokens. So many rejected draft tokens overwrite no row that is still read.
   int64_t spare_ring_rows;
 
@@ -66,6 +72,8 @@ struct AttentionParams {
     f("pages", pages), f("num_pages", num_pages), f("page_stride", page_stride);
     f("ring_pages", ring_pages), f("num_ring_pages", num_ring_pages);
     f("tokens_per_block", tokens_per_block), f("format", format), f("search_scales", search_scales);
+    f("segment_means", segment_means), f("num_segments", num_segments), f("query_map", query_map);
+    f("ring_first", ring_first), f("ring_recent", ring_recent);
     f("key_dim", key.dim), f("key_scale", key.scale), f("key_mean", key.mean), f("key_basis", key.basis);
     f("key_reader", key.reader), f("key_feedback", key.feedback);
     f("value_dim", value.dim), f("value_scale", value.scale), f("value_mean", value.mean);

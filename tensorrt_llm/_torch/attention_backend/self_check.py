@@ -32,7 +32,10 @@ def _spec(cache_format: CacheFormat, key_dim: int, value_dim: int, device: torch
         return Transform(basis, basis[:, 0].clone(), basis / 4).to(device)
 
     calibrated = replace(spec, recipe=RECIPES["calibrated"])
-    return calibrated.with_transforms(transform(spec.key.padded_dim), transform(spec.value.padded_dim))
+    keys = transform(spec.key.padded_dim)
+    query_map = torch.cat([keys.basis, keys.basis[:, :1]], 1) / 4
+    keys = replace(keys, turning=4 * keys.basis[:, 1:4], query_map=query_map)
+    return calibrated.with_transforms(keys, transform(spec.value.padded_dim))
 
 
 def _outputs(spec: LayerSpec, device: torch.device, by_kernels: bool) -> list[Tensor]:

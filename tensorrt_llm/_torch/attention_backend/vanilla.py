@@ -12,7 +12,6 @@ from tensorrt_llm._torch.attention_backend.interface import AttentionBackend
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache
 from tensorrt_llm._torch.kv_cache.layout import pack, ring_rows, unpack
 from tensorrt_llm.quantization.formats import saturating_cast
-from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import SideSpec
 
 _PAGES_AT_ONCE = 16
@@ -67,12 +66,12 @@ class _Sequence:
         """Writes the pages, attends, and only then updates the ring, whose old rows the first queries need."""
         positions = self._range(self.past, self.past + len(q))
         keys, values = self._to_stored(k, self.key), self._to_stored(v, self.value)
-        self._write_pages(keys, values)
+        self._write_pages(keys - self.spec.means_at(positions), values)
         exact = torch.cat([keys, values], -1).half().transpose(0, 1)
         pieces = zip(q.split(_QUERIES_AT_ONCE), positions.split(_QUERIES_AT_ONCE), strict=True)
         out = torch.cat([self._attend(queries, at, exact) for queries, at in pieces])
         if self.spec.recipe.has_ring:
-            kept = (positions < EXACT_FIRST) | (positions[-1] - positions < self.spec.recent_rows)
+            kept = (positions < self.spec.exact_first) | (positions[-1] - positions < self.spec.recent_rows)
             rows, index = ring_rows(self.spec, self.pages, self.ring, positions[kept])
             rows[index] = exact[kept]
         return out
@@ -97,8 +96,7 @@ class _Sequence:
         touched = self.blocks[first_page : (self.past + count - 1) // spec.tokens_per_block + 1]
         stored = unpack(spec, self.pages[touched])
         for x, side, (codes, scales) in zip((keys, values), (self.key, self.value), stored, strict=True):
-            feedback = side.transform.feedback if side.transform else None
-            new = spec.format.encode(x, side.scale, spec.recipe.searches_scales, feedback)
+            new = spec.format.encode(x, side.scale, spec.recipe.searches_scales, side.transform)
             codes[:, at : at + count], scales[:, at : at + count] = new
         self.pages[touched] = pack(spec, *stored)
 
@@ -116,10 +114,11 @@ class _Sequence:
         for start in range(begin // size * size, end, _PAGES_AT_ONCE * size):
             stop = min(start + _PAGES_AT_ONCE * size, end)
             keys, values = unpack(spec, self.pages[self.blocks[start // size : -(-stop // size)]])
+            positions = self._range(start, stop)
             yield _Keys(
-                spec.format.decode(keys, self.key.scale)[:, : stop - start],
+                spec.format.decode(keys, self.key.scale)[:, : stop - start] + spec.means_at(positions),
                 spec.format.decode(values, self.value.scale)[:, : stop - start],
-                self._range(start, stop),
+                positions,
                 exact=False,
             )
 
@@ -130,7 +129,7 @@ class _Sequence:
         if self.options.window:
             visible &= distance < self.options.window
         if self.spec.recipe.has_ring:
-            recent = (distance < EXACT_RECENT) & (read.positions >= self.exact_from)
+            recent = (distance < self.spec.exact_recent) & (read.positions >= self.exact_from)
             visible &= ((read.positions < self.exact_first) | recent) == read.exact
         return visible
 

@@ -44,13 +44,14 @@ def follow_checkpoint(config: KvCacheConfig, plan: QuantPlan | None) -> KvCacheC
 def layer_specs(decoder: Decoder, config: KvCacheConfig, max_drafts: int = 0) -> list[LayerSpec]:
     """The specs without their transforms, which is enough to size a pool."""
     cache_format, recipe = resolve_format(config, decoder.dtype)
-    specs = []
+    specs, ring = [], config.ring_sizes(decoder.max_seq_len)
     for shape, limit in zip(decoder.shapes, cycle(config.max_attention_window or [None])):
         window = min((each for each in (shape.window, limit) if each and each < decoder.max_seq_len), default=None)
         sides = SideSpec(shape.key_dim), SideSpec(shape.value_dim)
-        specs.append(
-            LayerSpec(cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window, max_drafts)
+        spec = LayerSpec(
+            cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window, max_drafts, *ring
         )
+        specs.append(replace(spec, max_seq_len=decoder.max_seq_len))
     return specs
 
 

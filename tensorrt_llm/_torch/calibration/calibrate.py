@@ -5,43 +5,67 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.calibration.samples import Samples, run_samples
+from tensorrt_llm._torch.calibration.find_turning import find_turnings
+from tensorrt_llm._torch.calibration.samples import Attended, Samples, run_samples, with_repeats
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.logger import logger
-from tensorrt_llm.quantization.calibration import Moments, fit_transform, second_moment
-from tensorrt_llm.quantization.recipes import Transform
+from tensorrt_llm.quantization.calibration import READ_SHARE, fit_key_transform, fit_transform
+from tensorrt_llm.quantization.moments import KeyMoments, Moments, second_moment
+from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT, Transform
+from tensorrt_llm.quantization.turning import Turning
 
-OWN_SAMPLES = Samples(32, 64)
-_FEWEST_SEQUENCES = 8  # Each is read at one offset, and RoPE turns the statistics with position.
+OWN_SAMPLES = Samples(4, 512)
 
 
 def calibrate(decoder: Decoder, samples: Samples = OWN_SAMPLES) -> list[tuple[Transform, Transform]]:
     """Each layer's transforms for keys and for values."""
-    layers = [(Moments(), Moments(), Moments()) for _ in decoder.shapes]
+    layers = [_LayerMoments(turning) for turning in find_turnings(decoder)]
 
-    def observe(layer: int, past: int, *qkv: Tensor) -> None:
-        shape = decoder.shapes[layer]
-        for moments, x, dim in zip(layers[layer], qkv, (shape.key_dim, shape.key_dim, shape.value_dim), strict=True):
-            x = x if past else x[:, 1:]  # A first token is unlike all others, and is read exactly anyway.
-            moments.add(x.flatten(0, 1).unflatten(1, (shape.kv_heads, -1, dim)).transpose(0, 1).flatten(1, 2))
+    def run(some: Samples) -> None:
+        some = with_repeats(decoder, some) if some.text is None else some
+        run_samples(decoder, some, lambda *_: None, "Calibrating the KV cache", lambda at, seen: layers[at].add(seen))
 
-    run_samples(decoder, samples, observe, "Calibrating the KV cache")
+    run(samples)
     if samples.text is not None and _is_too_little(samples.text):
         logger.info("That is too little text for a KV cache, so text that the model samples is added")
-        run_samples(decoder, OWN_SAMPLES, observe, "Calibrating the KV cache")
+        run(OWN_SAMPLES)
+    return [layer.fit(decoder, index) for index, layer in enumerate(layers)]
 
-    def fit(layer: int, stored: Moments, reader: Tensor) -> Transform:
-        """Ranks that hold the same KV head each have some of its readers."""
-        return fit_transform(stored, decoder.share(layer).of(decoder.copies_of_heads(layer, reader).mean(1)))
 
-    return [
-        (fit(index, keys, queries.second()), fit(index, values, _value_reader(decoder, index).cpu()))
-        for index, (queries, keys, values) in enumerate(layers)
-    ]
+class _LayerMoments:
+    def __init__(self, turning: Turning) -> None:
+        self._turning, self._keys, self._values, self._read_values = turning, KeyMoments(), Moments(), Moments()
+
+    def add(self, seen: Attended) -> None:
+        undo, moments, (new, tokens) = self._turning.undo, self._keys, seen.weights.shape[2:]
+        past = tokens - new
+        # An error e in a logit moves that key's weight p by p * (1 - p) * e. The default ring's tokens have no error.
+        stakes = (seen.weights * (1 - seen.weights)).square_().tril_(past - EXACT_RECENT)
+        stakes[..., :EXACT_FIRST] = 0
+        stakes, of_keys = stakes.flatten(1, 2), stakes.sum((1, 2))
+        keys, queries = undo(seen.keys, seen.positions), undo(seen.queries, seen.positions[past:])
+
+        unseen = slice(max(past, 1), None)  # A first token is unlike all others, and is read exactly anyway.
+        moments.keys.add(keys[:, unseen])
+        moments.queries.add(queries[:, :, int(past == 0) :].flatten(1, 2))
+        self._values.add(seen.values[:, unseen])
+        moments.read_keys.add(keys, of_keys)
+        moments.read_queries.add(queries.flatten(1, 2), stakes.sum(2))
+        moments.read_pairs.add_pairs(keys, undo(stakes.mT @ seen.queries.flatten(1, 2), seen.positions), of_keys)
+        self._read_values.add(seen.values, of_keys)
+
+    def fit(self, decoder: Decoder, index: int) -> tuple[Transform, Transform]:
+        def joined(x: Tensor) -> Tensor:
+            """Ranks that hold the same KV head each have some of its readers."""
+            return decoder.share(index).of(decoder.copies_of_heads(index, x).mean(1))
+
+        values = self._values.blended(self._read_values.map(joined), READ_SHARE)
+        keys = fit_key_transform(self._keys.map(joined), self._turning, decoder.max_seq_len)
+        return keys, fit_transform(values, joined(_value_reader(decoder, index).cpu()))
 
 
 def _is_too_little(text: Sequence[Sequence[int]]) -> bool:
-    return len(text) < _FEWEST_SEQUENCES or sum(map(len, text)) < OWN_SAMPLES.sequences * OWN_SAMPLES.length
+    return len(text) < OWN_SAMPLES.sequences or sum(map(len, text)) < OWN_SAMPLES.sequences * OWN_SAMPLES.length
 
 
 def _value_reader(decoder: Decoder, index: int) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import kl_div, pad
 
-from tensorrt_llm._torch.calibration.samples import Batch, Samples, sample_text
+from tensorrt_llm._torch.calibration.samples import Batch, Samples, positions_at, sample_text
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.quantization.recipes import EXACT_FIRST
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
@@ -41,20 +41,22 @@ def _log_probabilities(decoder: Decoder, offsets: Tensor, token_ids: Tensor, spe
     def store(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if specs is None:
             return k, v
-        return _stored(k, specs[layer], specs[layer].key), _stored(v, specs[layer], specs[layer].value)
+        spec = specs[layer]
+        return _stored(k, spec, spec.key, spec.means_at(positions)), _stored(v, spec, spec.value, 0.0)
 
+    positions = positions_at(offsets, 0, token_ids.shape[1]).flatten().to(decoder.device)
     batch = Batch(decoder, offsets, token_ids.shape[1], store=store)
     return batch.read(token_ids, every_token=True).log_softmax(-1)
 
 
-def _stored(x: Tensor, spec: LayerSpec, side: SideSpec) -> Tensor:
+def _stored(x: Tensor, spec: LayerSpec, side: SideSpec, segment_means: Tensor | float) -> Tensor:
     """x: [sequences, tokens, kv_heads * dim], as the cache would give it back."""
     transform = side.transform
     assert transform is not None
     assert transform.mean is not None
     heads = pad(x.float().reshape(-1, spec.kv_heads, side.dim).transpose(0, 1), (0, side.padded_dim - side.dim))
-    centred = (heads - transform.mean[:, None]) @ transform.basis
-    encoded = spec.format.encode(centred, side.scale, spec.recipe.searches_scales, transform.feedback)
-    decoded = spec.format.decode(encoded, side.scale) @ transform.inverse + transform.mean[:, None]
+    centred = (heads - transform.mean[:, None]) @ transform.basis - segment_means
+    encoded = spec.format.encode(centred, side.scale, spec.recipe.searches_scales, transform)
+    decoded = (spec.format.decode(encoded, side.scale) + segment_means) @ transform.inverse + transform.mean[:, None]
     rounded = decoded[..., : side.dim].transpose(0, 1).reshape(x.shape).to(x.dtype)
     return torch.cat([x[:, :EXACT_FIRST], rounded[:, EXACT_FIRST:]], 1)

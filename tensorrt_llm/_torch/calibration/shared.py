@@ -4,12 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from tensorrt_llm._torch.calibration import cache_specs
 from tensorrt_llm._torch.calibration.calibrate import calibrate
 from tensorrt_llm._torch.models.decoder import Decoder, HeadShare
-from tensorrt_llm.quantization.recipes import Transform
+from tensorrt_llm.quantization.recipes import Transform, part_shapes
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
 
@@ -29,7 +28,7 @@ def add_shared_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path |
         layers = [(_gathered(decoder, i, k), _gathered(decoder, i, v)) for i, (k, v) in enumerate(calibrate(decoder))]
         whole = cache_specs.keep_calibration(blank, decoder, layers) if leads else blank
     own = [
-        spec.with_transforms(_dealt(decoder, share, each.key), _dealt(decoder, share, each.value))
+        spec.with_transforms(_dealt(decoder, share, each.key, True), _dealt(decoder, share, each.value, False))
         for spec, share, each in zip(specs, decoder.shares, whole or blank, strict=True)
     ]
     is_doubtful = given is not None and cache_specs.needs_check(own, decoder, given)
@@ -39,19 +38,11 @@ def add_shared_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path |
 
 
 def _gathered(decoder: Decoder, layer: int, own: Transform) -> Transform:
-    def whole(x: Tensor) -> Tensor:
-        return decoder.copies_of_heads(layer, x)[:, 0].contiguous()
-
-    assert own.mean is not None
-    assert own.feedback is not None
-    return Transform(whole(own.basis), whole(own.mean), whole(own.feedback))
+    return own.map(lambda x: decoder.copies_of_heads(layer, x)[:, 0].contiguous())
 
 
-def _dealt(decoder: Decoder, share: HeadShare, side: SideSpec) -> Transform:
+def _dealt(decoder: Decoder, share: HeadShare, side: SideSpec, of_keys: bool) -> Transform:
     """This rank's heads of the leader's transform."""
-
-    def own(name: str, dims: int) -> Tensor:
-        x = getattr(side.transform, name) if side.transform else torch.empty(share.total, *[side.padded_dim] * dims)
-        return share.of(decoder.ranks.of_leader(x)).clone()
-
-    return Transform(own("basis", 2), own("mean", 1), own("feedback", 2)).to(decoder.device)
+    shapes = part_shapes(side.padded_dim, of_keys)
+    whole = side.transform or Transform(**{name: torch.empty(share.total, *shape) for name, shape in shapes.items()})
+    return whole.map(lambda x: share.of(decoder.ranks.of_leader(x)).clone()).to(decoder.device)

@@ -22,8 +22,8 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
     stretched = any(isinstance(each, FixedRope) for each in decoder.model.modules())
     calibration: dict[str, torch.Tensor] = {}
     for index, side in enumerate(side for spec in specs for side in (spec.key, spec.value)):
-        parts = {"scale": torch.tensor([side.scale])} | (vars(side.transform) if side.transform else {})
-        calibration |= {f"{index}.{name}": x for name, x in parts.items() if x is not None}
+        parts = {"scale": torch.tensor([side.scale])} | (side.transform.parts() if side.transform else {})
+        calibration |= {f"{index}.{name}": x for name, x in parts.items()}
     sizes = [geometry.layer_bytes, geometry.ring_pages, *geometry.state_bytes]
     return {
         "version of the transfer protocol": str(PROTOCOL_VERSION),
@@ -33,6 +33,7 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
         "max_seq_len, which this model's RoPE depends on,": str(decoder.max_seq_len) if stretched else "",
         "cache format": specs[0].format.name,
         "cache recipe": specs[0].recipe.name,
+        "mixed_precision_first_n and mixed_precision_last_n": f"{geometry.exact_first} and {geometry.exact_recent}",
         "tokens_per_block": str(geometry.tokens_per_block),
         "page layout": f"version {LAYOUT_VERSION}, {_hashed(sizes)}",
         "max_attention_window (a hash)": _hashed([vars(group) for group in geometry.groups]),

@@ -11,8 +11,9 @@ from tensorrt_llm._torch.kernels.cpu import native
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.formats import CacheFormat
-from tensorrt_llm.quantization.recipes import EXACT_FIRST
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
+
+FOREIGN_RING_ROWS = 4  # In each ring page beside another engine's pool.
 
 
 class BatchTables(NamedTuple):
@@ -49,12 +50,12 @@ class LayerCache:
         if pages.dtype != torch.uint8 or pages.shape[1:] != (spec.page_bytes,) or pages.stride(1) != 1:
             raise ValueError(f"pages must be uint8 rows of {spec.page_bytes} bytes, not {list(pages.shape)}")
         if ring_pages is not None and not (
-            ring_pages.shape[1:] == (EXACT_FIRST * spec.ring_row_bytes,)
+            ring_pages.shape[1:] == (FOREIGN_RING_ROWS * spec.ring_row_bytes,)
             and (ring_pages.dtype, ring_pages.device) == (pages.dtype, pages.device)
             and ring_pages.is_contiguous()
         ):
             raise ValueError(
-                f"ring pages must be uint8 rows of {EXACT_FIRST * spec.ring_row_bytes} bytes, beside pages"
+                f"ring pages must be uint8 rows of {FOREIGN_RING_ROWS * spec.ring_row_bytes} bytes, beside pages"
             )
         if spec.recipe.changes_basis and (spec.key.transform is None or spec.value.transform is None):
             raise ValueError(f"the {spec.recipe.name} recipe needs a transform for keys and one for values")
@@ -71,10 +72,15 @@ class LayerCache:
             "tokens_per_block": spec.tokens_per_block,
             "ring_pages": ring_pages,
             "num_ring_pages": len(pages if ring_pages is None else ring_pages),
+            "ring_first": spec.exact_first,
+            "ring_recent": spec.exact_recent,
             "spare_ring_rows": spec.max_drafts,
             "kv_heads": spec.kv_heads,
             "format": spec.format.kernel_id,
             "search_scales": spec.recipe.searches_scales,
+            "segment_means": spec.segment_means,
+            "num_segments": 0 if spec.segment_means is None else spec.segment_means.shape[1],
+            "query_map": spec.key.transform.query_map if spec.key.transform else None,
             **_side_fields("key", spec.key),
             **_side_fields("value", spec.value),
         }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
 
 # Each group costs a block table in every step.
@@ -36,6 +37,9 @@ class PageGeometry:
     lookahead: int = _LONGEST_SEQUENCE
     state_bytes: tuple[int, ...] = ()  # Each recurrent layer's part of a state slot, of which a sequence has one.
     max_drafts: int = 0
+    exact_first: int = EXACT_FIRST
+    exact_recent: int = EXACT_RECENT
+    first_ring_pages: int = 1  # Those of a ring that hold the first tokens.
 
     @classmethod
     def of(
@@ -50,7 +54,11 @@ class PageGeometry:
         sliding = any(group.window for group in groups)
         ring_pages = max(spec.ring_pages for spec in specs)
         lookahead, max_drafts = lookahead if sliding else _LONGEST_SEQUENCE, min(spec.max_drafts for spec in specs)
-        return cls(specs[0].tokens_per_block, parts, ring_pages, groups, lookahead, tuple(state_bytes), max_drafts)
+        first, recent = specs[0].exact_first, specs[0].exact_recent
+        ring = first, recent, max(spec.pages_for_ring_rows(first) for spec in specs)
+        return cls(
+            specs[0].tokens_per_block, parts, ring_pages, groups, lookahead, tuple(state_bytes), max_drafts, *ring
+        )
 
     @property
     def page_bytes(self) -> int:

@@ -8,7 +8,6 @@ import torch
 
 from tensorrt_llm._torch.kv_cache.allocation import NO_PAGE, PAGES
 from tensorrt_llm._torch.kv_cache.pool import PagePool
-from tensorrt_llm.quantization.recipes import EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
 
 # Growing copies the pool, and what it adds lies idle at first.
@@ -69,7 +68,8 @@ class GrowingPool(PagePool):
                 (row[-1],) = self._take(PAGES, 1)
                 self.copy(PAGES, [(shared, row[-1])])
                 tier.drop(shared)
-        allocation.exact_from = min(max(allocation.exact_from, allocation.committed - EXACT_RECENT), length)
+        oldest = allocation.committed - self.geometry.exact_recent
+        allocation.exact_from = min(max(allocation.exact_from, oldest), length)
         allocation.committed = allocation.scheduled = length
         allocation.capacity = kept * size
 

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from tensorrt_llm.quantization.formats import Encoded, Nvfp4Format
 from tensorrt_llm.quantization.nvfp4 import BLOCK, join_nibbles, split_nibbles
-from tensorrt_llm.quantization.recipes import EXACT_FIRST
 from tensorrt_llm.quantization.spec import TILE_TOKENS, LayerSpec, SideSpec
 
 LAYOUT_VERSION = 1  # Of a page's bytes, rings included. Engines compare it before they exchange pages.
@@ -58,5 +57,5 @@ def ring_rows(spec: LayerSpec, pages: Tensor, ring: Tensor, positions: Tensor) -
     """
     rows = spec.page_bytes // spec.ring_row_bytes
     view = pages[:, : rows * spec.ring_row_bytes].view(torch.float16).unflatten(1, (rows, spec.kv_heads, -1))
-    slots = torch.where(positions < EXACT_FIRST, positions, EXACT_FIRST + positions % spec.recent_rows)
+    slots = torch.where(positions < spec.exact_first, positions, spec.exact_first + positions % spec.recent_rows)
     return view, (ring[slots // rows], slots % rows)

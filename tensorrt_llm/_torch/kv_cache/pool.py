@@ -16,7 +16,6 @@ from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATES, Allocation
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.tier import Tier
-from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
 
 
@@ -159,7 +158,8 @@ class PagePool:
             room = len(held.blocks[group]) * self.geometry.tokens_per_block
             if cached + new > room:
                 raise ValueError(f"request {each} has pages for {room} tokens but needs {cached + new}")
-            rows.append(array("i", (start, new, cached, EXACT_FIRST, min(cached - held.exact_from, EXACT_RECENT))))
+            exact = self.geometry.exact_first, min(cached - held.exact_from, self.geometry.exact_recent)
+            rows.append(array("i", (start, new, cached, *exact)))
         tables = rows, [held.blocks[group] for held in allocations], [held.rings[group] for held in allocations]
         return BatchTables(*(runtime.upload(_table(each), self.memory.device) for each in tables))
 

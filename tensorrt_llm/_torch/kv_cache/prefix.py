@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 # What a key names, besides a unit of a snapshot, which is numbered from 0.
 BLOCK = -1
-FIRST_RING_PAGE = -2  # Under the first block's hash. It holds the first tokens, which never change.
+# Counts down over the ring pages that hold the first tokens, which never change. They are under those tokens' hash.
+FIRST_RING_PAGE = -2
 
 
 class Key(NamedTuple):

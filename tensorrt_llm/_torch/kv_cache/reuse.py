@@ -13,7 +13,6 @@ from torch import Tensor
 from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATES, Allocation, Snapshot
 from tensorrt_llm._torch.kv_cache.offload import OffloadingPool
 from tensorrt_llm._torch.kv_cache.prefix import BLOCK, FIRST_RING_PAGE, BlockHashes, Key
-from tensorrt_llm.quantization.recipes import EXACT_RECENT
 
 
 class ReusingPool(OffloadingPool):
@@ -31,7 +30,7 @@ class ReusingPool(OffloadingPool):
             return self._published(self.swap_in(sequence_id, tokens), hashes)
         geometry, size = self.geometry, self.geometry.tokens_per_block
         # An empty ring is full again after so many tokens, and the last query then reads all its exact keys.
-        near_end = max(0, tokens - EXACT_RECENT) // size * size
+        near_end = max(0, tokens - max(1, geometry.exact_recent)) // size * size
         longest = near_end if geometry.ring_pages and not geometry.state_bytes else tokens - 1
         known = self._known_prefixes(hashes, min(reusable, longest) // size) if hashes else []
         hit, keys = self._best_hit(hashes, known) if hashes else (0, [])
@@ -93,7 +92,9 @@ class ReusingPool(OffloadingPool):
         length, geometry = allocation.scheduled, self.geometry
         if length % geometry.tokens_per_block or not allocation.hashes or allocation.drafts:
             return False
-        if allocation.exact_from and length - allocation.exact_from < EXACT_RECENT:  # Its ring is not yet full.
+        if (
+            allocation.exact_from and length - allocation.exact_from < geometry.exact_recent
+        ):  # Its ring is not yet full.
             return False
         return length in allocation.snapshot_lengths or bool(
             geometry.state_bytes and length >= allocation.prompt_length
@@ -140,12 +141,19 @@ class ReusingPool(OffloadingPool):
         size, hashes = self.geometry.tokens_per_block, allocation.hashes
         if hashes is None or not (filled := range(begin // size, allocation.committed // size)):
             return
-        for group, (ring, blocks) in enumerate(zip(allocation.rings, allocation.blocks, strict=True)):
+        for group, blocks in enumerate(allocation.blocks):
             for index in filled:
                 if blocks[index] != NO_PAGE:
                     self._publish(Key(hashes[index], PAGES, group), blocks[index])
-            if ring and begin < size and not self.geometry.state_bytes:
-                self._publish(Key(hashes[0], PAGES, group, FIRST_RING_PAGE), ring[0])
+        if self.geometry.blocks_for(self.geometry.exact_first) - 1 in filled and not self.geometry.state_bytes:
+            for key in self._first_ring_keys(hashes):
+                self._publish(key, allocation.rings[key.group][FIRST_RING_PAGE - key.part])
+
+    def _first_ring_keys(self, hashes: BlockHashes) -> list[Key]:
+        geometry = self.geometry
+        groups, pages = range(len(geometry.groups)), range(geometry.first_ring_pages)
+        block = geometry.blocks_for(geometry.exact_first) - 1
+        return [Key(hashes[block], PAGES, group, FIRST_RING_PAGE - page) for group in groups for page in pages]
 
     def _publish(self, key: Key, unit: int) -> None:
         self._tiers[key.kind].publish(key, unit)
@@ -181,8 +189,8 @@ class ReusingPool(OffloadingPool):
         geometry, groups = self.geometry, list(enumerate(self.geometry.groups))
         for length in reversed(known):
             choices = [self._snapshot_keys(hashes, length)]
-            if not geometry.state_bytes:
-                choices.append([Key(hashes[0], PAGES, index, FIRST_RING_PAGE) for index, _ in groups])
+            if not geometry.state_bytes and length >= geometry.exact_first:
+                choices.append(self._first_ring_keys(hashes))
             for fixed in choices:
                 if all(map(self._is_known, fixed)):
                     needed = ((index, geometry.needed_blocks(group, length, length)) for index, group in groups)
@@ -214,7 +222,7 @@ class ReusingPool(OffloadingPool):
         here = {key: unit for key in keys if (unit := tier.find(key)) is not None}
         there = {key: unit for key in keys if key not in here and (unit := host.find(key)) is not None}
         snapshot = {key: unit for key, unit in here.items() if key.part >= 0}
-        copied = {key: unit for key, unit in here.items() if key.part == FIRST_RING_PAGE and tier.holders(unit)}
+        copied = {key: unit for key, unit in here.items() if key.part <= FIRST_RING_PAGE and tier.holders(unit)}
         if needed + len(snapshot) <= tier.available:  # Otherwise the sequence uses the snapshot up.
             copied |= snapshot
         for source, held in ((tier, here), (host, there)):  # So that what follows evicts none of them.

@@ -12,7 +12,6 @@ from tensorrt_llm._torch.kv_cache import layout
 from tensorrt_llm._torch.kv_cache.allocation import PAGES, Allocation
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm.quantization.formats import Encoded
-from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec, SideSpec
 
 
@@ -49,8 +48,8 @@ def _page_mask(spec: LayerSpec, tokens: int) -> Tensor:
 def _ring_mask(spec: LayerSpec, allocation: Allocation, pages: int) -> Tensor:
     """uint8 [pages, page_bytes], with ones in the rows of the exact tokens."""
     mask = torch.zeros(pages, spec.page_bytes, dtype=torch.uint8)
-    recent = range(max(allocation.exact_from, allocation.committed - EXACT_RECENT), allocation.committed)
-    positions = torch.tensor([*range(min(EXACT_FIRST, allocation.committed)), *recent])
+    recent = range(max(allocation.exact_from, allocation.committed - spec.exact_recent), allocation.committed)
+    positions = torch.tensor([*range(min(spec.exact_first, allocation.committed)), *recent], dtype=torch.long)
     rows, index = layout.ring_rows(spec, mask, torch.arange(pages), positions)
     rows.view(torch.int16)[index] = -1
     return mask

@@ -25,7 +25,8 @@ class StepPlan:
     A running sequence has one row of those tables for each group of layers: its ring's pages, and then its blocks.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, exact_first: int = EXACT_FIRST, exact_recent: int = EXACT_RECENT) -> None:
+        self._exact_first, self._exact_recent = exact_first, exact_recent
         # For each token.
         self.token_ids, self.positions = array("i"), array("i")
         self.logit_rows = array("i")  # The tokens whose logits are wanted.
@@ -68,11 +69,9 @@ class StepPlan:
 
     def _add_sequence(self, allocation: Allocation, table_row: int, tokens: int) -> None:
         start, end = len(self.token_ids), allocation.scheduled
-        exact = end - tokens - allocation.exact_from
+        exact, most = end - tokens - allocation.exact_from, self._exact_recent
         self.table_rows.append(table_row)
-        self.sequences.fromlist(
-            [start, tokens, end - tokens, EXACT_FIRST, exact if exact < EXACT_RECENT else EXACT_RECENT]
-        )
+        self.sequences.fromlist([start, tokens, end - tokens, self._exact_first, exact if exact < most else most])
         if end > self.longest:
             self.longest = end
         if allocation.state:

@@ -66,6 +66,7 @@ class KVCacheManager(PagePool):
         recipe = RECIPES[kv_cache_config.recipe or "plain"]
         if recipe.calibrated or kv_cache_config.calibration_file:
             raise UnsupportedError("calibration belongs to a model; use LLM, or recipe='rotated'")
+        kv_cache_config.check_ring(cache_format, recipe)
         if kv_cache_config.host_cache_size or kv_cache_config.max_attention_window:
             raise UnsupportedError(
                 "host_cache_size and max_attention_window need a scheduler; use LLM, or leave them out"
@@ -78,7 +79,10 @@ class KVCacheManager(PagePool):
             raise ValueError(f"tp_size is {ranks} but must divide the {uneven[0]} KV heads, or be a multiple of them")
         heads = [max(1, count // ranks) for count in heads]
         side, place = SideSpec(head_dim), choose_device(device)
-        specs = [LayerSpec(cache_format, recipe, count, side, side, tokens_per_block) for count in heads]
+        ring = kv_cache_config.ring_sizes(max_seq_len)
+        specs = [
+            LayerSpec(cache_format, recipe, count, side, side, tokens_per_block, None, 0, *ring) for count in heads
+        ]
         if recipe.changes_basis:
             specs = [spec.with_fixed_rotation(place) for spec in specs]
         pages, _ = pool_size(kv_cache_config, PageGeometry.of(specs), max_seq_len, max_batch_size, place)

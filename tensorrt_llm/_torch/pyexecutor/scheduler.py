@@ -47,7 +47,7 @@ class Scheduler:
         self._max_num_tokens = max_num_tokens
         self._chunked_prefill = chunked_prefill
         self._free_rows = list(range(min(max_batch_size, max_num_tokens)))  # Of the runner's tables, as a heap.
-        self.plan = StepPlan()
+        self.plan = StepPlan(pool.geometry.exact_first, pool.geometry.exact_recent)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         # So far: the prompts' blocks that the cache had and lacked, and the sequences that lost their pages.

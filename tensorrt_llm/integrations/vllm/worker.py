@@ -9,6 +9,7 @@ from vllm.v1.attention.backends.registry import register_backend
 
 from tensorrt_llm._torch.attention_backend.trtllm import check_gpu_kernels
 from tensorrt_llm._torch.calibration import cache_specs
+from tensorrt_llm._torch.kernels.attention import FOREIGN_RING_ROWS
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.errors import CalibrationFileError, UnsupportedError
 from tensorrt_llm.integrations.vllm import backend
@@ -19,7 +20,7 @@ from tensorrt_llm.integrations.vllm.ranks import PlatformWorker, largest_on_any_
 from tensorrt_llm.integrations.vllm.rings import ring_pages_for
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration_file import Calibration, load_calibration
-from tensorrt_llm.quantization.recipes import EXACT_FIRST, Transform
+from tensorrt_llm.quantization.recipes import Transform
 from tensorrt_llm.quantization.spec import LayerSpec
 
 _REMEDY = "unset TLLM_VLLM_CALIBRATION_FILE"
@@ -43,9 +44,11 @@ class PackedCacheWorker(PlatformWorker):
         for layer, spec in zip(decoder.layers, specs, strict=True):
             layer.impl.spec = spec
             if spec.recipe.has_ring:  # Zeros, so that vLLM counts them when it measures the free memory.
-                shape = pages, EXACT_FIRST * spec.ring_row_bytes
+                shape = pages, FOREIGN_RING_ROWS * spec.ring_row_bytes
                 layer.impl.ring_pages = torch.zeros(shape, dtype=torch.uint8, device=decoder.device)
                 self._ring_bytes += layer.impl.ring_pages.nbytes
+        means = sum(spec.segment_means.nbytes for spec in specs if spec.segment_means is not None)
+        logger.debug("The keys' segment means take %d bytes", means)  # Made here, so that vLLM counts them too.
         logger.info(
             f"vLLM's KV cache is {config.dtype} with the {specs[0].recipe.name} recipe: "
             f"{sum(spec.bytes_per_token for spec in specs):,} bytes a token, and {self._ring_bytes / 2**20:,.1f} MiB "
@@ -84,9 +87,7 @@ class PackedCacheWorker(PlatformWorker):
         def own(transform: Transform) -> Transform:
             if len(transform.basis) != heads:
                 raise ValueError(f"it has {len(transform.basis)} KV heads but the model has {heads}")
-            parts = transform.basis, transform.mean, transform.feedback
-            basis, mean, feedback = (x[first : first + specs[0].kv_heads] for x in parts if x is not None)
-            return Transform(basis, mean, feedback)
+            return transform.map(lambda x: x[first : first + specs[0].kv_heads])
 
         whole = load_calibration(path)
         try:

@@ -19,7 +19,8 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
     slots[i] = {values ? tile.values : tile.keys, position % kTileTokens};
   }
 
-  float* x = task_scratch().take<float>(task.count * greater(call.key_dim, call.value_dim));
+  const int size = task.count * greater(call.key_dim, call.value_dim);
+  float* x = task_scratch().take<float>(3 * size);
   const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at) {
     const int dim = Layout::padded(side.dim);
     const float* mean = of_head(side.mean, head, dim);
@@ -33,6 +34,8 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
       float* row = x + i * dim;
       if (!all_under(row, dim, call.overflow())) widen(row, dim, row, kNan);
       if (call.staged && task.stages) narrow(row, dim, call.staged + inputs[i] * call.exact_row + exact_at);
+      const Fp16* turned = values ? nullptr : call.segment_mean(head, task.tokens[i].position);
+      for (int d = 0; turned && d < dim; d += kLanes) store(row + d, load(row + d) - load(turned + d));
     }
     return Rows{x,
                 slots,
@@ -40,7 +43,9 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
                 dim,
                 static_cast<float>(side.scale),
                 p.search_scales != 0,
-                of_head(side.feedback, head, dim * dim)};
+                of_head(side.feedback, head, dim * dim),
+                values ? nullptr : call.query_map(head),
+                x + size};
   };
 
   const int exact_at = head * (call.key_dim + call.value_dim);

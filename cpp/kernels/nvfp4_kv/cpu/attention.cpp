@@ -37,10 +37,11 @@ void check_tables(const AttentionCall& call) {
                   call.keys_of(s, s.past).first.begin / static_cast<int>(p.tokens_per_block),
                   ceil_div(s.past + s.new_tokens, p.tokens_per_block));
     if (p.ring_table == nullptr) continue;
-    require(s.exact_first >= 0 && s.exact_first <= kExactFirst && s.exact_recent >= 0 && s.exact_recent <= kExactRecent,
-            "claims more exact tokens than a ring holds");
+    require(
+        s.exact_first >= 0 && s.exact_first <= p.ring_first && s.exact_recent >= 0 && s.exact_recent <= p.ring_recent,
+        "claims more exact tokens than a ring holds");
     require_pages(p.ring_table, p.ring_table_width, p.num_ring_pages, 0,
-                  ceil_div(kExactFirst + call.recent_rows(), call.ring_rows_per_page));
+                  ceil_div(call.first_rows() + call.recent_rows(), call.ring_rows_per_page));
   }
 }
 

@@ -8,28 +8,29 @@
 
 namespace tllm::TLLM_PATH {
 
-// Reads the up to 36 exact keys as one span of float rows.
+// Reads the exact keys as spans of float rows.
 inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys, const DecodeRows& rows,
                        RunningSoftmax& running) {
-  static_assert(kRingTokens <= kSpanTokens && kSpanTokens <= kWorkspaceRows);
+  static_assert(kSpanTokens <= kWorkspaceRows);
   float *key_rows = rows.workspace, *value_rows = key_rows + kSpanTokens * call.key_dim;
-  int count = 0;
-  for (const Range range : {keys.first, keys.recent}) {
-    for (int j = range.begin; j < range.end; ++j, ++count) {
-      const Fp16* exact = call.exact(task.sequence, task.kv_head, j);
-      widen(exact, call.key_dim, key_rows + count * call.key_dim);
-      widen(exact + call.key_dim, call.value_dim, value_rows + count * call.value_dim);
-    }
-  }
-  if (count == 0) return;
   Span span;
-  span.valid = {0, count};
   for (int t = 0; t < kSpanTiles; ++t) {
     span.tiles[t] = {reinterpret_cast<uint8_t*>(key_rows + t * kTileTokens * call.key_dim),
                      reinterpret_cast<uint8_t*>(value_rows + t * kTileTokens * call.value_dim)};
   }
   RowFormat<float>::Reader reader(rows, 1, 1);
-  running.read(reader, span, span);
+  int count = 0, left = keys.first.size() + keys.recent.size();
+  for (const Range range : {keys.first, keys.recent}) {
+    for (int j = range.begin; j < range.end; ++j) {
+      const Fp16* exact = call.exact(task.sequence, task.kv_head, j);
+      widen(exact, call.key_dim, key_rows + count * call.key_dim);
+      widen(exact + call.key_dim, call.value_dim, value_rows + count * call.value_dim);
+      if (++count < lesser(left, kSpanTokens)) continue;
+      span.valid = {0, count};
+      running.read(reader, span, span, nullptr);
+      left -= count, count = 0;
+    }
+  }
 }
 
 // Prefetches one line from each memory page that holds a head's tokens. A head's tiles are scattered, so nearly every
@@ -50,23 +51,24 @@ void read_pages(const AttentionCall& call, const QueryRows& task, Range keys, co
   constexpr int kTranslatedTokens = 256;
   typename Format::Reader reader(rows, static_cast<float>(call.params.key.scale),
                                  static_cast<float>(call.params.value.scale));
-  int start = tile_start(keys.begin);
-  int translated = start;
+  int start = span_start(keys.begin);
+  int translated = keys.begin;
   for (Span span(call, task.sequence, task.kv_head, start, keys); start < keys.end;) {
+    const Fp16* mean = call.segment_mean(task.kv_head, start);
     start += kSpanTokens;
     if (translated < lesser(start + kSpanTokens, keys.end)) {
       translate_ahead(call, task, {translated, lesser(translated + kTranslatedTokens, keys.end)});
       translated += kTranslatedTokens;
     }
     const Span next(call, task.sequence, task.kv_head, start, keys);
-    running.read(reader, span, next);
+    running.read(reader, span, next, mean);
     span = next;
   }
 }
 
 // Piece `split` of `splits`. Inner cuts fall between spans, and a piece may be empty.
 inline Range split_range(Range keys, int split, int splits) {
-  const int64_t start = tile_start(keys.begin);
+  const int64_t start = span_start(keys.begin);
   const int64_t spans = (keys.end - start + kSpanTokens - 1) / kSpanTokens;
   const auto cut = [&](int i) { return static_cast<int>(start + spans * i / splits * kSpanTokens); };
   return {greater(keys.begin, cut(split)), lesser(keys.end, cut(split + 1))};
@@ -81,7 +83,7 @@ inline void prefetch_start(const AttentionCall& call, const QueryRows& task, Ran
     prefetch_all(call.exact(task.sequence, task.kv_head, j), 2 * (call.key_dim + call.value_dim));
   }
   if (packed.size() == 0) return;
-  for (const Layout::Tile tile : Span(call, task.sequence, task.kv_head, tile_start(packed.begin), packed).tiles) {
+  for (const Layout::Tile tile : Span(call, task.sequence, task.kv_head, span_start(packed.begin), packed).tiles) {
     prefetch_all(tile.keys, call.key_tile_bytes), prefetch_all(tile.values, call.value_tile_bytes);
   }
 }

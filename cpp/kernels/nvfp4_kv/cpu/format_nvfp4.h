@@ -1,6 +1,7 @@
 // The NVFP4 format: its quantizer, and the members that format_rows.h describes.
 #pragma once
 
+#include "kernels/nvfp4_kv/cpu/nvfp4_aims.h"
 #include "kernels/nvfp4_kv/cpu/nvfp4_reader.h"
 
 namespace tllm::TLLM_PATH::nvfp4 {
@@ -20,52 +21,77 @@ struct ScaleCodes {
   }
 };
 
-// Rounds a block with a step in each lane, and returns the squared errors. Row i of `tried` gets what channel i was
-// before rounding, in steps. `within` is the feedback's diagonal block.
-template <bool kFeedback>
-TLLM_INLINE Floats try_steps(const float* x, Floats step, const float* within, int stride, float* tried) {
+// What a block's search weighs besides its plain squared error.
+enum class Search { kAlone, kFeedback, kAimed };
+
+struct BlockToSearch {
+  const float* x;
+  const float* within;  // The feedback's diagonal block.
+  int stride;
+  BlockAim aim;
+};
+
+struct Tried {
+  Floats errors, drift;
+};
+
+// Rounds a block with a step in each lane. Row i of `tried` gets what channel i was before rounding, in steps.
+template <Search kSearch>
+TLLM_INLINE Tried try_steps(const BlockToSearch& block, Floats step, float* tried) {
+  constexpr bool kFeedback = kSearch != Search::kAlone, kAimed = kSearch == Search::kAimed;
   const Floats inverse = splat(1) / step;
-  Floats gains[kBlockChannels], squares = splat(0);
+  Floats gains[kBlockChannels], squares = splat(0), drift = kAimed ? splat(*block.aim.drift) * inverse : splat(0);
   TLLM_UNROLL
   for (int i = 0; i < kBlockChannels; ++i) {
-    Floats scaled = splat(x[i]) * inverse;
+    Floats scaled = splat(block.x[i]) * inverse;
     TLLM_UNROLL
-    for (int j = 0; j < (kFeedback ? i : 0); ++j) scaled = fma(gains[j], splat(within[j * stride + i]), scaled);
-    store(tried + i * kScaleCandidates, scaled);
-    const Floats gain = gains[i] = round_to_grid(scaled) - scaled;
-    squares = fma(kFeedback ? fma(gain, splat(within[i * stride + i]), gain) : gain, gain, squares);
+    for (int j = 0; j < (kFeedback ? i : 0); ++j) {
+      scaled = fma(gains[j], splat(block.within[j * block.stride + i]), scaled);
+    }
+    const Floats target = kAimed ? fma(drift, splat(block.aim.shares[i]), scaled) : scaled;
+    store(tried + i * kScaleCandidates, target);
+    const Floats gain = gains[i] = round_to_grid(target) - scaled;
+    if (kAimed) drift = fma(gain, splat(block.aim.query[i]), drift);
+    squares = fma(kFeedback ? fma(gain, splat(block.within[i * block.stride + i]), gain) : gain, gain, squares);
   }
-  return squares * step * step;
+  if (kAimed) squares = fma(drift * splat(block.aim.drift_weight), drift, squares);
+  return {squares * step * step, drift * step};
 }
 
 // The scale of least error among the candidates. `scaled` gets the values to round under it.
-template <bool kFeedback>
-TLLM_INLINE E4m3 search_scale(const float* x, float global, const float* within, int stride, float* scaled) {
+template <Search kSearch>
+TLLM_INLINE E4m3 search_scale(const BlockToSearch& block, float global, float* scaled) {
   static constexpr ScaleCodes kCodes;
-  const float amax = max_magnitude(x, kBlockChannels);
+  const float amax = max_magnitude(block.x, kBlockChannels);
   const E4m3* candidates = kCodes.at + nearest_scale(amax, global).bits;
-  float steps[kScaleCandidates], errors[kScaleCandidates], tried[kBlockChannels][kScaleCandidates];
+  float steps[kScaleCandidates], errors[kScaleCandidates], drifts[kScaleCandidates];
+  float tried[kBlockChannels][kScaleCandidates];
   widen(candidates, kScaleCandidates, steps, global);
   for (int c = 0; c < kScaleCandidates; c += kLanes) {
-    store(errors + c, try_steps<kFeedback>(x, load(steps + c), within, stride, tried[0] + c));
+    const Tried result = try_steps<kSearch>(block, load(steps + c), tried[0] + c);
+    store(errors + c, result.errors), store(drifts + c, result.drift);
   }
   uint32_t least = ~0u;
   for (int c = 0; c < kScaleCandidates; ++c) least = lesser(least, rank_candidate(errors[c], c));
   for (int i = 0; i < kBlockChannels; ++i) scaled[i] = tried[i][least & 15];
+  if (kSearch == Search::kAimed) *block.aim.drift = drifts[least & 15];
   // The reader's weights follow the scales, so zeros must not claim a large one.
   return amax == 0 ? E4m3{1} : candidates[least & 15];
 }
 
 // The scale of the block at channel d of a row. `scaled` gets the values to round, in its steps.
-inline E4m3 choose_scale(const Rows& rows, int row, int d, float* scaled) {
+inline E4m3 choose_scale(const Rows& rows, Aims& aims, int row, int d, float* scaled) {
   const float* x = rows.x + row * rows.dim + d;
   if (std::isnan(x[0])) {
     memset(scaled, 0, sizeof(float) * kBlockChannels);
     return {kNanScale};
   }
   if (rows.search) {
-    return rows.feedback ? search_scale<true>(x, rows.scale, rows.feedback + d * rows.dim + d, rows.dim, scaled)
-                         : search_scale<false>(x, rows.scale, nullptr, 0, scaled);
+    if (rows.feedback == nullptr) return search_scale<Search::kAlone>({x, nullptr, 0, {}}, rows.scale, scaled);
+    const float* within = rows.feedback + d * rows.dim + d;
+    if (rows.query_map == nullptr)
+      return search_scale<Search::kFeedback>({x, within, rows.dim, {}}, rows.scale, scaled);
+    return search_scale<Search::kAimed>({x, within, rows.dim, aims.block(row, d)}, rows.scale, scaled);
   }
   const E4m3 scale = nearest_scale(max_magnitude(x, kBlockChannels), rows.scale);
   for (int i = 0; i < kBlockChannels; i += kLanes) store(scaled + i, load(x + i) / splat(to_float(scale) * rows.scale));
@@ -90,11 +116,12 @@ TLLM_INLINE void round_block(const float* x, float step, float* values, uint8_t*
 template <class Put>
 TLLM_INLINE void quantize(const Rows& rows, Put put) {
   const int dim = rows.dim;
+  Aims aims(rows);
   for (int d = 0; d < dim; d += kBlockChannels) {
     // The rows are independent, so going through all of them at each stage hides its latency.
     E4m3 scales[kTileTokens];
     float gain[kTileTokens][kBlockChannels];
-    for (int r = 0; r < rows.count; ++r) scales[r] = choose_scale(rows, r, d, gain[r]);
+    for (int r = 0; r < rows.count; ++r) scales[r] = choose_scale(rows, aims, r, d, gain[r]);
     uint8_t codes[kTileTokens][kBlockChannels];
     for (int r = 0; r < rows.count; ++r) {
       round_block(rows.x + r * dim + d, to_float(scales[r]) * rows.scale, gain[r], codes[r]);

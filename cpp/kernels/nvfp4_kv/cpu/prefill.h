@@ -85,7 +85,7 @@ class Prefill {
         widen(exact, call_.key_dim, keys_ + j * call_.key_dim);
         widen(exact + call_.key_dim, call_.value_dim, values_ + j * call_.value_dim);
       }
-      attend<false>(start, {0, count});
+      attend<false>(start, {0, count}, nullptr);
     }
   }
 
@@ -93,29 +93,31 @@ class Prefill {
   void read_pages() {
     const Range keys = select(&KeyRanges::packed);
     const AttentionParams& p = call_.params;
-    for (int start = tile_start(keys.begin); start < keys.end; start += kSpanTokens) {
+    for (int start = span_start(keys.begin); start < keys.end; start += kSpanTokens) {
       const Span span(call_, task_.sequence, task_.kv_head, start, keys);
-      for (int t = 0; t < span.used_tiles(); ++t) {
+      for (int t = span.valid.begin / kTileTokens; t < span.used_tiles(); ++t) {
         const int at = t * kTileTokens;
         Format::expand_keys(span.tiles[t].keys, call_.key_dim, static_cast<float>(p.key.scale),
                             keys_ + at * call_.key_dim);
         Format::expand_values(span.tiles[t].values, call_.value_dim, static_cast<float>(p.value.scale),
                               values_ + at * call_.value_dim);
       }
-      attend<Format::kKeysByChannel>(start, span.valid);
+      float mean[kMaxHeadDim];
+      if (p.segment_means) widen(call_.segment_mean(task_.kv_head, start), call_.key_dim, mean);
+      attend<Format::kKeysByChannel>(start, span.valid, p.segment_means ? mean : nullptr);
     }
   }
 
-  // Reads the expanded tokens `valid`, of which token 0 is at position `start`.
+  // Reads the expanded tokens `valid`, of which token 0 is at position `start`. Their keys lack `mean`, if any.
   template <bool kKeysByChannel>
-  void attend(int start, Range valid) {
+  void attend(int start, Range valid, const float* mean) {
     for (int row = 0; row < count_; row += kPanelRows) {
       // Both ends of a range only rise from row to row, so the panel's first and last rows bound them.
       const int last = row + kPanelRows - 1;
       const auto in_span = [&](float position) { return static_cast<int>(position) - start; };
       const Range seen{greater(valid.begin, in_span(begin_[row])), lesser(valid.end, in_span(end_[last]))};
       if (seen.size() == 0) continue;
-      compute_logits<kKeysByChannel>(row, seen);
+      compute_logits<kKeysByChannel>(row, seen, mean);
       const bool masked = in_span(begin_[last]) > seen.begin || in_span(end_[row]) < seen.end;
       if (masked || call_.params.soft_cap > 0) cap_and_mask(row, start, seen);
       weigh_and_accumulate(row, seen);
@@ -123,13 +125,20 @@ class Prefill {
   }
 
   template <bool kKeysByChannel>
-  TLLM_INLINE void compute_logits(int row, Range seen) {
+  TLLM_INLINE void compute_logits(int row, Range seen, const float* mean) {
     const int64_t dim = call_.key_dim;
     const float* queries = queries_ + row * dim;
+    Floats shifts[kPanelVectors] = {};
+    for (int64_t d = 0; mean && d < dim; ++d) {
+      TLLM_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        shifts[v] = fma(splat(mean[d]), load(queries + d * kPanelRows + v * kLanes), shifts[v]);
+      }
+    }
     for (int j = seen.begin / kTileRows * kTileRows; j < seen.end; j += kTileRows) {
       const float* keys = keys_ + (kKeysByChannel ? j / kTileTokens * kTileTokens * dim + j % kTileTokens : j * dim);
       outer_products<kTileRows, kPanelVectors>(
-          call_.key_dim, [](int, int) { return splat(0); },
+          call_.key_dim, [&](int, int v) { return shifts[v]; },
           [&](int r, int64_t d) { return keys[kKeysByChannel ? d * kTileTokens + r : r * dim + d]; },
           [&](int64_t d, int v) { return load(queries + d * kPanelRows + v * kLanes); },
           [&](int r, int v, Floats x) { store(&logits_[j + r][v * kLanes], x); });

@@ -9,8 +9,10 @@ class RunningSoftmax {
  public:
   RunningSoftmax(const DecodeRows& rows, Softmax* softmax, float cap) : rows_(rows), softmax_(softmax), cap_(cap) {}
 
+  // `mean`, if any, is what the span's keys lack.
   template <class Reader>
-  void read(Reader& reader, const Span& span, const Span& next) {
+  void read(Reader& reader, const Span& span, const Span& next, const Fp16* mean) {
+    find_shifts(mean);
     reader.logits(span, next, logits_);
     // Each stage runs for all heads in turn, so that one head's long chains of latency overlap the next one's.
     Weighed weighed[kDecodeHeads];
@@ -53,11 +55,28 @@ class RunningSoftmax {
 
   // One head's span. Finding it changes no state, so it can be done again on better logits.
   struct Weighed {
-    const float* logits;  // Capped and masked.
-    float largest, top;
+    const float* logits;   // Capped and masked.
+    float largest, level;  // Like `logits`, they lack the shift. A weight is 2^(logit - level).
+    float top;
     float rescale;                // Brings the sums so far to the new top.
     float total, squares, error;  // Of the weights. The error is squared, and in their units.
   };
+
+  TLLM_INLINE void find_shifts(const Fp16* mean) {
+    if (mean == nullptr) return static_cast<void>(memset(shifts_, 0, sizeof shifts_));
+    const int dim = rows_.key_dim;
+    for_chunks<4>(rows_.count, [&](auto count, int first) {
+      Floats totals[4] = {};
+      for (int d = 0; d < dim; d += kLanes) {
+        const Floats x = load(mean + d);
+        TLLM_UNROLL
+        for (int h = 0; h < count; ++h) totals[h] = fma(x, load(rows_.queries + (first + h) * dim + d), totals[h]);
+      }
+      store_sums(shifts_ + first, totals[0], totals[1], totals[2], totals[3]);
+    });
+    // The mean after the next lies two rows on.
+    for (int d = 0; d < dim; d += kCacheLine / sizeof(Fp16)) prefetch(mean + 2 * dim + d);
+  }
 
   TLLM_INLINE void find_top(const Span& span, int h, Weighed& w) {
     w.logits = logits_.at[h];
@@ -65,23 +84,24 @@ class RunningSoftmax {
       for (int j = 0; j < kSpanTokens; j += kLanes) {
         const Floats x = load(w.logits + j);
         store(&weights_.at[h][j],
-              span.mask(j, cap_ > 0 ? soft_cap(x + splat(softmax_[h].offset), cap_) : x, -kInfinity));
+              span.mask(j, cap_ > 0 ? soft_cap(x + splat(softmax_[h].offset + shifts_[h]), cap_) : x, -kInfinity));
       }
       w.logits = weights_.at[h];
     }
     Floats tops = load(w.logits);
     TLLM_UNROLL
     for (int j = kLanes; j < kSpanTokens; j += kLanes) tops = max(tops, load(w.logits + j));
-    w.largest = maximum(tops), w.top = softmax_[h].top, w.rescale = 1;
-    if (w.largest > w.top) {
-      w.top = w.largest + kHeadroom;
+    const float shift = cap_ > 0 ? 0 : shifts_[h];
+    w.largest = maximum(tops), w.top = softmax_[h].top, w.level = w.top - shift, w.rescale = 1;
+    if (w.largest > w.level) {
+      w.level = w.largest + kHeadroom, w.top = greater(w.top, w.level + shift);
       w.rescale = std::exp2(softmax_[h].top - w.top);
     }
   }
 
   template <class Reader>
   TLLM_INLINE void weigh(const Reader& reader, int h, Weighed& w) {
-    const Floats top = splat(w.top);
+    const Floats top = splat(w.level);
     const float* logits = w.logits;
     float* weights = weights_.at[h];
     TLLM_UNROLL
@@ -132,6 +152,7 @@ class RunningSoftmax {
   Softmax* softmax_;
   float cap_;
   float credit_[kDecodeHeads] = {};
+  float shifts_[kDecodeHeads + 3];  // The segment mean's share of each head's logits. They are stored four at a time.
   SpanValues logits_ = {}, weights_;
 };
 

@@ -9,20 +9,24 @@ namespace tllm::TLLM_PATH {
 constexpr int kSpanTiles = 4;
 constexpr int kSpanTokens = kSpanTiles * kTileTokens;
 
-constexpr int tile_start(int position) { return position / kTileTokens * kTileTokens; }
+static_assert(kSpanTokens == kSegmentTokens, "a span's keys share one mean");
+
+constexpr int span_start(int position) { return position / kSpanTokens * kSpanTokens; }
 
 struct Span {
-  // Tiles past the last valid token repeat the last tile, so they can be read but mean nothing.
+  // Tiles without a valid token repeat the nearest tile, so they can be read but mean nothing.
   Layout::Tile tiles[kSpanTiles];
   Range valid;  // Counted from the first tile's start. Other slots may hold any bytes.
 
   Span() = default;
 
-  // The span from position `start`, a multiple of 16, cut to `keys`, which must not be empty.
+  // The span from position `start`, a multiple of its length, cut to `keys`, which must not be empty.
   TLLM_INLINE Span(const Layout& layout, int sequence, int head, int start, Range keys)
       : valid{greater(keys.begin - start, 0), lesser(keys.end - start, kSpanTokens)} {
-    const int last = (keys.end - 1) / kTileTokens;
-    for (int t = 0; t < kSpanTiles; ++t) tiles[t] = layout.tile(sequence, head, lesser(start / kTileTokens + t, last));
+    const int first = keys.begin / kTileTokens, last = (keys.end - 1) / kTileTokens;
+    for (int t = 0; t < kSpanTiles; ++t) {
+      tiles[t] = layout.tile(sequence, head, clamp(start / kTileTokens + t, first, last));
+    }
   }
 
   TLLM_INLINE bool whole() const { return valid.begin == 0 && valid.end == kSpanTokens; }
@@ -63,7 +67,9 @@ struct Rows {
   int count, dim;
   float scale;
   bool search;
-  const float* feedback;  // [dim, dim], or null.
+  const float* feedback;   // [dim, dim], or null.
+  const float* query_map;  // [dim + 1, dim], or null. It needs `search` and `feedback`.
+  float* spare;            // [2, count, dim]
 };
 
 }  // namespace tllm::TLLM_PATH

@@ -11,10 +11,11 @@ struct alignas(8) TokenPlace {
   int position;
 };
 
-// Shared memory: the rows as they come, the rows in the stored basis, and where each goes.
+// Shared memory: the rows as they come, the rows in the stored basis, where each goes, and the format's scratch.
 struct AppendMemory {
   static constexpr int kInput = 0, kStored = HeadRows::kBytes, kSlots = 2 * HeadRows::kBytes;
-  static constexpr int kPlaces = kSlots + kRows * sizeof(Slot), kBytes = kPlaces + kRows * sizeof(TokenPlace);
+  static constexpr int kPlaces = kSlots + kRows * sizeof(Slot), kScratch = kPlaces + kRows * sizeof(TokenPlace);
+  static constexpr int kBytes = kScratch + Format::kScratchBytes;
 };
 
 // Each half warp passes its row's first element, or a negative one for none. Leaves (row - mean) × matrix in kStored.
@@ -66,7 +67,7 @@ TLLM_INLINE void keep_exact(const Call& call, TokenPlace place, int offset, Head
   Fp16* ring = nullptr;
   if (call.stays_exact(place.position, s.past + s.new_tokens))
     ring = call.ring_row(place.sequence, place.position) + offset;
-  const bool displaces = ring && s.new_tokens > 1 && place.position >= kExactFirst + call.recent_rows();
+  const bool displaces = ring && s.new_tokens > 1 && place.position >= call.first_rows() + call.recent_rows();
   for (int d = own_channel(); d < dim; d += kBlockChannels) {
     const Fp16 exact = from_float<Fp16>(x.get(own_row(), d));
     staged[d] = exact;
@@ -90,13 +91,16 @@ TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, boo
   const int dim = Layout::padded(side.dim), token = first_token + own_row();
   const NewRows rows{{AppendMemory::kStored},
                      AppendMemory::kSlots,
-                     AppendMemory::kInput,
+                     {AppendMemory::kInput},
+                     AppendMemory::kScratch,
                      dim,
                      are_keys ? call.key_scale() : call.value_scale(),
                      are_keys,
                      p.search_scales != 0,
-                     kFormat == CacheFormat::kNvfp4 ? of_head(side.feedback, kv_head, dim * dim) : nullptr};
+                     kFormat == CacheFormat::kNvfp4 ? of_head(side.feedback, kv_head, dim * dim) : nullptr,
+                     kFormat == CacheFormat::kNvfp4 && are_keys ? call.query_map(kv_head) : nullptr};
   prefetch_matrix<kAppendThreads>(rows.feedback, dim);
+  prefetch_matrix<kAppendThreads>(rows.query_map, dim);
 
   const TokenPlace place = locate(call, first_token);
   const bool real = place.sequence >= 0;
@@ -115,6 +119,13 @@ TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, boo
   mark_overflow(rows.x, dim, call.overflow());
   if (kMayHaveRing && real && p.ring_table) {
     keep_exact(call, place, kv_head * (call.key_dim + call.value_dim) + (are_keys ? 0 : call.key_dim), rows.x, dim);
+  }
+  if (kMayHaveRing && are_keys && p.segment_means) {
+    const Fp16* mean = call.segment_mean(kv_head, place.position);
+    for (int d = own_channel(); d < dim; d += kBlockChannels) {
+      rows.x.set(own_row(), d, rows.x.get(own_row(), d) - to_float(mean[d]));
+    }
+    sync_warp();
   }
   Format::write(rows);
 }

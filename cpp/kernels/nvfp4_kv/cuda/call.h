@@ -10,6 +10,7 @@ namespace tllm::gpu {
 constexpr auto kFormat = static_cast<CacheFormat>(TLLM_FORMAT);
 constexpr int kDim = TLLM_DIM;
 constexpr int kBlocks = kDim / kBlockChannels;
+constexpr bool kMayHaveRing = kFormat >= CacheFormat::kFp8;  // Only a quantized cache has exact tokens.
 
 // A logit in log2 units is factor × (the prepared query · the stored key) + offset.
 struct alignas(8) QueryScale {

@@ -17,7 +17,10 @@ struct DecodeMemory {
   using Source = PagedSource<Format::kDecodeTiles>;
   using ExactSpan = WideSpan<Fp16, 1>;  // One stage of it.
   static constexpr int kList = kStages * Span::kBytes, kSpare = kList + Source::kListBytes;
-  static constexpr int kBytes = greater(kSpare + Span::kSpareBytes, kMayHaveRing ? ExactSpan::kBytes : 0);
+  static constexpr int kListedSegments = 16, kSegmentBytes = 4 * sizeof(Floats<4>),
+                       kShifts = kSpare + Span::kSpareBytes;
+  static constexpr int kBytes =
+      greater(kShifts + kListedSegments * kSegmentBytes, kMayHaveRing ? ExactSpan::kBytes : 0);
 };
 
 template <class Span, bool kCapped>
@@ -44,7 +47,12 @@ class DecodeWarp {
 
   template <int kStages, class Source>
   TLLM_INLINE void attend(const Source& source, int piece) {
-    stream<Span, kStages, kWarp>(source, 0, [&](int index, Span span) { add_span(source, index, span); });
+    stream<Span, kStages, kWarp>(
+        source, 0,
+        [&]([[maybe_unused]] int index) {
+          if constexpr (Source::kLacksMeans) list_shifts(source.position(index, 0));
+        },
+        [&](int index, Span span) { add_span(source, index, span); });
     const float unit = Span::value_unit(call_);
     TLLM_UNROLL
     for (int c = 0; c < 2; ++c) {
@@ -62,10 +70,47 @@ class DecodeWarp {
   }
 
  private:
+  static TLLM_INLINE int shifts_at(uint32_t segment) {
+    return DecodeMemory::kShifts + segment % DecodeMemory::kListedSegments * DecodeMemory::kSegmentBytes +
+           lane_column() * sizeof(Floats<4>);
+  }
+
+  // Multiplies the queries by the means of nine segments from that position on, which cover one lookup's spans. The
+  // results are listed as the fragments that the keys' products then start from.
+  TLLM_INLINE void list_shifts(int position) const {
+    const int segments[2] = {position / kSegmentTokens + lane_row(), position / kSegmentTokens + 8};
+    Floats<4> products = {};
+    if (call_.params.segment_means) {
+      const Fp16* means[2] = {call_.segment_mean(kv_head_, segments[0] * kSegmentTokens),
+                              call_.segment_mean(kv_head_, segments[1] * kSegmentTokens)};
+      TLLM_UNROLL
+      for (int step = 0; step < kBlocks; ++step) {
+        Words<4> rows = {};
+        TLLM_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const int low = Span::key_channel(step, i / 2 * 2), high = Span::key_channel(step, i / 2 * 2 + 1);
+          if (low < call_.key_dim) rows[i] = means[i % 2][low].bits | uint32_t{means[i % 2][high].bits} << 16;
+        }
+        mma(Fp16{}, products, rows, query_[step][0], query_[step][1]);
+      }
+    }
+    const float unit = fast_inverse(Span::key_unit(call_));
+    TLLM_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const float even = products[2 * h] * unit, odd = products[2 * h + 1] * unit;
+      if (h == 0 || lane_row() == 0) store_shared(shifts_at(segments[h]), Floats<4>{{even, odd, even, odd}});
+    }
+  }
+
   template <class Source>
   TLLM_INLINE void add_span(const Source& source, int index, Span span) {
     constexpr int kMatrices = Source::kSpanTokens / 8;
-    Floats<4> products[kMatrices / 2] = {};
+    Floats<4> shifts = {}, products[kMatrices / 2] = {};
+    if constexpr (Source::kLacksMeans) {
+      shifts = load_shared<Floats<4>>(shifts_at(static_cast<uint32_t>(source.position(index, 0)) / kSegmentTokens));
+    }
+    TLLM_UNROLL
+    for (int i = 0; i < (Span::kTokenScales ? 0 : kMatrices / 2); ++i) products[i] = shifts;
     span.multiply_keys(query_, products);
 
     float logits[kMatrices][2], value_scales[kMatrices], largest[2];
@@ -82,7 +127,7 @@ class DecodeWarp {
       for (int c = 0; c < 2; ++c) {
         const float product = products[m / 2][m % 2 * 2 + c];
         if constexpr (kCapped || Span::kTokenScales) {
-          float logit = product * key_scale * scales_[c].factor;
+          float logit = (Span::kTokenScales ? fmaf(product, key_scale, shifts[c]) : product) * scales_[c].factor;
           if (kCapped) logit = soft_capped(logit + scales_[c].offset, call_.log2_cap());
           logits[m][c] = visible ? logit : hidden_logit();
         } else {  // Stale bytes give a finite product, so both heads can share one choice.

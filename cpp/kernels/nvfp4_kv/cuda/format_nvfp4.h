@@ -1,6 +1,7 @@
 // The NVFP4 format: its quantizer, and the members that format_rows.h describes.
 #pragma once
 
+#include "kernels/nvfp4_kv/cuda/nvfp4_aim.h"
 #include "kernels/nvfp4_kv/cuda/nvfp4_span.h"
 
 namespace tllm::gpu {
@@ -13,11 +14,18 @@ TLLM_INLINE float round_to_grid(float x) {
 }
 
 class Nvfp4Writer {
- public:
-  TLLM_INLINE explicit Nvfp4Writer(const NewRows& rows) : rows_(rows), gain_{rows.spare} {}
+  using Gain = SharedRows<kBlockChannels>;  // What rounding added to each value of the current block.
+  static constexpr int kCodes = Gain::kBytes + Aim::kBytes;
 
-  TLLM_INLINE void write() const {
+ public:
+  static constexpr int kScratchBytes = kCodes + kRows * (kDim + 8);
+
+  TLLM_INLINE explicit Nvfp4Writer(const NewRows& rows)
+      : rows_(rows), gain_{rows.scratch}, aim_{rows, rows.scratch + Gain::kBytes} {}
+
+  TLLM_INLINE void write() {
     const int blocks = rows_.dim / kBlockChannels;
+    if (rows_.query_map) aim_.find_queries();
     for (int block = 0; block < blocks; ++block) {
       quantize(block);
       if (rows_.feedback == nullptr) continue;
@@ -34,14 +42,11 @@ class Nvfp4Writer {
   }
 
  private:
-  using Gain = SharedRows<kBlockChannels>;  // What rounding added to each value of the current block.
+  TLLM_INLINE int code_at(int row, int channel) const { return rows_.scratch + kCodes + row * (kDim + 8) + channel; }
 
-  TLLM_INLINE int code_at(int row, int channel) const {
-    return rows_.spare + Gain::kBytes + row * (kDim + 8) + channel;
-  }
-
-  // Rounds the row's block in steps of `step`, and returns the squared error. `scaled` gets what it rounded.
-  TLLM_INLINE float try_step(int block, float step, Floats<4> (&scaled)[4]) const {
+  // Rounds the row's block in steps of `step`, and returns the squared error. `scaled` gets what it rounded,
+  // and `drift` the row's after this block.
+  TLLM_INLINE float try_step(int block, float step, Floats<4> (&scaled)[4], float& drift) const {
     const int start = block * kBlockChannels;
     const float inverse = 1 / step;
     TLLM_UNROLL
@@ -51,9 +56,14 @@ class Nvfp4Writer {
       for (int i = 0; i < 4; ++i) scaled[quad][i] *= inverse;
     }
     float squares = 0;
+    drift = drift_ * inverse;
     TLLM_UNROLL
     for (int i = 0; i < kBlockChannels; ++i) {
-      const float gain = round_to_grid(scaled[i / 4][i % 4]) - scaled[i / 4][i % 4];
+      const Aim::Channel aim = rows_.query_map ? aim_.channel(i) : Aim::Channel{};
+      const float wanted = scaled[i / 4][i % 4];
+      scaled[i / 4][i % 4] = fmaf(drift, aim.share, wanted);
+      const float gain = round_to_grid(scaled[i / 4][i % 4]) - wanted;
+      drift = fmaf(gain, aim.query, drift);
       squares = fmaf(gain, gain, squares);
       if (rows_.feedback == nullptr) continue;
       const auto* within = reinterpret_cast<const Floats<2>*>(rows_.feedback + (start + i) * rows_.dim + start);
@@ -67,16 +77,21 @@ class Nvfp4Writer {
         }
       }
     }
+    if (rows_.query_map) squares = fmaf(drift / aim_.leverage_after(block), drift, squares);
+    drift *= step;
     return squares * step * step;
   }
 
   // The scale of least error. Each of a row's threads tries one, and the best leaves its values in `gain_`.
-  TLLM_INLINE E4m3 search_scale(int block, float amax) const {
+  TLLM_INLINE E4m3 search_scale(int block, float amax) {
     const int nearest = nearest_scale(amax, rows_.scale).bits, index = own_channel();
     Floats<4> scaled[4];
-    const float error = try_step(block, to_float(candidate_scale(nearest, index)) * rows_.scale, scaled);
+    if (rows_.query_map) aim_.list_channels(block);
+    float drift;
+    const float error = try_step(block, to_float(candidate_scale(nearest, index)) * rows_.scale, scaled, drift);
     const auto least = [](uint32_t a, uint32_t b) { return lesser(a, b); };
     const int best = reduce_lanes<1, kScaleCandidates>(rank_candidate(error, index), least) & 15;
+    if (rows_.query_map) drift_ = bit_cast<float>(from_lane(bit_cast<uint32_t>(drift), (lane() & 16) + best));
     sync_warp();
     TLLM_UNROLL
     for (int quad = 0; quad < 4; ++quad) {
@@ -86,7 +101,7 @@ class Nvfp4Writer {
     return amax == 0 ? E4m3{1} : candidate_scale(nearest, best);
   }
 
-  TLLM_INLINE void quantize(int block) const {
+  TLLM_INLINE void quantize(int block) {
     const int row = own_row(), channel = block * kBlockChannels + own_channel();
     const float x = rows_.x.get(row, channel), amax = max_lanes<1, kBlockChannels>(fabsf(x));
     const E4m3 scale = rows_.search ? search_scale(block, amax) : nearest_scale(amax, rows_.scale);
@@ -138,13 +153,15 @@ class Nvfp4Writer {
 
   const NewRows& rows_;
   Gain gain_;
+  Aim aim_;
+  float drift_ = 0;
 };
 
 struct Nvfp4Format {
   using Element = Fp16;
   template <int kTiles>
   using Span = Nvfp4Span<kTiles>;
-  static constexpr int kDecodeTiles = 2;
+  static constexpr int kDecodeTiles = 2, kScratchBytes = Nvfp4Writer::kScratchBytes;
   static TLLM_INLINE void write(const NewRows& rows) { Nvfp4Writer(rows).write(); }
 };
 

@@ -1,7 +1,7 @@
 // The formats whose tile is 16 plain rows: unquantized, fp8, and fp8_dynamic. Every format offers the same members:
 //
 //   Element          The 16-bit type that its codes meet the tensor cores in.
-//   write            Quantizes and scatters new rows.
+//   write            Quantizes and scatters new rows, with kScratchBytes of shared memory.
 //   Span<kTiles>     That many tiles of keys and values in shared memory, with
 //     fetch            which starts their copy from a source;
 //     key_unit ...     what a product of unpacked codes must be multiplied by;
@@ -215,7 +215,7 @@ struct WideFormat {
   using Element = T;
   template <int kTiles>
   using Span = WideSpan<T, kTiles>;
-  static constexpr int kDecodeTiles = kDim <= 64 ? 2 : 1;
+  static constexpr int kDecodeTiles = kDim <= 64 ? 2 : 1, kScratchBytes = 0;
   static TLLM_INLINE void write(const NewRows& rows) { write_rows<T>(rows); }
 };
 
@@ -224,7 +224,7 @@ struct Fp8Format {
   using Element = Fp16;
   template <int kTiles>
   using Span = Fp8Span<kDynamic, kTiles>;
-  static constexpr int kDecodeTiles = kDim <= 128 ? 2 : 1;
+  static constexpr int kDecodeTiles = kDim <= 128 ? 2 : 1, kScratchBytes = 0;
   static TLLM_INLINE void write(const NewRows& rows) { write_rows<E4m3, kDynamic>(rows); }
 };
 

@@ -18,7 +18,4 @@ template <> struct FormatFor<CacheFormat::kNvfp4> : Nvfp4Format {};
 
 using Format = FormatFor<kFormat>;
 
-// Only a quantized cache can have a ring of exact tokens.
-constexpr bool kMayHaveRing = Format::Span<1>::kExpandedBytes > 0;
-
 }  // namespace tllm::gpu

@@ -21,11 +21,12 @@ struct alignas(16) Slot {
 struct NewRows {
   HeadRows x;  // Centred and in the stored basis. `write` may change them.
   int slots;   // Shared Slot[16].
-  int spare;   // HeadRows::kBytes of shared memory.
+  HeadRows spare;
+  int scratch;  // Format::kScratchBytes of shared memory.
   int dim;
   float scale;
   bool are_keys, search;
-  const float* feedback;
+  const float *feedback, *query_map;
 
   TLLM_INLINE Slot slot(int row) const { return load_shared<Slot>(slots + row * sizeof(Slot)); }
 };

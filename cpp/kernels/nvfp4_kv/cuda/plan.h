@@ -10,7 +10,7 @@ constexpr int kPrefillWarps = kDim <= 256 ? 4 : 2;
 constexpr int kPrefillRowTiles = kDim <= 128 ? 2 : 1;
 constexpr int kPrefillRows = kPrefillWarps * kPrefillRowTiles * 16;
 
-constexpr int kStrideTokens = 2 * kTileTokens;  // Contexts are cut at multiples of this, from their first tile.
+constexpr int kStrideTokens = 2 * kTileTokens;  // Contexts are cut at multiples of this.
 constexpr int kShortestPiece = 8;               // In strides. Below it, merging costs more than splitting gains.
 
 TLLM_INLINE Sequence sequence_or_padding(const Call& call, int index) {
@@ -22,7 +22,7 @@ TLLM_INLINE Range decode_keys(const Call& call, const Sequence& s) {
 }
 
 TLLM_INLINE int strides_in(Range keys) {
-  return keys.size() ? ceil_div(keys.end - (keys.begin & -kTileTokens), kStrideTokens) : 0;
+  return keys.size() ? ceil_div(keys.end - (keys.begin & -kStrideTokens), kStrideTokens) : 0;
 }
 
 // All pieces are about equally long, so one long sequence among short ones still fills the GPU.
@@ -45,7 +45,7 @@ TLLM_INLINE void plan_decode(const Call& call) {
     if (i < p.num_sequences) scratch.pieces_of[i] = {at, at + exact + splits};
     if (exact) scratch.pieces[at] = {i, 1, {}};
     const int length = splits ? ceil_div(strides, splits) * kStrideTokens : 0;
-    for (int j = 0, begin = keys.begin & -kTileTokens; j < splits; ++j, begin += length) {
+    for (int j = 0, begin = keys.begin & -kStrideTokens; j < splits; ++j, begin += length) {
       scratch.pieces[at + exact + j] = {i, 0, {greater(begin, keys.begin), lesser(begin + length, keys.end)}};
     }
   }

@@ -13,7 +13,7 @@ namespace tllm::gpu {
 constexpr int kPrefillThreads = kPrefillWarps * kWarp;
 constexpr int kPrefillTiles = kDim <= 64 ? 4 : kDim <= 128 ? 2 : 1;  // Of keys, in a span.
 
-// The queries, the stages, the expanded span and the list of tiles. The outputs reuse all of it.
+// The queries, the stages, the expanded span, the list of tiles and the shifts. The outputs reuse all of it.
 struct PrefillMemory {
   static constexpr int kStages = 2;
   using Span = Format::Span<kPrefillTiles>;
@@ -21,7 +21,9 @@ struct PrefillMemory {
   using ExactSpan = WideSpan<Fp16, kPrefillTiles>;  // One stage of it, in the place of the expanded span.
   static constexpr int kQueryBytes = 2 * kDim + 16, kSpans = kPrefillRows * kQueryBytes;
   static constexpr int kExpanded = kSpans + kStages * Span::kBytes, kList = kExpanded + Span::kExpandedBytes;
-  static constexpr int kBytes = greater(kList + Source::kListBytes, kPrefillWarps* HeadRows::kBytes);
+  static constexpr int kListedSegments = 8, kShifts = kList + Source::kListBytes;
+  static constexpr int kShiftsBytes = Source::kLacksMeans * kPrefillRows * kListedSegments * sizeof(float);
+  static constexpr int kBytes = greater(kShifts + kShiftsBytes, kPrefillWarps* HeadRows::kBytes);
 };
 
 class PrefillBlock {
@@ -38,11 +40,13 @@ class PrefillBlock {
     const KeyRanges first = call_.keys_of(s_, position(0)), last = call_.keys_of(s_, position(last_row_));
     const PrefillMemory::Source pages{
         call_, sequence_, kv_head_, {first.packed.begin, last.packed.end}, PrefillMemory::kList};
-    stream<Span, PrefillMemory::kStages, kPrefillThreads>(pages, PrefillMemory::kSpans, [&](int index, Span span) {
-      const bool masked =
-          pages.position(index, 0) < last.packed.begin || pages.position(index, kSpanTokens) > first.packed.end;
-      add_span<false>(pages, index, span, span.template expand<kPrefillThreads>(PrefillMemory::kExpanded), masked);
-    });
+    stream<Span, PrefillMemory::kStages, kPrefillThreads>(
+        pages, PrefillMemory::kSpans, [](int) {},
+        [&](int index, Span span) {
+          const bool masked =
+              pages.position(index, 0) < last.packed.begin || pages.position(index, kSpanTokens) > first.packed.end;
+          add_span<false>(pages, index, span, span.template expand<kPrefillThreads>(PrefillMemory::kExpanded), masked);
+        });
     TLLM_UNROLL
     for (int r = 0; r < kLaneRows; ++r) scale_sums(r, Span::expanded_value_unit(call_));
 
@@ -50,7 +54,8 @@ class PrefillBlock {
       locate();
       const ExactSource<kPrefillTiles> ring(call_, sequence_, kv_head_, position(0), position(last_row_));
       stream<PrefillMemory::ExactSpan, 1, kPrefillThreads>(
-          ring, PrefillMemory::kExpanded, [&](int index, auto span) { add_span<true>(ring, index, span, span, true); });
+          ring, PrefillMemory::kExpanded, [](int) {},
+          [&](int index, auto span) { add_span<true>(ring, index, span, span, true); });
     }
     locate();
     store();
@@ -111,17 +116,51 @@ class PrefillBlock {
       f(logits[r / 2][i / 2][r % 2 * 2 + i % 2], i / 2 * 8 + 2 * lane_column() + i % 2);
   }
 
+  static TLLM_INLINE int shift_at(int r, uint32_t segment) {
+    constexpr int kListed = PrefillMemory::kListedSegments;
+    return PrefillMemory::kShifts + (own_row(r) * kListed + segment % kListed) * sizeof(float);
+  }
+
+  // Lists the share that the means of eight segments, from `first` on, have of the warp's logits.
+  TLLM_INLINE void list_shifts(int first) const {
+    const Corner at = downward();
+    const auto* mean =
+        reinterpret_cast<const uint32_t*>(call_.segment_mean(kv_head_, (first + lane_row()) * kSegmentTokens));
+    Floats<4> products[kPrefillRowTiles] = {};
+    TLLM_ROLLED
+    for (int b = 0; mean && b < call_.key_dim / kBlockChannels; ++b) {
+      const uint32_t low = mean[8 * b + lane_column()], high = mean[8 * b + 4 + lane_column()];
+      TLLM_UNROLL
+      for (int m = 0; m < kPrefillRowTiles; ++m) {
+        const int row = warp_row() + 16 * m + at.token;
+        mma(Fp16{}, products[m], load_matrices(row * PrefillMemory::kQueryBytes + 32 * b + at.byte), low, high);
+      }
+    }
+    TLLM_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      const float factor = notes(r).scale.factor;
+      store_shared(shift_at(r, 2 * lane_column()),
+                   Floats<2>{{products[r / 2][r % 2 * 2] * factor, products[r / 2][r % 2 * 2 + 1] * factor}});
+    }
+    sync_warp();
+  }
+
   template <bool kExact, class Source, class Span, class Wide>
   TLLM_INLINE void add_span(const Source& source, int index, Span span, Wide wide, bool masked) {
     if (warp_row() > last_row_) return;
+    const uint32_t start = source.position(index, 0), segment = start / kSegmentTokens;
+    if (Source::kLacksMeans && (index == 0 || start % (PrefillMemory::kListedSegments * kSegmentTokens) == 0)) {
+      list_shifts(segment & -PrefillMemory::kListedSegments);
+    }
     Logits logits = {};
     multiply_keys(wide, logits);
     TLLM_UNROLL
     for (int r = 0; r < kLaneRows; ++r) {
       const float factor = notes(r).scale.factor * Span::key_unit(call_);
+      const float shift = Source::kLacksMeans ? load_shared<float>(shift_at(r, segment)) : 0;
       for_row(logits, r, [&](float& logit, [[maybe_unused]] int token) {
         if constexpr (Span::kTokenScales) logit *= span.key_scale(token);
-        logit *= factor;
+        logit = fmaf(logit, factor, shift);
       });
     }
     if (call_.params.soft_cap > 0) {

@@ -17,7 +17,7 @@ struct TokenRows {
   bool valid;  // If not, the pointers may lead anywhere.
 };
 
-// The keys `range` of one sequence and KV head, from their pages. Spans begin on tile boundaries.
+// The keys `range` of one sequence and KV head, from their pages. Each span lies within one segment.
 //
 // Finding a tile takes a division and a load from the block table, so a warp finds 32 at once and lists them in shared
 // memory.
@@ -25,6 +25,8 @@ template <int kTiles>
 struct PagedSource {
   static constexpr int kSpanTokens = kTiles * kTileTokens;
   static constexpr int kSpansPerLookup = kWarp / kTiles;
+  static constexpr bool kLacksMeans = kMayHaveRing;  // The recipes that have segment means have a ring too.
+  static_assert(kSegmentTokens % kSpanTokens == 0);
   static constexpr int kListBytes = kWarp * sizeof(Layout::Tile);
 
   const Call& call;
@@ -32,18 +34,18 @@ struct PagedSource {
   Range range;
   int list;
 
-  TLLM_INLINE int start() const { return range.begin & -kTileTokens; }
+  TLLM_INLINE int start() const { return range.begin & -kSpanTokens; }
   TLLM_INLINE int spans() const { return range.size() ? ceil_div(range.end - start(), kSpanTokens) : 0; }
   TLLM_INLINE int position(int span, int token) const { return start() + span * kSpanTokens + token; }
   TLLM_INLINE bool holds(int span, int token) const {
     return static_cast<uint32_t>(position(span, token) - range.begin) < static_cast<uint32_t>(range.end - range.begin);
   }
 
-  // A tile past the end may have no page, so the last one stands in for it.
+  // A tile outside the range may have no page, so the nearest one stands in for it.
   TLLM_INLINE void look_up(int span) const {
     const int thread = fresh_thread_index();
     if (thread >= kWarp) return;
-    const int index = lesser(position(span, thread * kTileTokens), range.end - 1) / kTileTokens;
+    const int index = clamp(position(span, thread * kTileTokens), range.begin, range.end - 1) / kTileTokens;
     store_shared(list + thread * sizeof(Layout::Tile), call.tile(sequence, kv_head, index));
   }
 
@@ -54,7 +56,7 @@ struct PagedSource {
   TLLM_INLINE TokenRows rows(int span, int token, int element_bytes) const {
     const Layout::Tile from = tile(span, token >> 4);
     const int row = (token & (kTileTokens - 1)) * element_bytes;
-    return {from.keys + row * call.key_dim, from.values + row * call.value_dim, position(span, token) < range.end};
+    return {from.keys + row * call.key_dim, from.values + row * call.value_dim, holds(span, token)};
   }
 };
 
@@ -63,6 +65,7 @@ template <int kTiles>
 struct ExactSource {
   static constexpr int kSpanTokens = kTiles * kTileTokens;
   static constexpr int kSpansPerLookup = 1 << 20;  // It looks nothing up.
+  static constexpr bool kLacksMeans = false;
 
   const Call& call;
   int sequence, kv_head;
@@ -96,13 +99,14 @@ struct ExactSource {
 };
 
 // Calls consume(span index, Span) for each span, while the next kStages - 1 are on their way. The stages lie at
-// `start`.
-template <class Span, int kStages, int kThreads, class Source, class Consume>
-TLLM_INLINE void stream(const Source& source, int start, Consume consume) {
+// `start`. prepare(span index) comes before each run of up to kSpansPerLookup spans, with the first of them.
+template <class Span, int kStages, int kThreads, class Source, class Prepare, class Consume>
+TLLM_INLINE void stream(const Source& source, int start, Prepare prepare, Consume consume) {
   const auto stage = [&](int span) { return Span{start + (span & (kStages - 1)) * Span::kBytes}; };
   const int spans = source.spans(), steps = spans ? spans + kStages - 1 : 0;
   for (int first = 0; first < steps; first += Source::kSpansPerLookup) {
     source.look_up(first);
+    prepare(greater(first - (kStages - 1), 0));
     sync<kThreads>();
     const int last = lesser(first + Source::kSpansPerLookup, steps);
     TLLM_ROLLED

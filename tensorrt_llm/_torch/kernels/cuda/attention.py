@@ -17,8 +17,10 @@ _FIELDS = (
     *("q", "k", "v", "out", "dtype", "tokens", "q_stride", "k_stride", "v_stride", "heads", "kv_heads"),
     *("pages", "num_pages", "page_stride", "tokens_per_block", "ring_pages", "num_ring_pages", "format"),
     *(f"{side}_{name}" for side in ("key", "value") for name in _SIDE),
-    *("search_scales", "sequences", "block_table", "ring_table", "num_sequences", "block_table_width"),
-    *("ring_table_width", "spare_ring_rows", "softmax_scale", "soft_cap", "sinks", "window", "causal", "splits"),
+    *("search_scales", "segment_means", "num_segments", "query_map"),
+    *("sequences", "block_table", "ring_table", "num_sequences", "block_table_width", "ring_table_width"),
+    *("ring_first", "ring_recent", "spare_ring_rows"),
+    *("softmax_scale", "soft_cap", "sinks", "window", "causal", "splits"),
     *("layer_scales", "staged", "displaced", "queries", "query_scales", "pieces", "pieces_of", "row_tiles"),
     *("partial_softmax", "partial_sums", "piece_budget", "max_pieces", "max_row_tiles"),
 )
