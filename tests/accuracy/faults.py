@@ -1,8 +1,26 @@
 """Faults of a 4-bit cache that are easy to make. Each is planted around a whole step, which may be a replay."""
 
+from functools import partial
+
 import torch
 
 from tensorrt_llm._torch.kv_cache.layout import pack, unpack
+from tensorrt_llm._torch.runner.model_runner import ModelRunner
+
+
+def plant(fault, monkeypatch):
+    """In every engine with an NVFP4 cache. The list grows by whether each of their steps was a replay."""
+    run, replayed = ModelRunner.run, []
+
+    def faulty(runner, plan):
+        layers, step = runner._pool.layers, partial(run, runner, plan)
+        if layers[0].spec.format.name != "nvfp4":
+            return step()
+        replayed.append(plan.is_decode and runner.capture is not None)
+        return fault(step, layers, runner._buffers.load(plan).tables[0])
+
+    monkeypatch.setattr(ModelRunner, "run", faulty)
+    return replayed
 
 
 def _spans(tables):
@@ -46,6 +64,13 @@ def basis_not_undone(step, layers, tables):
     """The output stays in the values' stored basis."""
     for layer in layers:
         layer.fields["value_reader"][:] = torch.eye(layer.spec.value.padded_dim)
+    return step()
+
+
+def keys_rounded_for_any_query(step, layers, tables):
+    """A mild one: the query map is lost."""
+    for layer in layers:
+        layer.fields["query_map"].zero_()
     return step()
 
 

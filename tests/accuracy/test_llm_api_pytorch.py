@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from tensorrt_llm import LLM
-from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig, QuantAlgo, TorchCompileConfig
 from tensorrt_llm.quantize import quantize
-from tests.accuracy.accuracy_core import GSM8K, KL, MMLU, Retrieval, models_root
-from tests.accuracy.faults import FAULTS
+from tests.accuracy.accuracy_core import GSM8K, MMLU, models_root
+from tests.accuracy.divergence_gates import KL, Retrieval
+from tests.accuracy.faults import FAULTS, keys_rounded_for_any_query, plant
 from tests.support import models
 from tests.support.sharing import made_once
 
@@ -107,8 +107,8 @@ class SmallModel:
 
         return make
 
-    def check(self, model, *setting):
-        with load(model, *setting, max_num_tokens=128) as llm:
+    def check(self, model, *setting, **options):
+        with load(model, *setting, max_num_tokens=128, **options) as llm:
             KL(self.MODEL_NAME).evaluate(llm)
             Retrieval(self.MODEL_NAME).evaluate(llm)
 
@@ -120,6 +120,11 @@ class TestSmolLM2_135MInstruct(SmallModel):
     def test_bfloat16(self, kv_cache_dtype, attn_backend, torch_compile):
         self.check(self.MODEL_NAME, None, kv_cache_dtype, attn_backend, torch_compile)
 
+    @pytest.mark.post_merge
+    def test_float32(self):
+        """In BF16 the model's own rounding is most of the divergence. Here all of it is the cache's."""
+        self.check(self.MODEL_NAME, None, "nvfp4", "TRTLLM", False, dtype="float32", device="cpu")
+
     @matrix()
     def test_fp8(self, quantized, kv_cache_dtype, attn_backend, torch_compile):
         self.check(quantized("FP8"), QuantAlgo.FP8, kv_cache_dtype, attn_backend, torch_compile)
@@ -128,18 +133,17 @@ class TestSmolLM2_135MInstruct(SmallModel):
     def test_nvfp4(self, quantized, kv_cache_dtype, attn_backend, torch_compile):
         self.check(quantized("NVFP4"), QuantAlgo.NVFP4, kv_cache_dtype, attn_backend, torch_compile)
 
+    @pytest.mark.post_merge
+    def test_a_fault_that_adds_a_quarter_fails_the_matrix(self, monkeypatch, record_property):
+        replayed = plant(keys_rounded_for_any_query, monkeypatch)
+        with pytest.raises(AssertionError, match=r"KL on prose rose 1\.[1-3]\d*x, beyond the threshold") as failure:
+            self.test_float32()
+        assert any(replayed)
+        record_property("failure", str(failure.value).splitlines()[0])
+
     @pytest.mark.parametrize("fault", FAULTS)
     def test_a_planted_fault_fails_the_matrix(self, fault, monkeypatch, record_property):
-        run, replayed = ModelRunner.run, []
-
-        def faulty(runner, plan):
-            layers, step = runner._pool.layers, partial(run, runner, plan)
-            if layers[0].spec.format.name != "nvfp4":
-                return step()
-            replayed.append(plan.is_decode and runner.capture is not None)
-            return fault(step, layers, runner._buffers.load(plan).tables[0])
-
-        monkeypatch.setattr(ModelRunner, "run", faulty)
+        replayed = plant(fault, monkeypatch)
         with pytest.raises(AssertionError, match="beyond the threshold") as failure:
             self.test_bfloat16("nvfp4", "TRTLLM", False)
         assert any(replayed)

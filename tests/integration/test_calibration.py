@@ -124,7 +124,7 @@ def rewrite(path, drop=None, **metadata):
         (lambda path: path.write_bytes(path.read_bytes()[:-4] + b"\x01\x02\x03\x04"), "checksum does not match"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "of another kind"),
         (lambda path: rewrite(path, drop="layers.0.key.mean"), "lacks some tensors"),
-        (lambda path: rewrite(path, version="2"), "has version 2, not 1; upgrade"),
+        (lambda path: rewrite(path, version="3"), "has version 3, not 1 to 2; upgrade"),
     ],
 )
 def test_a_damaged_users_file_is_refused_and_left_alone(tiny_llama, kept, damage, message):
@@ -146,3 +146,21 @@ def test_a_version_1_file_still_opens():
     assert torch.equal(key.basis, 2 * torch.eye(16)[None])
     assert torch.equal(value.mean, torch.arange(16.0)[None])
     assert value.feedback.shape == (1, 16, 16)
+    assert key.segment_means(512) is None
+    assert not key.query_map.any()
+
+
+def test_a_version_2_file_still_opens():
+    ((key, value),) = load_calibration(Path(__file__).parent / "calibration_v2.safetensors").layers
+    assert torch.equal(key.query_map, torch.arange(17.0 * 16).view(1, 17, 16))
+    assert torch.equal(value.mean, torch.arange(16.0)[None])
+    turned = 2 * (torch.tensor([31.5, 95.5]) / 100).cos()  # Its basis doubles, and its mean is cos(position / 100).
+    torch.testing.assert_close(key.segment_means(128), turned[None, :, None].expand(1, 2, 16).half())
+
+
+def test_one_that_an_earlier_recipe_cached_is_made_again(tiny_llama, runs, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(cache_specs, "RECIPE_VERSION", 2)
+        answer(tiny_llama)
+    answer(tiny_llama)
+    assert len(runs) == 2

@@ -1,6 +1,7 @@
 """Each kernel path, and the VANILLA backend, against float64 attention on the same codes."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -166,3 +167,19 @@ def test_flat_attention_on_the_largest_codes_does_not_overflow(kernels):
     cache.forget()
     cache.append([torch.full((299, 2, 64), 6.0)], cache.random([299])[2])
     assert cache.error([torch.ones_like(q[0])], k, v) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["nvfp4/calibrated", "fp8/calibrated", "fp8_dynamic/calibrated"])
+@pytest.mark.parametrize("window", [None, 590])
+def test_each_key_gets_its_own_segments_mean_back(backend, kind, window):
+    """Past the point where the CUDA kernels list means anew, and past the last segment that has one."""
+    spec = replace(make_spec(kind, 1, 32), max_seq_len=640)
+    assert ragged_error(spec, backend, past=(730, 700), new=(1, 3), window=window) < tolerance(kind)
+
+
+@pytest.mark.parametrize("sizes", [(0, 0), (0, 5), (70, 0), (70, 90)], ids=str)
+def test_ring_sizes(backend, sizes):
+    spec = replace(make_spec("nvfp4/calibrated", 1, 32), exact_first=sizes[0], exact_recent=sizes[1])
+    cache = Cache(spec, [260, 60], backend=backend)
+    for new in ([60, 1], [150, 50], [1, 1], [20, 1]):
+        assert cache.error(*cache.random(new)) < tolerance("nvfp4/calibrated")

@@ -7,7 +7,7 @@ from tensorrt_llm._torch.kv_cache.layout import pack, unpack
 from tensorrt_llm.quantization import nvfp4
 from tensorrt_llm.quantization.calibration import fit_transform
 from tensorrt_llm.quantization.moments import Moments, second_moment
-from tensorrt_llm.quantization.recipes import flat_orthogonal
+from tensorrt_llm.quantization.recipes import Transform, flat_orthogonal
 from tests.support import reference, targets
 from tests.support.cache import ALL_KINDS, Cache, make_spec
 from tests.support.reference import relative_rms
@@ -139,6 +139,21 @@ def test_each_step_of_the_recipe_lowers_the_error_that_the_reader_sees():
     between_blocks = transform.feedback * (torch.arange(64)[:, None] // 16 != torch.arange(64) // 16)
     assert seen(True, between_blocks) < 0.92 * seen(True, None)
     assert seen(True, transform.feedback) < 0.97 * seen(True, between_blocks)
+
+
+def test_a_key_is_rounded_for_the_query_that_it_expects(backend):
+    """That query is the key itself here, and with this feedback it sees the plain rounding errors."""
+    spec, identity = make_spec("nvfp4/calibrated", 1), torch.eye(64)[None]
+    errors = []
+    for query_map in (None, torch.cat([identity, torch.zeros(1, 1, 64)], 1)):
+        keys = Transform(identity, None, torch.zeros(1, 64, 64), None, query_map)
+        cache = Cache(spec.with_transforms(keys, spec.value.transform), [256], backend=backend).fill([256])
+        original = cache.originals(0)[0]
+        error = cache.stored(0)[0] - original
+        errors.append((float((error * original).sum(-1).square().mean().sqrt()), float(error.std())))
+    (along, overall), (aimed_along, aimed_overall) = errors
+    assert aimed_along < 0.35 * along
+    assert aimed_overall < 1.05 * overall
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1])

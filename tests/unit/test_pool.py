@@ -53,9 +53,11 @@ class PoolMachine(RuleBasedStateMachine):
         sequences=st.sampled_from([1, 2, 3, 16]),
         host_size=st.sampled_from([(0, 0), (7, 1), (150, 5)]),
         slots=st.sampled_from([0, 0, 1, 3, 8]),
+        ring=st.sampled_from([(4, 32), (4, 32), (0, 0), (21, 9)]),
     )
-    def make(self, kind, windows, sequences, host_size, slots):
+    def make(self, kind, windows, sequences, host_size, slots, ring):
         specs = specs_of(kind, windows, [1, 2, 1, 1, 1][: len(windows)], DRAFTS)
+        specs = [replace(spec, exact_first=ring[0], exact_recent=ring[1]) for spec in specs]
         geometry = PageGeometry.of(specs, LOOKAHEAD, [8, 16] * bool(slots))
         self.pool = ReusingPool(
             specs, sequences * geometry.pages_for(LONGEST + DRAFTS), "cpu", 0, geometry, slots, host_size
@@ -79,7 +81,8 @@ class PoolMachine(RuleBasedStateMachine):
             assert blocks[position // BLOCK] >= 0
             yield position, words[blocks[position // BLOCK]], position % BLOCK
             if ring and (position < row[3] or position >= past - row[4]):
-                slot = position if position < 4 else 4 + position % (32 + DRAFTS)
+                first, recent = pool.geometry.exact_first, pool.geometry.exact_recent
+                slot = position if position < first else first + position % (recent + DRAFTS)
                 yield position, words[ring[slot // 8]], slot % 8
 
     def states(self, number):

@@ -50,7 +50,8 @@ class DecodeWarp {
     stream<Span, kStages, kWarp>(
         source, 0,
         [&]([[maybe_unused]] int index) {
-          if constexpr (Source::kLacksMeans) list_shifts(source.position(index, 0));
+          if constexpr (Source::kLacksMeans)
+            list_shifts({source.position(index, 0), source.position(index + Source::kSpansPerLookup, 0)});
         },
         [&](int index, Span span) { add_span(source, index, span); });
     const float unit = Span::value_unit(call_);
@@ -75,30 +76,27 @@ class DecodeWarp {
            lane_column() * sizeof(Floats<4>);
   }
 
-  // Multiplies the queries by the means of nine segments from that position on, which cover one lookup's spans. The
-  // results are listed as the fragments that the keys' products then start from.
-  TLLM_INLINE void list_shifts(int position) const {
-    const int segments[2] = {position / kSegmentTokens + lane_row(), position / kSegmentTokens + 8};
-    Floats<4> products = {};
-    if (call_.params.segment_means) {
-      const Fp16* means[2] = {call_.segment_mean(kv_head_, segments[0] * kSegmentTokens),
-                              call_.segment_mean(kv_head_, segments[1] * kSegmentTokens)};
-      TLLM_UNROLL
-      for (int step = 0; step < kBlocks; ++step) {
-        Words<4> rows = {};
+  // Multiplies the queries by the means of the segments that positions `keys` lie in, eight at a time. The results are
+  // listed as the fragments that the keys' products then start from.
+  TLLM_INLINE void list_shifts(Range keys) const {
+    TLLM_ROLLED
+    for (int first = keys.begin & -kSegmentTokens; first < keys.end; first += 8 * kSegmentTokens) {
+      const uint32_t position = first + (fresh_thread_index() >> 2) * kSegmentTokens;
+      Floats<4> products = {};
+      if (const Fp16* mean = call_.segment_mean(kv_head_, position)) {
         TLLM_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int low = Span::key_channel(step, i / 2 * 2), high = Span::key_channel(step, i / 2 * 2 + 1);
-          if (low < call_.key_dim) rows[i] = means[i % 2][low].bits | uint32_t{means[i % 2][high].bits} << 16;
+        for (int step = 0; step < kBlocks; ++step) {
+          Words<4> rows = {};
+          TLLM_UNROLL
+          for (int i = 0; i < 4; i += 2) {
+            const int low = Span::key_channel(step, i), high = Span::key_channel(step, i + 1);
+            if (low < call_.key_dim) rows[i] = mean[low].bits | uint32_t{mean[high].bits} << 16;
+          }
+          mma(Fp16{}, products, rows, query_[step][0], query_[step][1]);
         }
-        mma(Fp16{}, products, rows, query_[step][0], query_[step][1]);
       }
-    }
-    const float unit = fast_inverse(Span::key_unit(call_));
-    TLLM_UNROLL
-    for (int h = 0; h < 2; ++h) {
-      const float even = products[2 * h] * unit, odd = products[2 * h + 1] * unit;
-      if (h == 0 || lane_row() == 0) store_shared(shifts_at(segments[h]), Floats<4>{{even, odd, even, odd}});
+      const float unit = fast_inverse(Span::key_unit(call_)), even = products[0] * unit, odd = products[1] * unit;
+      store_shared(shifts_at(position / kSegmentTokens), Floats<4>{{even, odd, even, odd}});
     }
   }
 
