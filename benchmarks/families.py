@@ -33,6 +33,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", help="The Python of another installation, to take turns with.")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--tokens", type=int, default=256, help="Of context.")
+    parser.add_argument("--only", default="", help="The start of a model's name.")
     args = parser.parse_args()
     pythons = [sys.executable, *filter(None, [args.baseline])]
     with tempfile.TemporaryDirectory() as gemma:
@@ -42,10 +44,12 @@ def main() -> None:
             "granite-3.1-1b-a400m": {"model": "ibm-granite/granite-3.1-1b-a400m-instruct"},
             "Gemma 3 of 270M, random weights": {"model": gemma, "load_format": "dummy"},
         }
-        case = {"batch": 1, "tokens": 256, "steps": 24, "stubbed": False, "sampling": {}, "dtype": "bfloat16"}
+        case = {"batch": 1, "tokens": args.tokens, "steps": 24, "stubbed": False, "sampling": {}, "dtype": "bfloat16"}
         columns = "Model", "Active weights, MB", "Bandwidth, GB/s", "ms a step", "Share of the limit"
         print_header(*columns, *["Speed over the baseline"] * bool(args.baseline))
         for name, options in models.items():
+            if not name.startswith(args.only):
+                continue
             with ExitStack() as stack:
                 timers = [stack.enter_context(step_timer(python, **case, **options)) for python in pythons]
                 # Neighbours on a shared machine change the bandwidth from one second to the next.

@@ -67,11 +67,11 @@ def basis_not_undone(step, layers, tables):
     return step()
 
 
-def keys_rounded_for_any_query(step, layers, tables):
-    """A mild one: the query map is lost."""
+def value_feedback_lost(step, layers, tables):
+    """A mild one, which raises the KL divergence by a sixth."""
     for layer in layers:
-        layer.fields["query_map"].zero_()
+        layer.fields["value_feedback"].zero_()
     return step()
 
 
-FAULTS = [value_scales_shifted, ring_left_stale, ring_not_written_in_decode, basis_not_undone]
+FAULTS = [ring_not_written_in_decode, value_scales_shifted, ring_left_stale, basis_not_undone]

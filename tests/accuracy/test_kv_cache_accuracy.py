@@ -42,8 +42,8 @@ def _free_logits():
         *(pytest.param(m, marks=pytest.mark.post_merge) for m in (models.GPT2, models.SMOL_360M, models.GRANITE)),
     ],
 )
-def test_the_default_recipe_loses_at_most_half_of_what_plain_fp8_does(model, prose):
-    assert 0 < loss(model, prose, "nvfp4") <= 0.5 * loss(model, prose, "fp8", "plain")
+def test_the_default_recipe_loses_at_most_a_third_of_what_plain_fp8_does(model, prose):
+    assert 0 < loss(model, prose, "nvfp4") <= loss(model, prose, "fp8", "plain") / 3
 
 
 def test_the_default_recipe_survives_pythias_key_outliers(prose):

@@ -10,7 +10,7 @@ from tensorrt_llm.llmapi import CudaGraphConfig, KvCacheConfig, QuantAlgo, Torch
 from tensorrt_llm.quantize import quantize
 from tests.accuracy.accuracy_core import GSM8K, MMLU, models_root
 from tests.accuracy.divergence_gates import KL, Retrieval
-from tests.accuracy.faults import FAULTS, keys_rounded_for_any_query, plant
+from tests.accuracy.faults import FAULTS, plant, value_feedback_lost
 from tests.support import models
 from tests.support.sharing import made_once
 
@@ -134,14 +134,16 @@ class TestSmolLM2_135MInstruct(SmallModel):
         self.check(quantized("NVFP4"), QuantAlgo.NVFP4, kv_cache_dtype, attn_backend, torch_compile)
 
     @pytest.mark.post_merge
-    def test_a_fault_that_adds_a_quarter_fails_the_matrix(self, monkeypatch, record_property):
-        replayed = plant(keys_rounded_for_any_query, monkeypatch)
-        with pytest.raises(AssertionError, match=r"KL on prose rose 1\.[1-3]\d*x, beyond the threshold") as failure:
+    def test_a_fault_that_adds_under_a_quarter_fails_the_matrix(self, monkeypatch, record_property):
+        replayed = plant(value_feedback_lost, monkeypatch)
+        with pytest.raises(
+            AssertionError, match=r"KL on prose rose 1\.(1\d*|2|2[0-4])x, beyond the threshold"
+        ) as failure:
             self.test_float32()
         assert any(replayed)
         record_property("failure", str(failure.value).splitlines()[0])
 
-    @pytest.mark.parametrize("fault", FAULTS)
+    @pytest.mark.parametrize("fault", [FAULTS[0], *(pytest.param(x, marks=pytest.mark.post_merge) for x in FAULTS[1:])])
     def test_a_planted_fault_fails_the_matrix(self, fault, monkeypatch, record_property):
         replayed = plant(fault, monkeypatch)
         with pytest.raises(AssertionError, match="beyond the threshold") as failure:

@@ -125,7 +125,8 @@ class PoolMachine(RuleBasedStateMachine):
             seen["swap in"] += 1
         elif hit := allocation.committed:
             assert hit % BLOCK == 0
-            assert hit <= tokens - (32 if pool.geometry.ring_pages and not pool.states else 1)
+            refilled = pool.geometry.exact_recent if pool.geometry.ring_pages and not pool.states else 0
+            assert hit <= tokens - max(refilled, 1)
             seen["hit beside the host" if on_host else "hit"] += 1
             if pool.states or pool.geometry.ring_pages:
                 seen[

@@ -1,14 +1,16 @@
-# Measured on a CPU.
+# Measured on a CPU. `accuracy` is the mean KL divergence, and `blocks` has the mean of its logarithm in each block.
+# In BF16, the model's own rounding is the whole of an unquantized cache's entry.
 HuggingFaceTB/SmolLM2-135M-Instruct:
-  - {dtype: bfloat16, accuracy: 95.0}
-  - {dtype: bfloat16, kv_cache_quant_algo: FP8, accuracy: 95.0}
-  - {dtype: bfloat16, kv_cache_quant_algo: NVFP4, accuracy: 95.0}
-  - {dtype: bfloat16, quant_algo: FP8, accuracy: 95.0}
-  - {dtype: bfloat16, quant_algo: FP8, kv_cache_quant_algo: FP8, accuracy: 95.0}
-  - {dtype: bfloat16, quant_algo: FP8, kv_cache_quant_algo: NVFP4, accuracy: 95.0}
-  - {dtype: bfloat16, quant_algo: NVFP4, accuracy: 70.0}
-  - {dtype: bfloat16, quant_algo: NVFP4, kv_cache_quant_algo: FP8, accuracy: 75.0}
-  - {dtype: bfloat16, quant_algo: NVFP4, kv_cache_quant_algo: NVFP4, accuracy: 70.0}
+  - {dtype: bfloat16, accuracy: 0.000336, blocks: [-11.02, -9.34, -10.4, -10.61, -9.31, -9.09, -10.0, -10.69, -11.04, -10.5, -9.18, -9.89, -9.74, -9.4, -9.68, -9.63, -11.67, -9.88, -9.4, -8.3, -9.18, -8.36, -10.03, -10.41]}
+  - {dtype: bfloat16, kv_cache_quant_algo: FP8, accuracy: 0.00843, blocks: [-9.06, -6.95, -7.15, -5.47, -7.61, -6.21, -6.03, -7.69, -8.82, -8.07, -6.95, -7.37, -7.11, -6.19, -6.31, -7.86, -9.12, -8.03, -7.33, -6.59, -6.48, -5.65, -6.73, -7.31]}
+  - {dtype: bfloat16, kv_cache_quant_algo: NVFP4, accuracy: 0.000939, blocks: [-10.22, -7.85, -9.16, -8.08, -8.07, -7.99, -8.26, -9.75, -9.96, -8.92, -7.17, -8.72, -8.37, -8.32, -8.44, -8.63, -10.26, -8.8, -8.84, -7.31, -8.16, -7.0, -8.06, -9.02]}
+  - {dtype: float32, kv_cache_quant_algo: NVFP4, accuracy: 0.000909, blocks: [-10.9, -8.79, -9.31, -8.87, -8.79, -8.74, -7.94, -9.8, -10.34, -9.75, -8.29, -8.79, -9.2, -8.66, -8.4, -9.11, -10.14, -8.72, -9.06, -7.78, -8.42, -7.71, -8.18, -9.63]}
+  - {dtype: bfloat16, quant_algo: FP8, accuracy: 0.000314, blocks: [-11.58, -9.84, -10.17, -10.06, -8.7, -9.56, -9.0, -9.8, -11.1, -9.86, -8.87, -9.69, -9.33, -9.83, -9.99, -10.63, -10.82, -9.99, -10.31, -8.1, -9.47, -8.63, -9.98, -10.22]}
+  - {dtype: bfloat16, quant_algo: FP8, kv_cache_quant_algo: FP8, accuracy: 0.00628, blocks: [-9.25, -6.75, -7.59, -8.6, -7.63, -6.77, -7.24, -6.75, -8.87, -7.87, -6.47, -7.13, -6.16, -6.08, -7.19, -8.21, -7.47, -6.14, -7.2, -6.74, -6.96, -6.79, -7.42, -9.01]}
+  - {dtype: bfloat16, quant_algo: FP8, kv_cache_quant_algo: NVFP4, accuracy: 0.00187, blocks: [-10.84, -8.1, -8.85, -8.8, -8.15, -7.86, -8.09, -8.89, -10.01, -8.68, -7.43, -8.31, -8.51, -7.74, -8.51, -8.5, -9.94, -8.71, -8.61, -7.28, -7.52, -7.57, -7.85, -9.4]}
+  - {dtype: bfloat16, quant_algo: NVFP4, accuracy: 0.000371, blocks: [-13.13, -10.79, -10.69, -11.66, -9.79, -9.24, -9.21, -10.69, -13.15, -11.0, -8.21, -10.36, -8.81, -8.97, -10.14, -9.16, -12.17, -11.26, -10.47, -9.05, -10.06, -9.77, -9.36, -10.58]}
+  - {dtype: bfloat16, quant_algo: NVFP4, kv_cache_quant_algo: FP8, accuracy: 0.0106, blocks: [-9.63, -8.05, -7.33, -6.53, -6.16, -5.71, -5.21, -8.27, -9.39, -8.44, -5.17, -7.94, -7.67, -6.24, -7.62, -7.13, -9.15, -8.51, -7.55, -6.84, -7.39, -7.23, -7.42, -7.93]}
+  - {dtype: bfloat16, quant_algo: NVFP4, kv_cache_quant_algo: NVFP4, accuracy: 0.00143, blocks: [-11.05, -9.09, -9.42, -9.0, -7.75, -8.14, -7.83, -9.85, -11.51, -8.48, -5.68, -8.7, -7.91, -9.19, -8.92, -9.11, -10.56, -10.12, -9.15, -7.84, -8.5, -7.7, -8.51, -8.76]}
 ibm-granite/granite-3.1-1b-a400m-instruct:
-  - {dtype: bfloat16, kv_cache_quant_algo: FP8, accuracy: 100.0}
-  - {dtype: bfloat16, kv_cache_quant_algo: NVFP4, accuracy: 100.0}
+  - {dtype: bfloat16, kv_cache_quant_algo: FP8, accuracy: 0.00259, blocks: [-9.89, -9.06, -9.87, -9.65, -10.49, -9.99, -10.63, -10.51, -10.15, -10.38, -7.54, -9.13, -9.03, -9.67, -9.82, -9.26, -10.35, -9.34, -9.71, -9.29, -9.22, -8.92, -9.82, -10.07]}
+  - {dtype: bfloat16, kv_cache_quant_algo: NVFP4, accuracy: 0.000282, blocks: [-11.21, -10.89, -12.12, -11.22, -12.31, -11.64, -12.45, -11.41, -12.37, -11.52, -10.77, -11.14, -11.57, -10.91, -11.48, -11.62, -12.02, -12.04, -11.7, -11.56, -11.6, -12.0, -12.08, -12.03]}
