@@ -14,7 +14,7 @@ from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.evaluate.caches import Caches, ModelOrLlm, bytes_per_token, name_of
 from tensorrt_llm.evaluate.haystack import MAX_QUESTIONS, Haystack, Question, make_haystack
 from tensorrt_llm.evaluate.report import Report
-from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence, paired_test, percentage
+from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence, paired_change, paired_test, percentage
 from tensorrt_llm.llmapi.llm import LLM
 
 _DEFAULT_LENGTHS = (1024, 2048, 4096, 7168)
@@ -83,7 +83,9 @@ def _against(reference: list[_Answer], answers: Iterator[_Answer]) -> tuple[list
     for theirs, ours in zip(reference, answers, strict=True):
         right.append(ours.right)
         losses.append(divergence(theirs.logprobs, ours.logprobs).sum(0, keepdim=True))
-    return right, paired_test([each.right for each in reference], right) | {"kl": bootstrap_mean(losses)}
+    before = [each.right for each in reference]
+    estimates = {"recall_change": paired_change(before, right), "kl": bootstrap_mean(losses)}
+    return right, paired_test(before, right) | estimates
 
 
 def _ask_all(llm: LLM, haystacks: list[Haystack]) -> Iterator[_Answer]:

@@ -14,6 +14,7 @@ _COLUMNS = {
     "bytes_per_token": ("Bytes a token", ","),
     "score": ("Score, %", ".1f"),
     "recall": ("Recall, %", ".1f"),
+    "recall_change": ("Change, points", "+.1f"),
     "identical": ("Identical answers, %", ".1f"),
     "lost": ("Lost", "d"),
     "gained": ("Gained", "d"),

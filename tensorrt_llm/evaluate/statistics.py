@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from scipy.stats import binomtest
@@ -45,6 +46,16 @@ def paired_test(reference: Sequence[float], outcomes: Sequence[float]) -> dict[s
     gained = sum(ours > theirs for theirs, ours in zip(reference, outcomes, strict=True))
     chance = float(binomtest(gained, lost + gained, alternative="less").pvalue) if lost else 1.0
     return {"lost": lost, "gained": gained, "p_worse": chance}
+
+
+def paired_change(reference: Sequence[bool], outcomes: Sequence[bool]) -> Estimate:
+    """In percentage points, with Agresti and Min's interval. That adds half a question to each of the four cases."""
+    counts, size = paired_test(reference, outcomes), len(outcomes) + 2
+    net, changed = counts["gained"] - counts["lost"], counts["gained"] + counts["lost"] + 1
+    margin = NormalDist().inv_cdf(1 - _TAIL) * math.sqrt(changed - net**2 / size)
+    return Estimate(
+        100 * net / len(outcomes), max(-100, 100 * (net - margin) / size), min(100, 100 * (net + margin) / size)
+    )
 
 
 def divergence(reference: Tensor, logprobs: Tensor) -> Tensor:

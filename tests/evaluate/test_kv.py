@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from transformers import AutoTokenizer
 
 from tensorrt_llm import LLM, KvCacheConfig
 from tensorrt_llm._torch.attention_backend.trtllm import TrtllmAttention
 from tensorrt_llm.documents import cut_windows, read_documents
 from tensorrt_llm.evaluate import KvLoss
-from tests.support.checkpoints import in_transformers
+from tensorrt_llm.quantize import quantize
+from tests.support.checkpoints import dequantized_by_transformers
 from tests.support.commands import run_command
 from tests.support.models import PROSE, SMOL, kl, our_logits, their_logits, transformers_model
 
@@ -84,7 +86,7 @@ def test_the_command_that_quantizing_prints_counts_the_weights_loss(tiny, users_
         alone = KvLoss("my-text.txt", windows=1, tokens=200).compare(llm, ["fp8"])
     assert "same NVFP4 weights, so their loss is not counted" in alone.table()
     assert alone.caches["fp8"]["kl"].high < rows["fp8"]["kl"]["low"] / 10
-    logits = their_logits(transformers_model(tiny), window[:-1]), in_transformers(folder, window[:-1])[0]
+    logits = (their_logits(x, window[:-1]) for x in (transformers_model(tiny), dequantized_by_transformers(folder)))
     before, after = (cross_entropy(each, torch.tensor(window[1:])).exp() for each in logits)
     # transformers rounds the dequantized weights to bfloat16.
     assert rows["float32"]["perplexity_change"]["value"] == pytest.approx(100 * float(after / before - 1), abs=0.3)
@@ -151,3 +153,17 @@ def test_bad_calls(tiny):
         KvLoss(PROSE).compare(tiny, "nvfp4")
     with pytest.raises(ValueError, match="evaluating needs a tokenizer"):
         KvLoss(PROSE).compare(tiny, skip_tokenizer_init=True)
+
+
+@pytest.mark.post_merge
+def test_a_real_exports_perplexity_change_is_what_transformers_computes(tmp_path):
+    folder = quantize(SMOL, tmp_path / "out", scheme="NVFP4", disable_opt_rtn=True, nsamples=4, seqlen=32)
+    ours = KvLoss(PROSE, windows=1, tokens=512, reference=SMOL).compare(folder, ["float32"]).caches["float32"]
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    (window,) = cut_windows(read_documents(PROSE, tokenizer), tokenizer, 1, 512)
+    logits = (their_logits(x, window[:-1]) for x in (transformers_model(SMOL), dequantized_by_transformers(folder)))
+    before, after = (cross_entropy(each, torch.tensor(window[1:])).exp() for each in logits)
+    change, theirs = ours["perplexity_change"], 100 * float(after / before - 1)
+    print(f"Perplexity changes by {change}, and in transformers by {theirs:.2f}%")
+    assert 0 < change.low < theirs < change.high
+    assert change.value == pytest.approx(theirs, rel=0.05)

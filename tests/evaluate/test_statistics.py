@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence, paired_test, percentage
+from tensorrt_llm.evaluate.statistics import bootstrap_mean, divergence, paired_change, paired_test, percentage
 
 
 @pytest.mark.parametrize(
@@ -39,3 +39,14 @@ def test_divergence_is_exact_in_float32_at_any_size(noise):
     p, q = (x[:, 1:].double().log_softmax(-1) for x in (logits, other))
     ours = divergence(logits.log_softmax(-1), other.log_softmax(-1))
     torch.testing.assert_close(ours.double(), (p.exp() * (p - q)).sum(-1), rtol=1e-2, atol=0)
+
+
+def test_the_paired_interval_covers_the_true_change():
+    """6% of answers are lost and 3% gained."""
+    covered = 0
+    for draws in torch.rand(300, 200):
+        change = paired_change((draws < 0.5).tolist(), ((draws > 0.06) & (draws < 0.53)).tolist())
+        covered += change.low <= -3 <= change.high
+    assert 0.92 < covered / 300 < 0.99
+    same = paired_change([True] * 10, [True] * 10)
+    assert same.low < same.value == 0 < same.high

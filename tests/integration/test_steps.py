@@ -38,7 +38,7 @@ def logits_of_accepted_tokens(llm, tokens, junk):
 
 def test_a_hybrid_matches_transformers_after_partial_commits(tiny_hybrid):
     (tokens,) = random_prompts(200)
-    logits = logits_of_accepted_tokens(load_tiny(tiny_hybrid, cache={"max_tokens": 256}), tokens, junk=7)
+    logits = logits_of_accepted_tokens(load_tiny(tiny_hybrid, cache={"max_tokens": 512}), tokens, junk=7)
     expected = their_logits(transformers_model(tiny_hybrid), tokens[: len(logits)])
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 

@@ -177,6 +177,11 @@ def test_each_key_gets_its_own_segments_mean_back(backend, kind, window):
     assert ragged_error(spec, backend, past=(730, 700), new=(1, 3), window=window) < tolerance(kind)
 
 
+def test_the_largest_heads_get_their_means_back_too(backend):
+    error = ragged_error(make_spec("nvfp4/calibrated", 1, 272, 16), backend, past=(180,), new=(3,))
+    assert error < tolerance("nvfp4/calibrated")
+
+
 @pytest.mark.parametrize("sizes", [(0, 0), (0, 5), (70, 0), (70, 90)], ids=str)
 def test_ring_sizes(backend, sizes):
     spec = replace(make_spec("nvfp4/calibrated", 1, 32), exact_first=sizes[0], exact_recent=sizes[1])

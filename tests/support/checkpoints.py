@@ -93,16 +93,23 @@ def exact_logits(folder, prompt, **options):
     return our_logits(load_tiny(folder, "float32", {"dtype": "float32"}, **options), [prompt])[0][1]
 
 
+def _loaded_whole(folder, **options):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    assert not report["missing_keys"]
+    return model
+
+
+def dequantized_by_transformers(folder):
+    """In float32, with the weights alone quantized."""
+    model = _loaded_whole(folder, quantization_config=CompressedTensorsConfig(dequantize=True), dtype=torch.float32)
+    for module in model.float().modules():  # Older versions do neither by themselves.
+        module.quantization_enabled = False
+    return model
+
+
 def in_transformers(folder, token_ids):
-    """Its logits in float32 with the weights alone quantized, and as it runs the checkpoint unasked."""
-    logits = []
-    for options in ({"quantization_config": CompressedTensorsConfig(dequantize=True), "dtype": torch.float32}, {}):
-        model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
-        assert not report["missing_keys"]
-        for module in model.float().modules() if options else ():  # Older versions do neither by themselves.
-            module.quantization_enabled = False
-        logits.append(their_logits(model, token_ids))
-    return logits
+    """Its logits when dequantized, and as it runs the checkpoint unasked."""
+    return [their_logits(model, token_ids) for model in (dequantized_by_transformers(folder), _loaded_whole(folder))]
 
 
 def layers_of(llm):

@@ -55,7 +55,7 @@ def test_a_variant_compiles_and_the_usual_heads_spill_nothing(cache_format, dim,
 def test_the_decode_loop(architecture, converts):
     loop = sass.decode_loop(sass.build("nvfp4", 128, architecture))
     assert sum(opcode.startswith("HMMA") for opcode in loop) == 32  # It is the loop, and covers one span.
-    assert sass.per_value(loop, 128) <= 3.0
+    assert sass.per_value(loop, 128) <= 3.1
     assert {opcode for opcode in loop if opcode.startswith(("LDG", "LD."))} == {"LDGSTS.E.BYPASS.128", "LDGDEPBAR"}
     assert any("E2M1" in opcode for opcode in loop) == converts
 

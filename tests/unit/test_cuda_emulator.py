@@ -52,7 +52,12 @@ FAULTS = {
         "false",
         stale_bytes("nvfp4"),
     ),
-    "unmasked tail of rows": ("sources.h", "position(span, token) < range.end", "true", stale_bytes("bfloat16")),
+    "unmasked tail of rows": (
+        "sources.h",
+        "value_dim, holds(span, token)}",
+        "value_dim, true}",
+        stale_bytes("bfloat16"),
+    ),
     "wrong fragment lane in decode": (
         "decode.h",
         "row(2 * lane_column() + c)",

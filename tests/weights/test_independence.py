@@ -40,9 +40,9 @@ def test_every_weight_format_generates_on_every_cache(sources, from_llmcompresso
         family == "mixtral"
     )
     for name, layer in layers_of(llm).items():
-        product = getattr(layer.quant_method, "product", layer.quant_method)
-        assert isinstance(product, TiledWeights) == (weights in PRESETS and name != "lm_head")
-        assert isinstance(product, TiledWeights) or product.description == UnquantizedGemm.description
+        gemm = getattr(layer.quant_method, "gemm", layer.quant_method)
+        assert isinstance(gemm, TiledWeights) == (weights in PRESETS and name != "lm_head")
+        assert isinstance(gemm, TiledWeights) or gemm.description == UnquantizedGemm.description
 
 
 @pytest.mark.parametrize("algo", ["FP8", "NVFP4"])

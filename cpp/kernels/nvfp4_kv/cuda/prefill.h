@@ -21,7 +21,8 @@ struct PrefillMemory {
   using ExactSpan = WideSpan<Fp16, kPrefillTiles>;  // One stage of it, in the place of the expanded span.
   static constexpr int kQueryBytes = 2 * kDim + 16, kSpans = kPrefillRows * kQueryBytes;
   static constexpr int kExpanded = kSpans + kStages * Span::kBytes, kList = kExpanded + Span::kExpandedBytes;
-  static constexpr int kListedSegments = 8, kShifts = kList + Source::kListBytes;
+  static constexpr int kListedSegments = kDim <= 256 ? 8 : 2;  // The largest heads leave no room for more.
+  static constexpr int kShifts = kList + Source::kListBytes;
   static constexpr int kShiftsBytes = Source::kLacksMeans * kPrefillRows * kListedSegments * sizeof(float);
   static constexpr int kBytes = greater(kShifts + kShiftsBytes, kPrefillWarps* HeadRows::kBytes);
 };
@@ -121,7 +122,7 @@ class PrefillBlock {
     return PrefillMemory::kShifts + (own_row(r) * kListed + segment % kListed) * sizeof(float);
   }
 
-  // Lists the share that the means of eight segments, from `first` on, have of the warp's logits.
+  // Lists the share that the means of the listed segments, from `first` on, have of the warp's logits.
   TLLM_INLINE void list_shifts(int first) const {
     const Corner at = downward();
     const auto* mean =
@@ -138,6 +139,7 @@ class PrefillBlock {
     }
     TLLM_UNROLL
     for (int r = 0; r < kLaneRows; ++r) {
+      if (PrefillMemory::kListedSegments < 8 && 2 * lane_column() >= PrefillMemory::kListedSegments) break;
       const float factor = notes(r).scale.factor;
       store_shared(shift_at(r, 2 * lane_column()),
                    Floats<2>{{products[r / 2][r % 2 * 2] * factor, products[r / 2][r % 2 * 2 + 1] * factor}});
