@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
 from tensorrt_llm import LLM, SamplingParams
 from tensorrt_llm.errors import RequestError
@@ -118,8 +119,10 @@ def test_the_vanilla_backend_computes_the_same_by_other_means(llm, tiny_chat):
 def test_compiling(llm, tiny_chat, caplog):
     idle = {"enable_piecewise_cuda_graph": True, "capture_num_tokens": [8], "enable_userbuffers": False}
     config = TorchCompileConfig(enable_inductor=False, enable_fullgraph=True, max_num_streams=3, **idle)
+    counters.clear()
     with LLM(tiny_chat, torch_compile_config=config) as compiled:
-        assert 0 < (logits_of(compiled) - logits_of(llm)).abs().max() < 1e-4
+        assert counters["stats"]["unique_graphs"] == 1
+        assert (logits_of(compiled) - logits_of(llm)).abs().max() < 1e-4
     assert all(name in caplog.text for name in (*idle, "max_num_streams"))
 
 
