@@ -177,20 +177,27 @@ def run_samples(
                     batch.read(chunk)
                     progress.update(chunk.numel())
             return
-        first_ids, generator = first_tokens(samples, decoder.vocab_size)
-        together = max(1, _CACHED_TOKENS // length)
-        for some_offsets, some_ids in zip(offsets.split(together), first_ids.split(together), strict=True):
-            for step in Batch(decoder, some_offsets, length, observe).sample(some_ids, generator):
+        for steps in _sampled_batches(decoder, samples, observe):
+            for step in steps:
                 progress.update(len(step))
 
 
 @torch.no_grad()
 def sample_text(decoder: Decoder, samples: Samples) -> tuple[Tensor, Tensor]:
     """The offsets [sequences], and the tokens [sequences, length] that the model samples at them."""
+    batches = [torch.cat(list(steps), 1) for steps in _sampled_batches(decoder, samples)]
+    return _length_and_offsets(decoder, samples)[1], torch.cat(batches)
+
+
+def _sampled_batches(
+    decoder: Decoder, samples: Samples, observe: Observer = lambda *_: None
+) -> Iterator[Iterator[Tensor]]:
+    """The steps of `Batch.sample`, for as many sequences at a time as a dense cache should hold."""
     length, offsets = _length_and_offsets(decoder, samples)
     first_ids, generator = first_tokens(samples, decoder.vocab_size)
-    parts = zip(*(x.split(max(1, _CACHED_TOKENS // length)) for x in (offsets, first_ids)), strict=True)
-    return offsets, torch.cat([torch.cat([*Batch(decoder, at, length).sample(ids, generator)], 1) for at, ids in parts])
+    together = max(1, _CACHED_TOKENS // length)
+    for some_offsets, some_ids in zip(offsets.split(together), first_ids.split(together), strict=True):
+        yield Batch(decoder, some_offsets, length, observe).sample(some_ids, generator)
 
 
 def with_repeats(decoder: Decoder, samples: Samples) -> Samples:

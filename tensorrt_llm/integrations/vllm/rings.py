@@ -8,9 +8,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tensorrt_llm._torch.kernels.attention import FOREIGN_RING_ROWS
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 
-TAIL_PAGES = EXACT_RECENT // EXACT_FIRST
+TAIL_PAGES = EXACT_RECENT // FOREIGN_RING_ROWS
 NULL_BLOCK = 0  # vLLM's, for the blocks behind a window.
 _SPARE_PAGE = 0  # For rows without a first page.
 _FIRSTS_A_SEQUENCE = 2  # So that finished requests' stay for a while, beside their cached blocks.
