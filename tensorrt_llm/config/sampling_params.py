@@ -107,6 +107,8 @@ class SamplingParams:
     _starts_text: bool = field(default=False, repr=False)
     # Logprobs come as packed mappings, and not as dicts. The server may hold a million entries for one reply.
     _packs_logprobs: bool = field(default=False, repr=False)
+    # Gets each chunk's first position and context logits, which are then not kept. A long prompt's take gigabytes.
+    _takes_context_logits: Callable[[int, Any], None] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         """Turns every value into a plain Python one, and copies the lists, so the engine meets no other types."""

@@ -2,15 +2,17 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from tqdm import tqdm
 
@@ -111,42 +113,58 @@ def _default_caches(caches: Caches, brief: bool) -> list[str]:
     return [name for dtype in FORMATS if dtype != "float32" for name in every_recipe(dtype)]
 
 
-def _predictions(llm: LLM, windows: list[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each window: the logits after each token but the last, and the tokens that follow."""
-    params = SamplingParams(max_tokens=1, return_context_logits=True)
+def _predict(llm: LLM, windows: list[list[int]], take: Callable[[int, Tensor], None]) -> None:
+    """`take` gets the log probabilities after each token but a window's last, a few rows at a time, and the number of
+    the first among those of all windows."""
+
+    def take_chunk(before: int, start: int, logits: Tensor) -> None:
+        for at in range(0, len(logits), BLOCK):
+            take(before + start + at, logits[at : at + BLOCK].log_softmax(-1))
+
+    before = 0
     for window in tqdm(windows, name_of(llm), unit="window", leave=False):
-        yield llm.generate(window[:-1], params).context_logits, torch.tensor(window[1:])[:, None]
+        taker = partial(take_chunk, before)
+        llm.generate(window[:-1], SamplingParams(max_tokens=1, return_context_logits=True, _takes_context_logits=taker))
+        before += len(window) - 1
 
 
 class _Reference:
     """The unquantized cache's predictions. They wait on disk, being a row of the vocabulary for each token."""
 
     def __init__(self, llm: LLM, windows: list[list[int]], folder: Path, by_layer: bool) -> None:
-        self.windows, self._files = windows, [folder / str(index) for index in range(len(windows))]
-        surprise = []
-        for file, (logits, targets) in zip(self._files, _predictions(llm, windows), strict=True):
-            save_file({"logits": logits}, file)
-            surprise.append(logits.logsumexp(-1) - logits.gather(1, targets)[:, 0])
-        self.row = {"bytes_per_token": bytes_per_token(llm), "perplexity": float(torch.cat(surprise).mean().exp())}
+        self.windows, self._file = windows, folder / "logprobs"
+        self._targets = torch.tensor([token for window in windows for token in window[1:]])[:, None]
+        surprises = []
+        with self._file.open("wb") as file:
+
+            def keep(at: int, logprobs: Tensor) -> None:
+                file.write(logprobs.numpy().data)
+                surprises.append(-logprobs.gather(1, self._targets[at : at + len(logprobs)]))
+
+            _predict(llm, windows, keep)
+        self.row = {"bytes_per_token": bytes_per_token(llm), "perplexity": float(torch.cat(surprises).mean().exp())}
         self._probe = windows[0][: _DEFAULT_TOKENS - 1][: len(windows[0]) - 1]
         self._outputs = attention_outputs(llm, self._probe) if by_layer else None
 
     def measure(self, llm: LLM) -> dict[str, Any]:
-        losses, agreements, surprises = [], [], []
-        by_position: dict[int, list[Tensor]] = {}
-        for file, (logits, targets) in zip(self._files, _predictions(llm, self.windows), strict=True):
-            blocks = zip(*(x.split(BLOCK) for x in (load_file(file)["logits"], logits, targets)), strict=True)
-            for index, (exact, ours, wanted) in enumerate(blocks):
-                exact, ours = exact.log_softmax(-1), ours.log_softmax(-1)
-                losses.append(divergence(exact, ours))
-                agreements.append(100.0 * (exact.argmax(-1) == ours.argmax(-1)))
-                surprises.append((exact.gather(1, wanted) - ours.gather(1, wanted))[:, 0])
-                by_position.setdefault(index, []).append(losses[-1])
+        figures = []
+
+        def compare(at: int, ours: Tensor) -> None:
+            read = np.fromfile(self._file, np.float32, ours.numel(), offset=at * ours[0].nbytes)
+            exact, wanted = torch.from_numpy(read).view_as(ours), self._targets[at : at + len(ours)]
+            agreement = 100.0 * (exact.argmax(-1) == ours.argmax(-1))
+            surprise = (exact.gather(1, wanted) - ours.gather(1, wanted))[:, 0]
+            figures.append(torch.stack([divergence(exact, ours), agreement, surprise]))
+
+        _predict(llm, self.windows, compare)
+        windows = torch.cat(figures, 1).split([len(each) - 1 for each in self.windows], 1)
+        losses, agreements, surprises = zip(*(x for window in windows for x in window.split(BLOCK, 1)), strict=True)
+        by_position = zip_longest(*(window[0].split(BLOCK) for window in windows), fillvalue=torch.empty(0))
         row = {
             "bytes_per_token": bytes_per_token(llm),
             "kl": bootstrap_mean(losses),
             "top1_agreement": bootstrap_mean(agreements),
             "perplexity_change": bootstrap_mean(surprises).mapped(lambda nats: 100 * math.expm1(nats)),
-            "kl_by_position": [float(torch.cat(each).mean()) for each in by_position.values()],
+            "kl_by_position": [float(torch.cat(each).mean()) for each in by_position],
         }
         return row | ({"error_by_layer": layer_errors(llm, self._probe, self._outputs)} if self._outputs else {})

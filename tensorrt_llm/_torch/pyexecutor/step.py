@@ -110,7 +110,9 @@ class Step:
                 sequence.update.prompt_logprobs += score_tokens(
                     logits, targets, params.prompt_logprobs, params._packs_logprobs
                 )
-            if sequence.wants_context_logits:
+            if sequence.wants_context_logits and params._takes_context_logits:
+                params._takes_context_logits(sequence.scored, logits.cpu())
+            elif sequence.wants_context_logits:
                 sequence.update.context_logits.append(logits.to("cpu", copy=True))
             sequence.scored = end
         except GPU_ERRORS:

@@ -15,6 +15,8 @@ _NATIVE = {
 }
 # Where torch is at full speed, it overtakes our kernel at about this many tokens.
 FEW_TOKENS = 32
+# torch gives float32 GEMMs to MKL, which is 2 to 4 times slower than oneDNN on AMD's CPUs.
+_BYPASS_MKL = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
 @cache
@@ -24,11 +26,11 @@ def _torch_is_fast(dtype: torch.dtype) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`torch.nn.functional.linear`, by whichever of our kernel and torch's is faster."""
-    return (
-        _launch(x, weight, bias, None)
-        if _suits_kernel(x, weight, bias)
-        else torch.nn.functional.linear(x, weight, bias)
-    )
+    if _suits_kernel(x, weight, bias):
+        return _launch(x, weight, bias, None)
+    if _BYPASS_MKL and x.dtype == torch.float32 and x.numel() and not x.requires_grad:
+        return torch.nn.functional.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
