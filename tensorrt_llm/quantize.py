@@ -38,6 +38,12 @@ from tensorrt_llm.quantization.weights.rounding import is_searched
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 _COPIED_FILES = ("generation_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
 def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **options: Any) -> Path:
@@ -54,7 +60,7 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
         raise ValueError(f"{args.model} is quantized already; start from the unquantized model")
 
     tokenizer = load_tokenizer(args, checkpoint) if dataset or any(map(checkpoint.find, _TOKENIZER_FILES)) else None
-    samples = Samples(chosen.nsamples, chosen.seqlen, start_token=start_token_of(checkpoint.config))
+    samples = Samples(chosen.nsamples, chosen.seqlen, start_token=start_token_of(checkpoint.text_config))
     if dataset:
         samples = cut_samples(read_documents(dataset, tokenizer), tokenizer, chosen.nsamples, chosen.seqlen, dataset)
     with staged(folder, chosen.overwrite) as partial:
@@ -128,7 +134,9 @@ def _write_checkpoint(
 ) -> None:
     algo = QuantAlgo(options.scheme)
     packs_row_pairs = (algo, options.format) == (QuantAlgo.W4A16, "modelopt")
-    selection = Selection(loaded.model, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs)
+    selection = Selection(
+        loaded.model, checkpoint.open_shards().tensors, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs
+    )
     amax = experts_amax(loaded.model, selection) if options.format == "llm_compressor" else None
     searches = is_searched(selection.format) and not options.disable_opt_rtn
     statistics = None
@@ -149,5 +157,5 @@ def _write_checkpoint(
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
     code = checkpoint.config_file.parent.glob("*.py") if options.trust_remote_code else ()
-    for file in (*filter(None, map(checkpoint.find, _COPIED_FILES)), *code):
+    for file in (*filter(None, map(checkpoint.find, _COPIED_FILES + _PROCESSOR_FILES * bool(selection.towers))), *code):
         shutil.copyfile(file, folder / file.name)

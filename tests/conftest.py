@@ -1,5 +1,7 @@
 """The kernel tests must also run on a bare GPU host, so whatever needs more than torch is imported where it is used."""
 
+import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,11 @@ from tests.support import targets
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernel tests on the real GPU, and nowhere else")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):  # Triton reads it as it is imported.
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_generate_tests(metafunc):
@@ -99,6 +106,14 @@ def tiny_hybrid(tmp_path_factory):
     from tests.support.models import LOWERED, save_with_varied_norms
 
     return save_with_varied_norms(tmp_path_factory.mktemp("hybrid"), "qwen3_next", **LOWERED["qwen3_next"])
+
+
+@pytest.fixture(scope="session")
+def current_model(tmp_path_factory):
+    """Gives the folder of one of `CURRENT`."""
+    from tests.support.current_models import save_current
+
+    return cache(lambda name: save_current(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

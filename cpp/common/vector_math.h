@@ -14,6 +14,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 constexpr int kCacheLine = 64;
 
+TLLM_INLINE int64_t whole_vectors(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
+
 TLLM_INLINE Floats abs(Floats x) { return and_bits(x, 0x7FFFFFFFu); }
 
 TLLM_INLINE void store_sums(float* p, Floats a, Floats b, Floats c, Floats d) { store4(p, sums(a, b, c, d)); }
@@ -52,6 +54,8 @@ TLLM_INLINE Floats exp2(Floats x) {
   }
   return fma(p, f, splat(1)) * shift_to_exponent(rounded);
 }
+
+TLLM_INLINE Floats sigmoid(Floats x) { return splat(1) / (splat(1) + exp2(min(splat(100), x * splat(-kLog2E)))); }
 
 // cap * tanh(x / cap)
 TLLM_INLINE Floats soft_cap(Floats x, float cap) {

@@ -8,7 +8,8 @@ if(NOT MSVC)
 endif()
 
 add_library(tllm_kernels STATIC kernels.cpp gemm/linear.cpp gemm/packed.cpp nvfp4_kv/cpu/attention.cpp
-                                moe/moe.cpp rows/rows.cpp ../common/parallel.cpp)
+                                indexer/indexer.cpp moe/moe.cpp recurrent/recurrent.cpp rows/rows.cpp
+                                ../common/parallel.cpp)
 target_link_libraries(tllm_kernels PUBLIC tllm_options)
 
 # Compiles path.cpp for one instruction set, if the compiler and target allow it.

@@ -7,8 +7,10 @@
 
 #include "common/parallel.h"
 #include "kernels/gemm/params.h"
+#include "kernels/indexer/params.h"
 #include "kernels/moe/params.h"
 #include "kernels/nvfp4_kv/cpu/tasks.h"
+#include "kernels/recurrent/params.h"
 #include "kernels/rows/params.h"
 
 namespace tllm {
@@ -32,6 +34,13 @@ struct Kernels {
   void (*gate)(const GateParams&, int64_t token);
   void (*route)(const RouteParams&, int64_t token);
   void (*combine)(const CombineParams&, int64_t token);
+  void (*attend_chosen)(const AttentionCall&, const QueryRows&);
+  void (*gated_norm)(const GatedNormParams&, int64_t token);
+  void (*head_linear)(const HeadLinearParams&, int64_t head);
+  void (*conv)(const ConvParams&, const StateRow&, int64_t part);
+  void (*scan)(const ScanParams&, const StateRow&, int64_t head);
+  void (*store_index_key)(const IndexParams&, int64_t token, uint8_t* row);
+  void (*score_entries)(const IndexParams&, const ScoreTask&);
 };
 
 // The paths in this build. It is the caller's job to choose one that the CPU can run.
@@ -49,6 +58,29 @@ void run(const Kernels& kernels, const Threads& threads, const CosSinParams& par
 void run(const Kernels& kernels, const Threads& threads, const RouteParams& params);
 void run(const Kernels& kernels, const Threads& threads, const SortParams& params);
 void run(const Kernels& kernels, const Threads& threads, const CombineParams& params);
+void run(const Kernels& kernels, const Threads& threads, const GatedNormParams& params);
+void run(const Kernels& kernels, const Threads& threads, const ColumnsParams& params);
+void run(const Kernels& kernels, const Threads& threads, const HeadLinearParams& params);
+void run(const Kernels& kernels, const Threads& threads, const ConvParams& params);
+void run(const Kernels& kernels, const Threads& threads, const ScanParams& params);
+void run(const Kernels& kernels, const Threads& threads, const IndexParams& params);
+
+inline int64_t bytes_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// Tokens of no sequence are padding. Their output is zero, so that it cannot put NaN into later layers.
+template <class Row>
+void zero_padding(const Row* sequences, int64_t count, int64_t tokens, void* out, int64_t row_bytes) {
+  int64_t covered = 0;
+  const auto zero_up_to = [&](int64_t token) {
+    std::fill_n(static_cast<uint8_t*>(out) + covered * row_bytes, (token - covered) * row_bytes, uint8_t{0});
+  };
+  for (const Row* s = sequences; s != sequences + count; ++s) {
+    if (s->new_tokens == 0) continue;
+    zero_up_to(s->token_start);
+    covered = s->token_start + s->new_tokens;
+  }
+  zero_up_to(tokens);
+}
 
 // Calls task(p, token) for each of p.tokens rows of p.width values.
 template <class Params>
@@ -81,6 +113,12 @@ void with_params(const std::string& kernel, Function f) {
   if (kernel == "route") return f(RouteParams{});
   if (kernel == "sort") return f(SortParams{});
   if (kernel == "combine") return f(CombineParams{});
+  if (kernel == "gated_norm") return f(GatedNormParams{});
+  if (kernel == "columns") return f(ColumnsParams{});
+  if (kernel == "head_linear") return f(HeadLinearParams{});
+  if (kernel == "conv") return f(ConvParams{});
+  if (kernel == "scan") return f(ScanParams{});
+  if (kernel == "index") return f(IndexParams{});
   throw std::invalid_argument("there is no kernel named " + kernel);
 }
 

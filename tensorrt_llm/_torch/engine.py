@@ -100,7 +100,7 @@ class Engine:
 
     @property
     def model_config(self) -> Any:
-        return self.model.decoder.model.config
+        return self.model.decoder.config
 
     @property
     def generation_config(self) -> Any:
@@ -166,7 +166,7 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
     weakref.finalize(executor, guides.close).atexit = False  # At exit a step may still run, and the workers end anyway.
     weakref.finalize(executor, runner.release_capture).atexit = False  # Ahead of NCCL, also without a shutdown.
     if (config := settled.cache_transceiver_config) and config.backend:
-        transceiver = Transceiver(config, identity_of(decoder, pool))
+        transceiver = Transceiver(config, identity_of(decoder, pool, settled.kv_cache_config.state_dtype))
         transfers = Transfers(transceiver, pool.geometry, pool.num_pages, decoder.ranks.size, decoder.vocab_size)
         weakref.finalize(executor, transfers.close)
     return Engine(settled, model, pool, runner, executor, guides, transfers)

@@ -126,7 +126,7 @@ def prepare_dataset(model: str, /, output: Path, seed: int, trust_remote_code: b
     from tensorrt_llm._torch.loading.checkpoint import open_checkpoint
     from tensorrt_llm.config.llm_args import LlmArgs
 
-    vocab_size = open_checkpoint(LlmArgs(model=model, trust_remote_code=trust_remote_code)).config.vocab_size
+    vocab_size = open_checkpoint(LlmArgs(model=model, trust_remote_code=trust_remote_code)).text_config.vocab_size
     write_dataset(output, make_dataset(Shape(**shape), vocab_size, seed))
 
 

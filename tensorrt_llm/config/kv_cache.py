@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from tensorrt_llm._torch.kv_cache.geometry import SnapshotPolicy
+from tensorrt_llm.config.base import StrictModel
 from tensorrt_llm.config.without_effect import KvCacheTuning
 from tensorrt_llm.errors import choose
 from tensorrt_llm.quantization.formats import FORMATS, CacheFormat
@@ -20,6 +22,19 @@ _MIXED_DTYPES = ("mixed_nvfp4_bfloat16", "mixed_nvfp4_float16")
 def dtype_name(dtype: object) -> str:
     """Takes "BFloat16" and torch.bfloat16 alike."""
     return str(dtype).lower().removeprefix("torch.")
+
+
+class MambaStateConfig(StrictModel):
+    """Where a prompt's recurrent state is kept for later requests. Each place is rounded down to a page's boundary."""
+
+    periodic_snapshot_interval: NonNegativeInt = 0
+    additional_snapshot_offsets_from_start: list[PositiveInt] = Field(default_factory=list)
+    additional_snapshot_offsets_from_end: list[NonNegativeInt] = Field(default_factory=list)
+    enable_branch_snapshot: bool = True
+
+    def policy(self) -> SnapshotPolicy:
+        offsets = tuple(self.additional_snapshot_offsets_from_start), tuple(self.additional_snapshot_offsets_from_end)
+        return SnapshotPolicy(self.enable_branch_snapshot, self.periodic_snapshot_interval, *offsets)
 
 
 class KvCacheConfig(KvCacheTuning):
@@ -37,18 +52,20 @@ class KvCacheConfig(KvCacheTuning):
     enable_block_reuse: bool = True
     host_cache_size: NonNegativeInt | None = None  # In bytes.
     max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)  # Repeated over the layers.
+    mamba_ssm_cache_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
 
     sink_token_length: int | None = None
     cross_kv_cache_fraction: float | None = Field(None, ge=0, le=1)
     event_buffer_max_size: int = 0
     use_uvm: bool = False
-    mamba_ssm_cache_dtype: str = "auto"
+    mamba_ssm_stochastic_rounding: bool = False
     _unsupported: ClassVar[Mapping[str, str]] = {
         "sink_token_length": "keeping the first tokens in a sliding window",
         "cross_kv_cache_fraction": "cross-attention",
         "event_buffer_max_size": "reporting cache events",
         "use_uvm": "unified memory",
-        "mamba_ssm_cache_dtype": "a recurrent state in another type than float32",
+        "mamba_ssm_stochastic_rounding": "stochastic rounding of a recurrent state",
     }
 
     @model_validator(mode="before")
@@ -74,6 +91,11 @@ class KvCacheConfig(KvCacheTuning):
     @classmethod
     def _zero_is_off(cls, size: int | None) -> int | None:
         return size or None
+
+    @property
+    def state_dtype(self) -> torch.dtype:
+        """A state is rounded again at every step, so `auto` is float32."""
+        return FORMATS[self.mamba_ssm_cache_dtype.replace("auto", "float32")].element
 
     @property
     def asks_for_ring(self) -> bool:

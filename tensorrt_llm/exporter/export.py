@@ -60,6 +60,7 @@ class Export:
             for unit in units[block]:
                 stored |= dict(self._unit_tensors(unit))
             writer.add(stored)
+        writer.add(selection.towers)
         writer.finish()
 
     def _kv_scales(self) -> Iterator[tuple[str, Tensor]]:

@@ -1,7 +1,7 @@
 """Decides which of a model's tensors become quantized linear layers, and under what names they are stored."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,8 @@ from tensorrt_llm.quantization.weights.formats import INT4, WeightFormat
 
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # Tiny, and a small error there picks another expert.
+# An indexer is a router of tokens, a recurrent layer's gates are as tiny, and engines unpack kv_b_proj to fold it.
+_LEFT_ALONE = re.compile(rf"\.({'|'.join(_ROUTERS)}|router\.proj|indexer\..*|in_proj_(a|b|ba)|b_proj|kv_b_proj)$")
 _INT4_GROUPS = (128, 64, 32)
 
 
@@ -73,7 +75,7 @@ def _units(model: Any, names: Names) -> Iterator[Unit]:
             layers = list(_expert_layers(name, module, names))
             parameters = [each for each, _ in module.named_parameters(name, recurse=False)]
             yield Unit(layers, parameters, [name, *(layer.name for layer in layers)])
-        elif is_linear(module) and block_of(name) and leaf not in _ROUTERS:
+        elif is_linear(module) and block_of(name) and not _LEFT_ALONE.search(name):
             layer = Layer(names.stored_module(name), matrix_of(module).detach(), name)
             groups.setdefault(f"{parent}.{fused_with.get(leaf, leaf)}", []).append(layer)
     for layers in groups.values():
@@ -84,10 +86,25 @@ def _units(model: Any, names: Names) -> Iterator[Unit]:
 class Selection:
     """Make it before the model's modules are replaced."""
 
-    def __init__(self, model: Any, weight_format: WeightFormat, ignore: list[str], packs_row_pairs: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        stored: Mapping[str, Tensor],
+        weight_format: WeightFormat,
+        ignore: list[str],
+        packs_row_pairs: bool,
+    ) -> None:
+        """`stored` are the checkpoint's tensors. A wrapper's towers are not in the model, and are copied from there."""
         self.names = Names(model)
+        self.towers = {name: x for name, x in stored.items() if self.names.is_outside_text(name)}
+        matrices = [name for name, x in self.towers.items() if x.ndim == 2 and name.endswith(".weight")]
+        tower_layers = [each.removesuffix(".weight") for name in matrices for each in (name, self.names.in_model(name))]
         everything = list(_units(model, self.names))
-        modules = [name for name, _ in model.named_modules()] + [name for unit in everything for name in unit.names]
+        modules = (
+            [name for name, _ in model.named_modules()]
+            + [name for unit in everything for name in unit.names]
+            + tower_layers
+        )
         modules += [self.names.stored_module(name) for name, each in model.named_modules() if hasattr(each, "weight")]
         for pattern in checked_patterns(ignore):
             if not any(_matches([pattern], name) for name in modules):
@@ -111,6 +128,7 @@ class Selection:
         ]
         left = {
             *linears,
+            *tower_layers,
             *map(self.names.stored_module, linears),
             *(name for unit in everything for name in unit.names),
         }

@@ -67,6 +67,8 @@ def measure(decoder: Decoder, samples: Samples) -> Statistics:
     statistics, names = Statistics(), {module: name for name, module in decoder.model.named_modules()}
 
     def observe(layer: int, past: int, q: Tensor, k: Tensor, v: Tensor) -> None:
+        if decoder.shapes[layer].latent:  # Engines give all of it the keys' scale.
+            k = v = torch.cat([k, v], -1)
         statistics.add_kv(names[decoder.attention_modules[layer]], k, v)
 
     hooks = [statistics.watch(each, name) for each, name in names.items() if isinstance(each, Linear | ExpertLinear)]

@@ -12,6 +12,7 @@ __all__ = [
     "DisaggregatedParams",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "MambaStateConfig",
     "QuantAlgo",
     "QuantConfig",
     "RequestError",
@@ -23,7 +24,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tensorrt_llm.config.cuda_graph import CudaGraphConfig
     from tensorrt_llm.config.disaggregation import CacheTransceiverConfig, DisaggregatedParams
-    from tensorrt_llm.config.kv_cache import KvCacheConfig
+    from tensorrt_llm.config.kv_cache import KvCacheConfig, MambaStateConfig
     from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
     from tensorrt_llm.config.torch_compile import TorchCompileConfig
     from tensorrt_llm.errors import RequestError
@@ -41,6 +42,7 @@ else:
             "SamplingParams": "tensorrt_llm.config.sampling_params",
             "GuidedDecodingParams": "tensorrt_llm.config.sampling_params",
             "KvCacheConfig": "tensorrt_llm.config.kv_cache",
+            "MambaStateConfig": "tensorrt_llm.config.kv_cache",
             "CudaGraphConfig": "tensorrt_llm.config.cuda_graph",
             "TorchCompileConfig": "tensorrt_llm.config.torch_compile",
             "CacheTransceiverConfig": "tensorrt_llm.config.disaggregation",

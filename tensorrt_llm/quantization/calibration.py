@@ -36,6 +36,16 @@ def fit_transform(stored: Moments, reader: Tensor) -> Transform:
     return _fit(mean, _covariance(stored.second(), mean), reader)[0]
 
 
+def latent_reader(latents: Moments, output_reader: Tensor, queries: Tensor) -> Tensor:
+    """A latent has two readers. An error e in it reaches the output directly, and also moves its logit by query · e.
+
+    The second shifts weight between it and the other tokens, so it counts as much as their outputs differ.
+    queries: [1, dim, dim], their second moment with the softmax's scale.
+    """
+    spread = (output_reader * _covariance(latents.second(), latents.mean())).sum((1, 2), keepdim=True)
+    return output_reader + spread * queries
+
+
 def fit_key_transform(moments: KeyMoments, turning: Turning, positions: int) -> Transform:
     """`fit_transform` for keys at any of that many positions, with their turning mean and their query map."""
     half = SEGMENT_TOKENS / 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm.errors import UnsupportedError
-from tensorrt_llm.quantization.formats import CacheFormat
+from tensorrt_llm.quantization.formats import FORMATS, CacheFormat
 from tensorrt_llm.quantization.nvfp4 import BLOCK
 from tensorrt_llm.quantization.recipes import (
     EXACT_FIRST,
@@ -41,7 +41,28 @@ class SideSpec:
 
 
 @dataclass(frozen=True)
+class IndexSpec:
+    """Sparse attention's indexer. `choose_tokens` in _torch/kernels/reference/indexer.py says what it does."""
+
+    heads: int
+    dim: int
+    ratio: int  # Tokens that share an entry.
+    budget: int  # Entries that a token chooses.
+
+    @property
+    def input_width(self) -> int:
+        return (self.heads + 1) * self.dim + self.heads
+
+    @property
+    def width(self) -> int:
+        """The most tokens that one reads."""
+        return (self.budget + 1) * self.ratio - 1
+
+
+@dataclass(frozen=True)
 class LayerSpec:
+    """Its part of a page has the keys and values, and then the indexer's keys."""
+
     format: CacheFormat
     recipe: Recipe
     kv_heads: int
@@ -53,6 +74,8 @@ class LayerSpec:
     exact_first: int = EXACT_FIRST  # The ring's size, if the recipe has one.
     exact_recent: int = EXACT_RECENT
     max_seq_len: int = 4096  # Segments have means up to here. Later positions share the last one.
+    latent: bool = False  # The values are a latent that queries meet too, and the keys are only its RoPE channels.
+    index: IndexSpec | None = None
 
     def __post_init__(self) -> None:
         if self.tokens_per_block <= 0 or self.tokens_per_block % TILE_TOKENS:
@@ -64,17 +87,46 @@ class LayerSpec:
                 raise ValueError(f"a {self.format.name} cache is not quantized, so it takes no recipe or scale")
             if side.transform is not None:
                 _check_transform(side.transform, self.kv_heads, side.padded_dim)
+        if self.index and (self.index.dim % BLOCK or self.tokens_per_block % (4 * self.index.ratio)):
+            raise UnsupportedError(
+                f"the indexer has keys of {self.index.dim} for each {self.index.ratio} tokens, but needs a multiple of "
+                f"{BLOCK}, and a tokens_per_block that {4 * self.index.ratio} divides"
+            )
+        if self.index and self.window:
+            raise UnsupportedError("an indexer chooses among all tokens, so leave out max_attention_window")
+
+    @property
+    def query_dim(self) -> int:
+        return self.key.dim + self.latent * self.value.dim
 
     def vector_bytes(self, side: SideSpec) -> int:
         return self.format.code_bytes(side.padded_dim) + self.format.scale_bytes(side.padded_dim)
 
     @property
+    def attention_bytes(self) -> int:
+        """Of a page's keys and values."""
+        return self.tokens_per_block * self.kv_heads * (self.vector_bytes(self.key) + self.vector_bytes(self.value))
+
+    @property
+    def index_format(self) -> CacheFormat:
+        """An error in a score can drop a token altogether, so an indexer's keys get at least 8 bits."""
+        return FORMATS["fp8_dynamic"] if self.format.quant_algo else self.format
+
+    @property
+    def index_row_bytes(self) -> int:
+        dim = self.index.dim if self.index else 0
+        return dim and self.index_format.code_bytes(dim) + self.index_format.scale_bytes(dim)
+
+    @property
     def bytes_per_token(self) -> int:
-        return self.kv_heads * (self.vector_bytes(self.key) + self.vector_bytes(self.value))
+        return self.page_bytes // self.tokens_per_block
 
     @property
     def page_bytes(self) -> int:
-        return self.tokens_per_block * self.bytes_per_token
+        return (
+            self.attention_bytes
+            + self.tokens_per_block // (self.index.ratio if self.index else 1) * self.index_row_bytes
+        )
 
     @property
     def ring_row_bytes(self) -> int:
@@ -91,7 +143,7 @@ class LayerSpec:
         return self.pages_for_ring_rows(self.exact_first + self.recent_rows)
 
     def pages_for_ring_rows(self, rows: int) -> int:
-        return -(-rows // (self.page_bytes // self.ring_row_bytes)) if self.recipe.has_ring else 0
+        return -(-rows // (self.attention_bytes // self.ring_row_bytes)) if self.recipe.has_ring else 0
 
     @cached_property
     def segment_means(self) -> Tensor | None:

@@ -10,6 +10,7 @@ from tensorrt_llm._torch.models import families
 from tensorrt_llm._torch.runner.replay import CpuReplay
 from tensorrt_llm.quantize import quantize
 from tests.support.checkpoints import WIDE
+from tests.support.current_models import CURRENT
 from tests.support.models import (
     LOWERED,
     joined,
@@ -21,7 +22,7 @@ from tests.support.models import (
     save_with_varied_norms,
 )
 
-NOT_REPLAYED = {"qwen2_moe": "a torch operation", "qwen3_next": "recurrent layers"}
+CURRENT_LOWERED = [name for name, (text, *_) in CURRENT.items() if text in families.FAMILIES]
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def assert_replay_changes_no_bit(llm):
 
 
 def test_every_lowered_family_has_a_tiny_config():
-    assert LOWERED.keys() == families.FAMILIES.keys()
+    assert LOWERED.keys() | {CURRENT[name][0] for name in CURRENT_LOWERED} == families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("model_type", LOWERED)
@@ -56,12 +57,15 @@ def test_each_family_matches_transformers_and_replays_to_the_bit(tmp_path, model
     assert largest_difference(folder, load_tiny(folder, max_num_tokens=64)) < 1e-3
     llm = load_tiny(folder, "bfloat16", {"dtype": "nvfp4", "recipe": "rotated", "max_tokens": 2048})
     assert log.text.count(f"runs as lowered {model_type} blocks") == 2
-    if reason := NOT_REPLAYED.get(model_type):
-        assert reason in log.text.partition("not replayed, since")[2]
-        assert not replays
-    else:
-        assert_replay_changes_no_bit(llm)
-        assert replays >= {1, 4}
+    assert_replay_changes_no_bit(llm)
+    assert replays >= {1, 4}
+
+
+@pytest.mark.parametrize("name", CURRENT_LOWERED)
+def test_each_current_family_replays_to_the_bit(current_model, name, replays):
+    cache = {"dtype": "nvfp4", "recipe": "rotated", "max_tokens": 2048, "enable_block_reuse": False}
+    assert_replay_changes_no_bit(load_tiny(current_model(name), "bfloat16", cache))
+    assert replays >= {1, 4}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])

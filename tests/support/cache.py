@@ -6,6 +6,7 @@ import torch
 
 from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache, append, paged_attention
+from tensorrt_llm._torch.kernels.reference.indexer import choose_tokens
 from tensorrt_llm.quantization.calibration import fit_transform
 from tensorrt_llm.quantization.formats import FORMATS
 from tensorrt_llm.quantization.moments import Moments, second_moment
@@ -87,11 +88,23 @@ class Cache:
         spec = self.spec
         self.keys = [torch.empty(0, spec.kv_heads, spec.key.dim) for _ in self.blocks]
         self.values = [torch.empty(0, spec.kv_heads, spec.value.dim) for _ in self.blocks]
+        self.indexed = [torch.empty(0, spec.index.input_width if spec.index else 0) for _ in self.blocks]
+
+    def index_inputs(self, positions):
+        """With positive weights and enough heads no two scores are 0, so there are no ties."""
+        x = torch.randn(len(positions), self.spec.index.input_width)
+        x[:, -self.spec.index.heads :].abs_()
+        return x
+
+    def _new_index_inputs(self, k):
+        new = [self.index_inputs(torch.arange(len(x)) + len(old)) for x, old in zip(k, self.indexed, strict=True)]
+        self.indexed = list(map(torch.cat, zip(self.indexed, new, strict=True)))
+        return joined(new)
 
     def random(self, counts, dtype=torch.float32):
         """q, k and v for that many new tokens of each sequence."""
         spec = self.spec
-        shapes = (self.heads, spec.key.dim), (spec.kv_heads, spec.key.dim), (spec.kv_heads, spec.value.dim)
+        shapes = (self.heads, spec.query_dim), (spec.kv_heads, spec.key.dim), (spec.kv_heads, spec.value.dim)
         return [[torch.randn(count, *shape).to(dtype) for count in counts] for shape in shapes]
 
     def tables(self, k, v, held=None):
@@ -106,8 +119,12 @@ class Cache:
         return BatchTables(*map(on_device, (torch.tensor(rows, dtype=torch.int32), self.blocks, self.rings)))
 
     def append(self, k, v):
-        if self.backend == "VANILLA":
-            self.step([x.new_zeros(len(x), self.heads, x.shape[-1]) for x in k], k, v)
+        if self.spec.index:
+            inputs, tables = self._new_index_inputs(k), self.tables(k, v)
+            choose_tokens(inputs, self.spec, self.layer.index_pages, tables.sequences, tables.blocks)
+            append(joined(k), joined(v), self.layer, tables)
+        elif self.backend == "VANILLA":
+            self.step([x.new_zeros(len(x), self.heads, self.spec.query_dim) for x in k], k, v)
         else:
             append(joined(k), joined(v), self.layer, self.tables(k, v))
 
@@ -120,7 +137,8 @@ class Cache:
         spec = self.spec
         arguments = [joined(x) for x in (q, k, v)]
         options = {name: on_device(x) for name, x in options.items()}
-        arguments += [self.layer, self.tables(k, v, held), AttentionOptions(spec.key.dim**-0.5, **options)]
+        options |= {"indexer_inputs": self._new_index_inputs(k)} if spec.index else {}
+        arguments += [self.layer, self.tables(k, v, held), AttentionOptions(spec.query_dim**-0.5, **options)]
         if self.backend == "VANILLA":
             out = get_attention_backend("VANILLA")(0, self.heads, spec.key.dim, spec.kv_heads)._attend(*arguments)
         else:
@@ -131,7 +149,7 @@ class Cache:
         """What a sequence's pages decode to: keys and values [kv_heads, tokens, padded dim]."""
         length = len(self.keys[index])
         pages = self.pages[self.blocks[index, : -(-length // self.spec.tokens_per_block)].long()].cpu()
-        return reference.read_pages(self.spec, pages, length)
+        return reference.read_pages(self.spec, pages[:, : self.spec.attention_bytes], length)
 
     def originals(self, index):
         return [x[index].transpose(0, 1) for x in (self.keys, self.values)]
@@ -145,7 +163,10 @@ class Cache:
             exact = list(map(reference.from_stored, ring, sides))
         options["held"] = (held[0], len(self.keys[index]) - len(q) - held[1]) if held else (self.spec.exact_first, 0)
         options["recent"] = self.spec.exact_recent
-        return reference.attention(q.transpose(0, 1), packed, exact, self.spec.key.dim**-0.5, **options)
+        if self.spec.index:
+            options["chosen"] = reference.chosen_tokens(self.spec, self.indexed[index], len(q))
+        scale = self.spec.query_dim**-0.5
+        return reference.attention(q.transpose(0, 1), packed, exact, scale, latent=self.spec.latent, **options)
 
     def error(self, q, k, v, splits=0, **options):
         """Makes a step, and returns its worst sequence's relative RMS error."""

@@ -104,7 +104,7 @@ def _check_kernels(patch):
 
     def checked_launch(index, fields, decode_only):
         _require_side("a CUDA kernel", fields, on_gpu=True)
-        launch(index, fields, decode_only)
+        return launch(index, fields, decode_only)
 
     def checked_add(program, kernel, fields, per_sequence):
         _require_side("a CPU kernel", fields, on_gpu=False)

@@ -1,5 +1,6 @@
 """CUDA graphs for the emulator."""
 
+import sys
 from contextlib import ExitStack
 from functools import partialmethod
 
@@ -7,6 +8,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
+
+_HOST_READS = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
+CALL_OTHER_OPS = ("trtllm::attend", "trtllm::recur")
 
 
 class GraphRecorder:
@@ -36,16 +40,30 @@ class Recording(TorchDispatchMode):
 
     def __enter__(self):
         self._patch = pytest.MonkeyPatch()
-        for method in ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__"):
+        for method in _HOST_READS:
             self._patch.setattr(torch.Tensor, method, partialmethod(_refuse, method), raising=False)
+        if "triton" in sys.modules:
+            self._let_triton_interpret()
         return super().__enter__()
+
+    def _let_triton_interpret(self):
+        """Its interpreter reads a kernel's tensors on the host, where a GPU would not."""
+        from triton.runtime.interpreter import GridExecutor
+
+        def run_unwatched(executor, *args, launch=GridExecutor.__call__, **kwargs):
+            with pytest.MonkeyPatch.context() as patch:
+                for method in _HOST_READS:
+                    patch.setattr(torch.Tensor, method, getattr(torch._C.TensorBase, method))
+                return launch(executor, *args, **kwargs)
+
+        self._patch.setattr(GridExecutor, "__call__", run_unwatched)
 
     def __exit__(self, *error):
         self._patch.undo()
         return super().__exit__(*error)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.name() == "trtllm::attend":  # It is Python, so what gets recorded is the operations within.
+        if op.name() in CALL_OTHER_OPS:  # It is Python, so what gets recorded is the operations within.
             with ExitStack() as stack:
                 stack.callback(TorchDispatchMode.__exit__, TorchDispatchMode.__enter__(self), None, None, None)
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)

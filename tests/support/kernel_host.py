@@ -80,7 +80,7 @@ class KernelHost:
             if not isinstance(value, torch.Tensor):
                 message.append(f"{name} number {float(value or 0)!r}\n".encode())
                 continue
-            kind = "out" if name in (*native.KERNELS[kernel].outputs, "pages", "ring_pages") else "in"
+            kind = "out" if name in (*native.KERNELS[kernel].outputs, "pages", "ring_pages", "states") else "in"
             message += [
                 f"{name} {kind} {_extent(value)}\n".encode(),
                 ctypes.string_at(value.data_ptr(), _extent(value)),

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tensorrt_llm._torch.models.text_model import is_wrapper
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -129,12 +130,14 @@ def load_tiny(folder, dtype="auto", cache=None, **options):
 
 
 def transformers_model(name, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
+    config = transformers.AutoConfig.from_pretrained(name)
+    auto = transformers.AutoModelForMultimodalLM if is_wrapper(config) else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(name, dtype=dtype, attn_implementation="eager")
 
 
 @torch.no_grad()
 def their_logits(model, token_ids):
-    return model(torch.tensor([token_ids])).logits[0].float()
+    return model(input_ids=torch.tensor([token_ids])).logits[0].float()
 
 
 def our_logits(llm, prompts, new_tokens=1):
@@ -155,6 +158,20 @@ def largest_difference(folder, llm):
     """Of any logit from transformers', for a ragged batch that is prefilled and then decoded."""
     model, results = transformers_model(folder), our_logits(llm, random_prompts(150, 1, 33, 97), 6)
     return float(torch.cat([logits - their_logits(model, token_ids) for token_ids, logits in results]).abs().max())
+
+
+def with_logits(count, **more):
+    return SamplingParams(max_tokens=count, ignore_eos=True, return_generation_logits=True, **more)
+
+
+def assert_matches_transformers(folder, *results):
+    """Of requests that were made `with_logits`."""
+    model = transformers_model(folder)
+    for result in results:
+        prompt = result.prompt_token_ids
+        for each in result.outputs:
+            expected = their_logits(model, prompt + each.token_ids[:-1])[len(prompt) - 1 :]
+            torch.testing.assert_close(each.generation_logits, expected, atol=1e-3, rtol=0)
 
 
 def joined(results):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.graphs import Recording
+from tests.support.graphs import CALL_OTHER_OPS, Recording
 
 GPU = torch.device("cuda", 0)
 _ANSWERS_ON_GPU = {
@@ -113,7 +113,7 @@ class Placement(TorchFunctionMode):
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
 
         recording = _get_current_dispatch_mode()
-        if isinstance(recording, Recording) and op.name() != "trtllm::attend":
+        if isinstance(recording, Recording) and op.name() not in CALL_OTHER_OPS:
             return recording.add_whole(run, args)
         return run(*args)
 

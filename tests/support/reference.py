@@ -70,19 +70,51 @@ def from_stored(x, side):
     return x[..., : side.dim]
 
 
-def attention(q, packed, exact, scale, window=None, soft_cap=None, sinks=None, causal=True, held=(4, 0), recent=32):
+def chosen_tokens(spec, inputs, queries):
+    """inputs: an indexer's, of all of a sequence's tokens -> bool [its last `queries` tokens, tokens]."""
+    heads, dim, ratio, budget = spec.index.heads, spec.index.dim, spec.index.ratio, spec.index.budget
+    keys = inputs[ratio - 1 :: ratio, heads * dim : -heads]
+    if spec.format.quant_algo:
+        scales = keys.abs().amax(1, keepdim=True) / 448
+        keys = (keys / scales).to(torch.float8_e4m3fn).double() * scales
+    else:
+        keys = keys.to(spec.format.element).double()
+    chosen = torch.ones(queries, len(inputs), dtype=torch.bool)
+    for row, position in zip(chosen, range(len(inputs) - queries, len(inputs)), strict=True):
+        products = inputs[position, : heads * dim].double().view(heads, dim) @ keys[: (position + 1) // ratio].T
+        for entry in (inputs[position, -heads:].double() @ products.clamp(min=0)).argsort(descending=True)[budget:]:
+            row[entry * ratio : (entry + 1) * ratio] = False
+    return chosen
+
+
+def attention(
+    q,
+    packed,
+    exact,
+    scale,
+    window=None,
+    soft_cap=None,
+    sinks=None,
+    causal=True,
+    held=(4, 0),
+    recent=32,
+    chunk=None,
+    chosen=True,
+    latent=False,
+):
     """q: [heads, queries, dim], of a sequence's last tokens -> [queries, heads * value dim].
 
     packed, exact: (keys, values), each [kv_heads, tokens, dim]; exact is None without a ring.
-    held: the ring has the first held[0] tokens, and those from position held[1] on.
+    held: the ring has the first held[0] tokens, and those from position held[1] on. chosen: bool [queries, tokens].
     """
     length = packed[0].shape[1]
     i, j = torch.arange(length - q.shape[1], length)[:, None], torch.arange(length)
-    visible = ((j <= i) | (not causal)) & (i - j < (window or length))
+    visible = ((j <= i) | (not causal)) & (i - j < (window or length)) & chosen
+    visible &= i // (chunk or length) == j // (chunk or length)
     from_ring = ((j < held[0]) | ((i - j < recent) & (j >= held[1]))) & (exact is not None)
     keys, values = (torch.cat(pair, 1).double() for pair in zip(packed, exact or packed, strict=True))
     q = q.double().unflatten(0, (len(keys), -1))
-    logits = q @ keys[:, None].mT * scale
+    logits = q @ (torch.cat([keys, values], -1) if latent else keys)[:, None].mT * scale
     if soft_cap:
         logits = soft_cap * torch.tanh(logits / soft_cap)
     logits = logits.masked_fill(~torch.cat([visible & ~from_ring, visible & from_ring], 1), -torch.inf)

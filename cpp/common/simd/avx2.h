@@ -90,6 +90,22 @@ TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
   return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(table)), nibbles)};
 }
 
+TLLM_INLINE void transpose_codes(const uint8_t* from, uint8_t* to) {
+  const __m256i order =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  const __m256i down = _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4), up = _mm256_setr_epi32(4, 4, 4, 4, 0, 0, 0, 0);
+  const __m256i nibble = _mm256_set1_epi8(15);
+  TLLM_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const auto spread = [&](int at) {
+      return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(from + at)), order);
+    };
+    const __m256i low = _mm256_and_si256(nibble, _mm256_srlv_epi32(spread(32 * i), down));
+    const __m256i high = _mm256_andnot_si256(nibble, _mm256_sllv_epi32(spread(32 * i + 16), up));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i % 2 * 64 + i / 2 * 32), _mm256_or_si256(low, high));
+  }
+}
+
 using NibbleTable = const int8_t*;
 TLLM_INLINE NibbleTable nibble_table(const int8_t* values) { return values; }
 // One shuffle moves a byte to the top of its word, where it has the right sign.

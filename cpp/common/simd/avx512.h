@@ -80,6 +80,20 @@ TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
   return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load16(table)), nibbles)};
 }
 
+TLLM_INLINE void transpose_codes(const uint8_t* from, uint8_t* to) {
+  const __m512i order = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  const __m512i down = _mm512_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4, 0, 0, 0, 0, 4, 4, 4, 4);
+  const __m512i up = _mm512_sub_epi32(_mm512_set1_epi32(4), down), nibble = _mm512_set1_epi8(15);
+  const __m512 a = _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_loadu_si512(from), order));
+  const __m512 b = _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_loadu_si512(from + 64), order));
+  const auto join = [&](const __m512& low, const __m512& high) {
+    return _mm512_or_si512(_mm512_and_si512(nibble, _mm512_srlv_epi32(_mm512_castps_si512(low), down)),
+                           _mm512_andnot_si512(nibble, _mm512_sllv_epi32(_mm512_castps_si512(high), up)));
+  };
+  _mm512_storeu_si512(to, join(_mm512_shuffle_f32x4(a, b, 0x00), _mm512_shuffle_f32x4(a, b, 0x55)));
+  _mm512_storeu_si512(to + 64, join(_mm512_shuffle_f32x4(a, b, 0xAA), _mm512_shuffle_f32x4(a, b, 0xFF)));
+}
+
 using NibbleTable = Floats;
 TLLM_INLINE NibbleTable nibble_table(const int8_t* values) { return load(values); }
 constexpr float kNibbleFactor = 1;

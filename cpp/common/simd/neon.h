@@ -81,6 +81,17 @@ TLLM_INLINE Words lookup_nibbles(const int8_t* table, Words a) {
   return {vreinterpretq_u32_s8(vqtbl1q_s8(vld1q_s8(table), nibbles))};
 }
 
+TLLM_INLINE void transpose_codes(const uint8_t* from, uint8_t* to) {
+  static constexpr uint8_t kOrder[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  TLLM_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint8x16_t low = vqtbl1q_u8(vld1q_u8(from + 32 * i), vld1q_u8(kOrder));
+    const uint8x16_t high = vqtbl1q_u8(vld1q_u8(from + 32 * i + 16), vld1q_u8(kOrder));
+    vst1q_u8(to + i % 2 * 64 + i / 2 * 32, vsliq_n_u8(low, high, 4));
+    vst1q_u8(to + i % 2 * 64 + i / 2 * 32 + 16, vsriq_n_u8(high, low, 4));
+  }
+}
+
 using NibbleTable = const int8_t*;
 TLLM_INLINE NibbleTable nibble_table(const int8_t* values) { return values; }
 // One lookup moves a byte to the top of its word, where it has the right sign.

@@ -104,6 +104,18 @@ inline Words splat_word(uint32_t x) {
   return load_words(words);
 }
 
+// Turns the 128 bytes of an NVFP4 block from the values' order into the keys'. kernels/nvfp4_kv/nvfp4.h has both.
+inline void transpose_codes(const uint8_t* from, uint8_t* to) {
+  for (int i = 0; i < 4; ++i) {
+    uint8_t* out = to + i % 2 * 64 + i / 2 * 32;
+    for (int byte = 0; byte < 16; ++byte) {
+      const int source = 32 * i + byte % 4 * 4 + byte / 4, low = from[source], high = from[source + 16];
+      out[byte] = static_cast<uint8_t>((low & 15) | high << 4),
+      out[16 + byte] = static_cast<uint8_t>(low >> 4 | (high & 0xF0));
+    }
+  }
+}
+
 // Replaces the low (kShift = 0) or high (4) nibble of each byte by table[nibble].
 template <int kShift>
 inline Words lookup_nibbles(const int8_t* table, Words a) {

@@ -8,7 +8,7 @@ namespace {
 
 // One block of a grouped GEMM, as a GEMM of its own.
 LinearParams part_of(LinearParams p, const TokenBlock& block) {
-  const int64_t bytes = p.dtype == DType::kFloat32 ? 4 : 2;
+  const int64_t bytes = bytes_of(p.dtype);
   const auto skip = [&](const void* x, int64_t elements) { return static_cast<const char*>(x) + elements * bytes; };
   p.x = skip(p.x, block.first * p.in_features);
   p.weight = skip(p.weight, block.expert * p.out_features * p.in_features);
@@ -43,6 +43,10 @@ void run_grouped(const Kernels& kernels, const Threads& threads, const LinearPar
 }
 
 }  // namespace
+
+void run(const Kernels& kernels, const Threads& threads, const HeadLinearParams& p) {
+  run_tasks(threads, p.heads, [&](int64_t head) { kernels.head_linear(p, head); });
+}
 
 void run(const Kernels& kernels, const Threads& threads, const LinearParams& p) {
   if (p.ends) return run_grouped(kernels, threads, p);

@@ -1,6 +1,7 @@
 // A product on weights that stay in their stored type and are widened in registers.
 #pragma once
 
+#include "common/parallel.h"
 #include "common/products.h"
 #include "kernels/gemm/params.h"
 
@@ -60,6 +61,30 @@ void stream_block(const LinearParams& p, const float* x, int64_t feature, int fe
 
 inline void stream_linear(const LinearParams& p, const float* x, int64_t feature, int features) {
   with_dtype(p.dtype, [&](auto type) { stream_block<decltype(type)>(p, x, feature, features); });
+}
+
+inline void head_linear(const HeadLinearParams& p, int64_t head) {
+  const int64_t dim = p.in_features, width = p.kept + p.out_features;
+  float *x = task_scratch().take<float>(kLinearTokens * (dim + width)), *out = x + kLinearTokens * dim;
+  with_dtype(p.dtype, [&](auto type) {
+    using T = decltype(type);
+    for (int64_t first = 0; first < p.tokens; first += kLinearTokens) {
+      const int tokens = static_cast<int>(lesser<int64_t>(kLinearTokens, p.tokens - first));
+      for (int t = 0; t < tokens; ++t) {
+        const T* row = static_cast<const T*>(p.x) + ((first + t) * p.heads + head) * (p.kept + dim);
+        widen(row, p.kept, out + t * width), widen(row + p.kept, dim, x + t * dim);
+      }
+      for (int64_t f = 0; f < p.out_features; f += 4) {
+        const T* rows = static_cast<const T*>(p.weight) + (head * p.out_features + f) * dim;
+        for_chunks<kTokensAtOnce>(tokens, [&](auto count, int t) {
+          dot_four_rows<count, false>(rows, dim, x + t * dim, dim, out + t * width + p.kept + f, width, rows);
+        });
+      }
+      for (int t = 0; t < tokens; ++t) {
+        narrow(out + t * width, width, static_cast<T*>(p.out) + ((first + t) * p.heads + head) * width);
+      }
+    }
+  });
 }
 
 }  // namespace tllm::TLLM_PATH

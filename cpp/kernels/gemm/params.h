@@ -26,6 +26,24 @@ struct LinearParams {
   }
 };
 
+// A matrix for each head. All tensors are contiguous and of `dtype`.
+struct HeadLinearParams {
+  const void* x;       // [tokens, heads, kept + in_features]
+  const void* weight;  // [heads, out_features, in_features]
+  void* out;           // [tokens, heads, kept + out_features]
+  DType dtype;
+  int64_t tokens, heads;
+  int64_t kept;          // Each head's first channels, which are copied.
+  int64_t in_features;   // A multiple of 16.
+  int64_t out_features;  // A multiple of 4.
+
+  template <class Function>
+  void visit(Function&& f) {
+    f("x", x), f("weight", weight), f("out", out), f("dtype", dtype), f("tokens", tokens), f("heads", heads);
+    f("kept", kept), f("in_features", in_features), f("out_features", out_features);
+  }
+};
+
 constexpr int kLinearTokens = 48;     // Tokens in one task; their floats should stay in the L2 cache.
 constexpr int kLinearFeatures = 64;   // Output features in one task.
 constexpr int kTokensAtOnce = 3;      // That meet a row of weights while it is in registers.

@@ -48,7 +48,8 @@ inline void route_row(const RouteParams& p, int64_t token) {
   float chosen = 1e-20f;
   for (int64_t i = 0; i < p.top_k; ++i) chosen += scores[experts[i] = take_largest(ranking, count)];
   const float factor = static_cast<float>(p.scale) / (p.normalize ? chosen : 1);
-  for (int64_t i = 0; i < p.top_k; ++i) p.weights[token * p.top_k + i] = scores[experts[i]] * factor;
+  for (int64_t i = 0; i < p.top_k; ++i)
+    p.weights[token * p.top_k + i] = scores[experts[i]] * factor * (p.factors ? p.factors[experts[i]] : 1);
 }
 
 inline void combine_row(const CombineParams& p, int64_t token) {

@@ -7,17 +7,19 @@
 namespace tllm {
 
 struct RouteParams {
-  const void* x;      // [tokens, width]: the router's logit for each expert.
-  const float* bias;  // [width], or null.
-  int64_t* experts;   // [tokens, top_k]
-  float* weights;     // [tokens, top_k]
+  const void* x;         // [tokens, width]: the router's logit for each expert.
+  const float* bias;     // [width], or null.
+  const float* factors;  // [width], on each expert's weight, or null.
+  int64_t* experts;      // [tokens, top_k]
+  float* weights;        // [tokens, top_k]
   DType dtype;
   int64_t tokens, width, top_k, groups, top_groups, sigmoid, normalize;
   double scale;
 
   template <class Function>
   void visit(Function&& f) {
-    f("x", x), f("bias", bias), f("experts", experts), f("weights", weights), f("dtype", dtype), f("tokens", tokens);
+    f("x", x), f("bias", bias), f("factors", factors), f("experts", experts), f("weights", weights), f("dtype", dtype),
+        f("tokens", tokens);
     f("width", width), f("top_k", top_k), f("groups", groups), f("top_groups", top_groups), f("sigmoid", sigmoid);
     f("normalize", normalize), f("scale", scale);
   }

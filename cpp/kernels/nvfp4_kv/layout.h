@@ -134,7 +134,8 @@ struct Layout {
   // The rule that makes results independent of chunking: query i reads key j exactly if j < ring_first or
   // i - j < ring_recent, as far as the ring holds it, and from its page otherwise.
   TLLM_INLINE KeyRanges keys_of(const Sequence& s, int query) const {
-    const int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
+    int begin = params.window > 0 && query >= params.window ? query + 1 - static_cast<int>(params.window) : 0;
+    if (params.chunk > 0) begin = greater(begin, query - query % static_cast<int>(params.chunk));
     const int end = params.causal ? query + 1 : s.past + s.new_tokens;
     if (params.ring_table == nullptr) return {{begin, begin}, {begin, end}, {end, end}};
     const int packed = clamp(s.exact_first, begin, end);

@@ -62,6 +62,16 @@ struct AttentionParams {
   int64_t window;      // A query sees itself and the window - 1 tokens before; 0 for all of them.
   int64_t causal;      // If 0, a query also sees the later tokens of this call.
   int64_t splits;      // Pieces that decode cuts each context into; 0 lets the kernel choose.
+  int64_t chunk;       // A query sees only the positions of its own chunk of this size; 0 for all of them.
+
+  // Layers that share keys and values each pass the same k and v. The first writes the pages. Only the last updates the
+  // ring, since they all need its old rows.
+  int64_t writes_pages, updates_ring;
+
+  // Only the CPU kernels take these.
+  int64_t latent;         // If 1, each head's query has key.dim + value.dim channels, and meets the value too.
+  const int32_t* chosen;  // [tokens, chosen_width]: the only positions that each query sees, or null. -1 is none.
+  int64_t chosen_width;
 
   // Calls f(name, field) for every field, so that callers can fill the struct by name.
   template <class Function>
@@ -82,7 +92,9 @@ struct AttentionParams {
     f("num_sequences", num_sequences), f("block_table_width", block_table_width);
     f("ring_table_width", ring_table_width), f("spare_ring_rows", spare_ring_rows);
     f("softmax_scale", softmax_scale), f("soft_cap", soft_cap);
-    f("sinks", sinks), f("window", window), f("causal", causal), f("splits", splits);
+    f("sinks", sinks), f("window", window), f("causal", causal), f("splits", splits), f("chunk", chunk);
+    f("writes_pages", writes_pages), f("updates_ring", updates_ring), f("latent", latent), f("chosen", chosen);
+    f("chosen_width", chosen_width);
   }
 };
 

@@ -30,12 +30,13 @@ struct NormParams {
   void* out;              // The same in `dtype`.
   DType dtype;
   int64_t tokens, width;
-  double x_scale, epsilon;
+  double x_scale, sum_scale, epsilon;
 
   template <class Function>
   void visit(Function&& f) {
     f("residual", residual), f("x", x), f("x_weight", x_weight), f("weight", weight), f("sum", sum), f("out", out);
-    f("dtype", dtype), f("tokens", tokens), f("width", width), f("x_scale", x_scale), f("epsilon", epsilon);
+    f("dtype", dtype), f("tokens", tokens), f("width", width), f("x_scale", x_scale), f("sum_scale", sum_scale),
+        f("epsilon", epsilon);
   }
 };
 
@@ -57,6 +58,7 @@ struct RopeParams {
   const void* x;                 // [tokens, width]: the heads of q, k and v.
   const float* cos_sin;          // [tokens, 2, pairs], or null. Channel i pairs with i + pairs.
   const float *q_norm, *k_norm;  // [q_norm_size] and [k_norm_size], or both null.
+  const float* v_norm;           // [dim], or null.
   void *q, *k, *v;
   DType dtype;
   int64_t tokens, width, heads, kv_heads, dim, pairs, q_norm_size, k_norm_size;
@@ -64,14 +66,15 @@ struct RopeParams {
 
   template <class Function>
   void visit(Function&& f) {
-    f("x", x), f("cos_sin", cos_sin), f("q_norm", q_norm), f("k_norm", k_norm), f("q", q), f("k", k), f("v", v);
+    f("x", x), f("cos_sin", cos_sin), f("q_norm", q_norm), f("k_norm", k_norm), f("v_norm", v_norm), f("q", q),
+        f("k", k), f("v", v);
     f("dtype", dtype), f("tokens", tokens), f("width", width), f("heads", heads), f("kv_heads", kv_heads);
     f("dim", dim), f("pairs", pairs), f("q_norm_size", q_norm_size), f("k_norm_size", k_norm_size);
     f("epsilon", epsilon);
   }
 };
 
-enum class Activation : int64_t { kSilu, kGeluTanh, kClampedSwiglu };
+enum class Activation : int64_t { kSilu, kGeluTanh, kClampedSwiglu, kSigmoid, kIdentity, kRelu };
 
 struct GateParams {
   const void* x;  // [tokens, 2 * width]
@@ -85,6 +88,38 @@ struct GateParams {
   void visit(Function&& f) {
     f("x", x), f("out", out), f("dtype", dtype), f("activation", activation), f("tokens", tokens), f("width", width);
     f("alpha", alpha), f("limit", limit);
+  }
+};
+
+struct GatedNormParams {
+  const void* x;        // [tokens, width], `x_stride` apart.
+  const void* gate;     // [tokens, gate_width], `gate_stride` apart, or null. Its width is x's, or 1.
+  const float* weight;  // [width], or null if nothing is normalized.
+  void* out;            // [tokens, width]
+  DType dtype;
+  Activation activation;  // Not kClampedSwiglu.
+  int64_t tokens, width, x_stride, gate_stride, gate_width, group, gate_first;
+  double epsilon;
+
+  template <class Function>
+  void visit(Function&& f) {
+    f("x", x), f("gate", gate), f("weight", weight), f("out", out), f("dtype", dtype), f("activation", activation);
+    f("tokens", tokens), f("width", width), f("x_stride", x_stride), f("gate_stride", gate_stride);
+    f("gate_width", gate_width), f("group", group), f("gate_first", gate_first), f("epsilon", epsilon);
+  }
+};
+
+struct ColumnsParams {
+  const void* x;           // [tokens, source_width]
+  const int64_t* columns;  // [width]
+  void* out;               // [tokens, width]
+  DType dtype;
+  int64_t tokens, source_width, width;
+
+  template <class Function>
+  void visit(Function&& f) {
+    f("x", x), f("columns", columns), f("out", out), f("dtype", dtype), f("tokens", tokens);
+    f("source_width", source_width), f("width", width);
   }
 };
 

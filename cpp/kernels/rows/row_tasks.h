@@ -7,8 +7,6 @@
 
 namespace tllm::TLLM_PATH {
 
-TLLM_INLINE int64_t whole_vectors(int64_t count) { return (count + kLanes - 1) / kLanes * kLanes; }
-
 // out = x / RMS(x) * weight. `out` may be x.
 inline void rms_norm(const float* x, int64_t count, const float* weight, double epsilon, float* out) {
   Floats squares = splat(0);
@@ -40,13 +38,14 @@ inline void gather_row(const GatherParams& p, int64_t token) {
 inline void norm_row(const NormParams& p, int64_t token) {
   const int64_t width = p.width;
   const float *residual = p.residual + token * width, x_scale = static_cast<float>(p.x_scale);
+  const float sum_scale = static_cast<float>(p.sum_scale);
   float *total = p.sum + token * width, *row = task_scratch().take<float>(width);
   if (p.x) {
     widen(p.dtype, p.x, token * width, width, row);
     if (p.x_weight) rms_norm(row, width, p.x_weight, p.epsilon, row);
-    for (int64_t i = 0; i < width; ++i) total[i] = residual[i] + row[i] * x_scale;
+    for (int64_t i = 0; i < width; ++i) total[i] = (residual[i] + row[i] * x_scale) * sum_scale;
   } else {
-    memcpy(total, residual, width * sizeof(float));
+    widen(residual, width, total, sum_scale);
   }
   if (p.weight) rms_norm(total, width, p.weight, p.epsilon, row);
   narrow(p.weight ? row : total, width, p.dtype, p.out, token * width);
@@ -68,6 +67,7 @@ inline void rope_row(const RopeParams& p, int64_t token) {
     for (float* x = q; x < k; x += p.q_norm_size) rms_norm(x, p.q_norm_size, p.q_norm, p.epsilon, x);
     for (float* x = k; x < v; x += p.k_norm_size) rms_norm(x, p.k_norm_size, p.k_norm, p.epsilon, x);
   }
+  for (float* x = v; p.v_norm && x < v + k_width; x += p.dim) rms_norm(x, p.dim, p.v_norm, p.epsilon, x);
   for (float* x = q; p.cos_sin && x < v; x += p.dim) {
     const float *cos = p.cos_sin + 2 * token * pairs, *sin = cos + pairs;
     for (int64_t i = 0; i < pairs; ++i) {
@@ -80,12 +80,29 @@ inline void rope_row(const RopeParams& p, int64_t token) {
   narrow(v, k_width, p.dtype, p.v, token * k_width);
 }
 
+// `alpha` is kClampedSwiglu's.
+TLLM_INLINE Floats activate(Activation activation, Floats x, float alpha = 0) {
+  switch (activation) {
+    case Activation::kSilu:
+      return x * sigmoid(x);
+    case Activation::kGeluTanh:
+      return x * sigmoid(x * fma(x * splat(1.5957691216f * 0.044715f), x, splat(1.5957691216f)));  // 2 sqrt(2 / pi)
+    case Activation::kClampedSwiglu:
+      return x * sigmoid(x * splat(alpha));
+    case Activation::kSigmoid:
+      return fma(x, splat(0), sigmoid(x));  // It keeps a NaN.
+    case Activation::kRelu:
+      return select_less(x, splat(0), splat(0), x);
+    case Activation::kIdentity:
+      break;
+  }
+  return x;
+}
+
 inline void gate_row(const GateParams& p, int64_t token) {
   const int64_t width = p.width, padded = whole_vectors(width);
   float *gate = task_scratch().take<float>(4 * padded), *up = gate + padded;
   store(up - kLanes, splat(0)), store(up + padded - kLanes, splat(0));
-  // Each activation is gate * sigmoid(linear * gate + cubic * gate^3).
-  float linear = 1, cubic = 0;
   if (p.activation == Activation::kClampedSwiglu) {
     float* pairs = up + padded;
     const float limit = static_cast<float>(p.limit);
@@ -94,18 +111,32 @@ inline void gate_row(const GateParams& p, int64_t token) {
       const float a = pairs[2 * i], b = pairs[2 * i + 1];
       gate[i] = a > limit ? limit : a, up[i] = (b > limit ? limit : b < -limit ? -limit : b) + 1;
     }
-    linear = static_cast<float>(p.alpha);
   } else {
     widen(p.dtype, p.x, 2 * token * width, width, gate);
     widen(p.dtype, p.x, (2 * token + 1) * width, width, up);
-    if (p.activation == Activation::kGeluTanh) linear = 1.5957691216f, cubic = linear * 0.044715f;  // 2 sqrt(2 / pi)
   }
   for (int64_t i = 0; i < padded; i += kLanes) {
-    const Floats x = load(gate + i);
-    const Floats exponent = x * fma(x * splat(-kLog2E * cubic), x, splat(-kLog2E * linear));
-    store(gate + i, x / (splat(1) + exp2(min(splat(100), exponent))) * load(up + i));
+    store(gate + i, activate(p.activation, load(gate + i), static_cast<float>(p.alpha)) * load(up + i));
   }
   narrow(gate, width, p.dtype, p.out, token * width);
+}
+
+inline void gated_norm_row(const GatedNormParams& p, int64_t token) {
+  const int64_t width = p.width, padded = whole_vectors(width);
+  float *x = task_scratch().take<float>(2 * padded), *gate = x + padded;
+  store(gate - kLanes, splat(0)), store(gate + padded - kLanes, splat(0));
+  widen(p.dtype, p.x, token * p.x_stride, width, x);
+  const auto normalize = [&] {
+    for (int64_t i = 0; p.weight && i < width; i += p.group) rms_norm(x + i, p.group, p.weight + i, p.epsilon, x + i);
+  };
+  if (!p.gate_first) normalize();
+  if (p.gate) {
+    widen(p.dtype, p.gate, token * p.gate_stride, p.gate_width, gate);
+    for (int64_t i = p.gate_width; i < width; ++i) gate[i] = gate[0];
+    for (int64_t i = 0; i < padded; i += kLanes) store(x + i, load(x + i) * activate(p.activation, load(gate + i)));
+  }
+  if (p.gate_first) normalize();
+  narrow(x, width, p.dtype, p.out, token * width);
 }
 
 }  // namespace tllm::TLLM_PATH

@@ -128,9 +128,16 @@ class AttentionBackend:
         *,
         q_scaling: float | None = None,
         logit_soft_cap: float | None = None,
+        attention_chunk_size: int | None = None,
+        writes_pages: bool = True,
+        updates_ring: bool = True,
         **unsupported: Any,
     ) -> None:
-        """Logits are q·k / (sqrt(head_dim) * q_scaling), then capped at ±logit_soft_cap by tanh."""
+        """Logits are q·k / (sqrt(head_dim) * q_scaling), then capped at ±logit_soft_cap by tanh.
+
+        Backends that share a layer's keys and values run in turn on the same k and v. Only the first `writes_pages`,
+        and only the last `updates_ring`.
+        """
         _refuse(unsupported)
         self.layer_idx = layer_idx
         self.num_heads = num_heads
@@ -139,6 +146,8 @@ class AttentionBackend:
         self.quant_config = quant_config
         self.softmax_scale: float = head_dim**-0.5 / (q_scaling or 1.0)
         self.logit_soft_cap = logit_soft_cap
+        self.attention_chunk_size = attention_chunk_size
+        self._sharing = writes_pages, updates_ring
 
     def update_quant_config(self, new_quant_config: QuantConfig | None) -> None:
         self.quant_config = new_quant_config
@@ -167,12 +176,14 @@ class AttentionBackend:
         attention_sinks: Tensor | None = None,
         kv_scales_sf: Tensor | None = None,
         kv_scales_sf_inv: Tensor | None = None,
+        indexer_inputs: Tensor | None = None,
         **unsupported: Any,
     ) -> Tensor:
         """Appends k and v to the cache, and returns [tokens, num_heads * value dim].
 
         q: [tokens, num_heads * head_dim]; k and v likewise, or None if q holds all three side by side.
         kv_scales_sf: [1, key scale, value scale]; its reciprocal `kv_scales_sf_inv` does as well.
+        indexer_inputs: for a layer with an indexer, the x of `choose_tokens`.
         """
         _refuse(unsupported)
         if not metadata.tables or metadata.kv_cache_manager is None:
@@ -196,6 +207,9 @@ class AttentionBackend:
             PredefinedAttentionMask(attention_mask) is PredefinedAttentionMask.CAUSAL,
             kv_scales_sf if layer.spec.format.quant_algo else None,
             metadata.decode_only,
+            self.attention_chunk_size,
+            *self._sharing,
+            indexer_inputs,
         )
         tables = metadata.tables[metadata.kv_cache_manager.group_of[self.layer_idx]]
         return self._attend(q, k, v, layer, tables, options)

@@ -39,7 +39,7 @@ def check_gpu_kernels(specs: list[LayerSpec], device: torch.device) -> None:
 
     for spec in specs:
         check_gpu_format(spec.format)
-        check_kernels(index, device, spec.format, spec.key.dim, spec.value.dim)
+        check_kernels(index, device, spec.format, spec.key.dim, spec.value.dim, spec.latent, spec.index)
 
 
 class TrtllmAttention(AttentionBackend):

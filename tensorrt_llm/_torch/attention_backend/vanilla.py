@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from tensorrt_llm._torch.attention_backend.interface import AttentionBackend
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache
+from tensorrt_llm._torch.kernels.reference.indexer import choose_tokens
 from tensorrt_llm._torch.kv_cache.layout import pack, ring_rows, unpack
 from tensorrt_llm.quantization.formats import saturating_cast
 from tensorrt_llm.quantization.spec import SideSpec
@@ -32,12 +33,17 @@ class VanillaAttention(AttentionBackend):
         self, q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables, options: AttentionOptions
     ) -> Tensor:
         out = q.new_zeros(len(q), self.num_heads * layer.spec.value.dim)
+        chosen = q.new_empty(len(q), 0, dtype=torch.long)
+        if options.indexer_inputs is not None:
+            chosen = choose_tokens(
+                options.indexer_inputs, layer.spec, layer.index_pages, tables.sequences, tables.blocks
+            ).long()
         for row, blocks, ring in zip(*tables, strict=True):
             start, new, past, exact_first, exact_recent = row.tolist()
             if new:
                 tokens = slice(start, start + new)
                 sequence = _Sequence(layer, options, blocks.long(), ring.long(), past, exact_first, exact_recent)
-                out[tokens] = saturating_cast(sequence.step(q[tokens], k[tokens], v[tokens]), q.dtype)
+                out[tokens] = saturating_cast(sequence.step(q[tokens], k[tokens], v[tokens], chosen[tokens]), q.dtype)
         return out
 
 
@@ -54,7 +60,7 @@ class _Sequence:
         exact_first: int,
         exact_recent: int,
     ) -> None:
-        self.spec, self.pages, self.options = layer.spec, layer.pages, options
+        self.spec, self.pages, self.options = layer.spec, layer.pages[:, : layer.spec.attention_bytes], options
         self.key, self.value = layer.spec.key, layer.spec.value
         if options.kv_scales is not None:
             _, key_scale, value_scale = options.kv_scales.tolist()
@@ -62,15 +68,16 @@ class _Sequence:
         self.blocks, self.ring, self.past = blocks, ring, past
         self.exact_first, self.exact_from = exact_first, past - exact_recent
 
-    def step(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def step(self, q: Tensor, k: Tensor, v: Tensor, chosen: Tensor) -> Tensor:
         """Writes the pages, attends, and only then updates the ring, whose old rows the first queries need."""
         positions = self._range(self.past, self.past + len(q))
         keys, values = self._to_stored(k, self.key), self._to_stored(v, self.value)
-        self._write_pages(keys - self.spec.means_at(positions), values)
+        if self.options.writes_pages:
+            self._write_pages(keys - self.spec.means_at(positions), values)
         exact = torch.cat([keys, values], -1).half().transpose(0, 1)
-        pieces = zip(q.split(_QUERIES_AT_ONCE), positions.split(_QUERIES_AT_ONCE), strict=True)
-        out = torch.cat([self._attend(queries, at, exact) for queries, at in pieces])
-        if self.spec.recipe.has_ring:
+        pieces = zip(*(x.split(_QUERIES_AT_ONCE) for x in (q, positions, chosen)), strict=True)
+        out = torch.cat([self._attend(queries, at, some, exact) for queries, at, some in pieces])
+        if self.spec.recipe.has_ring and self.options.updates_ring:
             kept = (positions < self.spec.exact_first) | (positions[-1] - positions < self.spec.recent_rows)
             rows, index = ring_rows(self.spec, self.pages, self.ring, positions[kept])
             rows[index] = exact[kept]
@@ -122,23 +129,34 @@ class _Sequence:
                 exact=False,
             )
 
-    def _visible(self, queries: Tensor, read: _Keys) -> Tensor:
+    def _visible(self, queries: Tensor, chosen: Tensor, read: _Keys) -> Tensor:
         """[queries, keys]: whether the query sees the key, and reads it from this copy."""
         distance = queries[:, None] - read.positions
         visible = (distance >= 0) | (not self.options.causal)
         if self.options.window:
             visible &= distance < self.options.window
+        if chunk := self.options.chunk:
+            visible &= queries[:, None] // chunk == read.positions // chunk
+        if self.spec.index:
+            is_chosen = visible.new_zeros(len(queries), 2 + int(queries[-1]))  # Column 0 takes each -1.
+            visible &= is_chosen.scatter(1, chosen + 1, True)[:, (read.positions + 1).clamp(max=is_chosen.shape[1] - 1)]
         if self.spec.recipe.has_ring:
             recent = (distance < self.spec.exact_recent) & (read.positions >= self.exact_from)
             visible &= ((read.positions < self.exact_first) | recent) == read.exact
         return visible
 
-    def _attend(self, q: Tensor, positions: Tensor, new_exact: Tensor) -> Tensor:
-        """q: [tokens, heads * key dim] -> [tokens, heads * value dim], by a running softmax."""
+    def _attend(self, q: Tensor, positions: Tensor, chosen: Tensor, new_exact: Tensor) -> Tensor:
+        """q: [tokens, heads * query_dim] -> [tokens, heads * value dim], by a running softmax."""
         key, value, options = self.key, self.value, self.options
         # From here on: [group, kv_heads, tokens, ...]
-        q = q.float().unflatten(1, (self.spec.kv_heads, -1, key.dim)).permute(2, 1, 0, 3)
-        q = pad(q, (0, key.padded_dim - key.dim)) * options.softmax_scale
+        q = (
+            q.float().unflatten(1, (self.spec.kv_heads, -1, self.spec.query_dim)).permute(2, 1, 0, 3)
+            * options.softmax_scale
+        )
+        latent = pad(q[..., key.dim :], (0, value.padded_dim - value.dim))  # It meets the values.
+        if self.spec.latent and value.transform:
+            latent = latent @ value.transform.inverse.mT
+        q = pad(q[..., : key.dim], (0, key.padded_dim - key.dim))
         offset = torch.zeros_like(q[..., :1])  # The key mean's share of every logit.
         if key.transform:
             offset = offset if key.transform.mean is None else q @ key.transform.mean[..., None]
@@ -149,10 +167,10 @@ class _Sequence:
         begin = max(0, int(positions[0]) + 1 - options.window) if options.window else 0
         end = int(positions[-1]) + 1 if options.causal else self.past + len(new_exact)
         for read in self._read(begin, end, new_exact):
-            logits = q @ read.keys.mT
+            logits = q @ read.keys.mT + (latent @ read.values.mT if self.spec.latent else 0)
             if options.soft_cap:
                 logits = options.soft_cap * torch.tanh((logits + offset) / options.soft_cap)
-            logits = logits.masked_fill(~self._visible(positions, read), -torch.inf)
+            logits = logits.masked_fill(~self._visible(positions, chosen, read), -torch.inf)
             new_top = torch.maximum(top, logits.amax(-1, keepdim=True))
             weights, rescale, top = (logits - new_top).exp(), (top - new_top).exp(), new_top
             total = total * rescale + weights.sum(-1, keepdim=True)

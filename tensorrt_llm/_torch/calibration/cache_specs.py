@@ -45,13 +45,14 @@ def layer_specs(decoder: Decoder, config: KvCacheConfig, max_drafts: int = 0) ->
     """The specs without their transforms, which is enough to size a pool."""
     cache_format, recipe = resolve_format(config, decoder.dtype)
     specs, ring = [], config.ring_sizes(decoder.max_seq_len)
-    for shape, limit in zip(decoder.shapes, cycle(config.max_attention_window or [None])):
+    for layer, limit in zip(decoder.cached_layers, cycle(config.max_attention_window or [None])):
+        shape = decoder.shapes[layer]
         window = min((each for each in (shape.window, limit) if each and each < decoder.max_seq_len), default=None)
         sides = SideSpec(shape.key_dim), SideSpec(shape.value_dim)
         spec = LayerSpec(
             cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window, max_drafts, *ring
         )
-        specs.append(replace(spec, max_seq_len=decoder.max_seq_len))
+        specs.append(replace(spec, max_seq_len=decoder.max_seq_len, latent=shape.latent, index=shape.index))
     return specs
 
 
@@ -67,7 +68,7 @@ def add_checkpoint_scales(specs: list[LayerSpec], decoder: Decoder, made_for: st
             recipe.name,
         )
         return specs
-    if lacking := [str(layer) for layer in range(len(specs)) if (layer, "k") not in decoder.kv_scales]:
+    if lacking := [str(layer) for layer in decoder.cached_layers if decoder.kv_scale(layer, "k") is None]:
         raise CheckpointError(
             f"the checkpoint has KV scales, but none for layer {', '.join(lacking)}, and the plain recipe needs them "
             "for all; set KvCacheConfig(recipe='calibrated'), which needs none"
@@ -76,7 +77,8 @@ def add_checkpoint_scales(specs: list[LayerSpec], decoder: Decoder, made_for: st
     room = E2M1_MAX if made_for == "nvfp4" and cache_format.quant_algo is QuantAlgo.FP8 else 1.0
 
     def scaled(layer: int, name: str, side: SideSpec) -> SideSpec:
-        stored, heads = decoder.kv_scales[layer, name], decoder.share(layer)
+        stored, heads = decoder.kv_scale(layer, name), decoder.share(layer)
+        assert stored is not None
         if stored.offset is None:
             return replace(side, scale=stored.scale * room)
         if stored.offset.numel() != heads.total * side.dim:
@@ -88,7 +90,8 @@ def add_checkpoint_scales(specs: list[LayerSpec], decoder: Decoder, made_for: st
         return replace(side, scale=stored.scale * room, transform=centring)
 
     return [
-        replace(spec, key=scaled(i, "k", spec.key), value=scaled(i, "v", spec.value)) for i, spec in enumerate(specs)
+        replace(spec, key=scaled(i, "k", spec.key), value=scaled(i, "v", spec.value))
+        for i, spec in zip(decoder.cached_layers, specs, strict=True)
     ]
 
 

@@ -41,7 +41,7 @@ def _log_probabilities(decoder: Decoder, offsets: Tensor, token_ids: Tensor, spe
     def store(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if specs is None:
             return k, v
-        spec = specs[layer]
+        spec = specs[decoder.cache_layer_of(layer)]
         return _stored(k, spec, spec.key, spec.means_at(positions)), _stored(v, spec, spec.value, 0.0)
 
     positions = positions_at(offsets, 0, token_ids.shape[1]).flatten().to(decoder.device)

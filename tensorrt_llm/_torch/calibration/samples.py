@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
-from tensorrt_llm._torch.modules.mixers.gated_delta import table_of_equal_sequences
 from tensorrt_llm._torch.modules.mixers.interface import Mixers
 from tensorrt_llm.documents import cut_windows
 from tensorrt_llm.logger import logger
@@ -30,7 +29,7 @@ Observer = Callable[[int, int, Tensor, Tensor, Tensor], object]
 class Attended(NamedTuple):
     """One layer's attention for the latest tokens of one sequence, in float32."""
 
-    queries: Tensor  # [kv_heads, group, new tokens, dim]
+    queries: Tensor  # [kv_heads, group, new tokens, dim]. In latent attention, the part that meets the values follows.
     keys: Tensor  # [kv_heads, tokens, dim]
     values: Tensor
     weights: Tensor  # [kv_heads, group, new tokens, tokens]
@@ -82,14 +81,18 @@ class _DenseCache:
         past, self.count = self.count, self.count + tokens
         for cache, new in ((self._keys, k), (self._values, v)):
             cache[:, :, past : self.count] = new.unflatten(2, (shape.kv_heads, -1)).transpose(1, 2)
-        queries = q.float().unflatten(2, (shape.kv_heads, -1, shape.key_dim)).permute(0, 2, 3, 1, 4)
+        queries = q.float().unflatten(2, (shape.kv_heads, shape.heads // shape.kv_heads, -1)).permute(0, 2, 3, 1, 4)
         keys, values = (cache[:, :, : self.count].float() for cache in (self._keys, self._values))
-        logits = queries.flatten(2, 3) * shape.softmax_scale @ keys.mT
+        logits = (
+            queries.flatten(2, 3) * shape.softmax_scale @ (torch.cat([keys, values], 3) if shape.latent else keys).mT
+        )
         if shape.soft_cap:
             logits = shape.soft_cap * torch.tanh(logits / shape.soft_cap)
         positions = torch.arange(self.count, device=q.device)
         distance = positions[past:, None] - positions
         hidden = (distance < 0) | (distance >= (shape.window or self.count))
+        if shape.chunk:
+            hidden |= positions[past:, None] // shape.chunk != positions // shape.chunk
         logits = pad(logits.unflatten(2, (-1, tokens)).masked_fill(hidden, -torch.inf), (0, 1), value=-torch.inf)
         if shape.sinks is not None:
             logits[..., -1] = shape.sinks.view(shape.kv_heads, -1, 1)
@@ -123,8 +126,9 @@ class Batch:
         self._caches = [_DenseCache(shape, len(offsets), length, like) for shape in decoder.shapes]
         self._states = [each.new_states(len(offsets)) for each in decoder.recurrent_layers]
 
-    def _attend(self, layer: int, *qkv: Tensor) -> Tensor:
-        q, k, v = (x.unflatten(0, (len(self._offsets), -1)) for x in qkv)
+    def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
+        """An indexer would choose all tokens of so short a text."""
+        q, k, v = (x.unflatten(0, (len(self._offsets), -1)) for x in (q, k, v))
         self._observe(layer, self._caches[layer].count, q, k, v)
         out, first = self._caches[layer].attend(q, *self._store(layer, k, v))
         self._attended(layer, Attended(*first, positions_at(self._offsets[:1], 0, self._caches[layer].count)[0]))
@@ -148,8 +152,10 @@ class Batch:
         decoder, (sequences, tokens) = self._decoder, token_ids.shape
         wanted = torch.arange(sequences * tokens).view(sequences, tokens)[:, 0 if every_token else -1 :]
         token_ids, positions, rows = (x.flatten().to(decoder.device) for x in (token_ids, positions, wanted))
-        table = table_of_equal_sequences(sequences, tokens, self._caches[0].count)
-        mixers = Mixers(self._attend, lambda at, x: decoder.recurrent_layers[at].scan(x, self._states[at], table))
+        past, layers = self._caches[0].count, decoder.recurrent_layers
+        mixers = Mixers(
+            self._attend, lambda at, x, a, b: layers[at].mix_equal_sequences(x, a, b, self._states[at], past)
+        )
         logits = decoder.logits(token_ids, positions, rows, mixers)
         if not logits.isfinite().all():
             raise ValueError(

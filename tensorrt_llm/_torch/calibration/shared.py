@@ -17,7 +17,8 @@ def add_shared_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path |
     ranks, leads = decoder.ranks, decoder.ranks.rank == 0
     if ranks.size == 1 or not specs[0].recipe.calibrated:
         return cache_specs.add_transforms(specs, decoder, file)
-    blank = [replace(spec, kv_heads=share.total) for spec, share in zip(specs, decoder.shares, strict=True)]
+    shares = list(map(decoder.share, decoder.cached_layers))
+    blank = [replace(spec, kv_heads=share.total) for spec, share in zip(specs, shares, strict=True)]
     whole: list[LayerSpec] | None = blank
     given = None
     if leads and file:
@@ -25,11 +26,14 @@ def add_shared_transforms(specs: list[LayerSpec], decoder: Decoder, file: Path |
     elif leads:
         whole = cache_specs.recall_calibration(blank, decoder)
     if not ranks.least(whole is not None):
-        layers = [(_gathered(decoder, i, k), _gathered(decoder, i, v)) for i, (k, v) in enumerate(calibrate(decoder))]
+        layers = [
+            (_gathered(decoder, i, k), _gathered(decoder, i, v))
+            for i, (k, v) in zip(decoder.cached_layers, calibrate(decoder), strict=True)
+        ]
         whole = cache_specs.keep_calibration(blank, decoder, layers) if leads else blank
     own = [
         spec.with_transforms(_dealt(decoder, share, each.key, True), _dealt(decoder, share, each.value, False))
-        for spec, share, each in zip(specs, decoder.shares, whole or blank, strict=True)
+        for spec, share, each in zip(specs, shares, whole or blank, strict=True)
     ]
     is_doubtful = given is not None and cache_specs.needs_check(own, decoder, given)
     if not ranks.least(not is_doubtful):

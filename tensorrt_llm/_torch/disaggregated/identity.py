@@ -16,7 +16,7 @@ from tensorrt_llm.quantization.calibration_file import digest
 _SHOWN = 16  # Of a hash's digits.
 
 
-def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
+def identity_of(decoder: Decoder, pool: PagePool, state_dtype: torch.dtype) -> Identity:
     """The names are worded for the error that a difference gives."""
     specs, geometry = [layer.spec for layer in pool.layers], pool.geometry
     stretched = any(isinstance(each, FixedRope) for each in decoder.model.modules())
@@ -34,6 +34,7 @@ def identity_of(decoder: Decoder, pool: PagePool) -> Identity:
         "cache format": specs[0].format.name,
         "cache recipe": specs[0].recipe.name,
         "mixed_precision_first_n and mixed_precision_last_n": f"{geometry.exact_first} and {geometry.exact_recent}",
+        "mamba_ssm_cache_dtype": str(state_dtype) if geometry.state_bytes else "",
         "tokens_per_block": str(geometry.tokens_per_block),
         "page layout": f"version {LAYOUT_VERSION}, {_hashed(sizes)}",
         "max_attention_window (a hash)": _hashed([vars(group) for group in geometry.groups]),

@@ -1,13 +1,13 @@
 """The paged attention op: appends new keys and values to a layer's pages, then attends over them."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.cpu import indexer, native
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.formats import CacheFormat
@@ -37,6 +37,11 @@ class AttentionOptions(NamedTuple):
     causal: bool = True
     kv_scales: Tensor | None = None  # [1, key scale, value scale], in place of the spec's.
     decode_only: bool = False  # A promise that no sequence has several new tokens, which spares a GPU one launch.
+    chunk: int | None = None  # A query sees only its own chunk of so many positions.
+    # Layers that share keys and values all pass the same k and v. The first writes, and the last updates the ring.
+    writes_pages: bool = True
+    updates_ring: bool = True
+    indexer_inputs: Tensor | None = None  # If the layer has an indexer, the x of `choose_tokens`.
 
 
 class LayerCache:
@@ -64,6 +69,7 @@ class LayerCache:
             raise ValueError(f"the pages are on {pages.device}, so the transforms must be there too")
         self.spec = spec
         self.pages, self.ring_pages = pages, ring_pages
+        self.index_pages = pages[:, spec.attention_bytes :]
         self.handle = next(_handles)
         self.fields = {
             "pages": pages,
@@ -77,6 +83,7 @@ class LayerCache:
             "spare_ring_rows": spec.max_drafts,
             "kv_heads": spec.kv_heads,
             "format": spec.format.kernel_id,
+            "latent": spec.latent,
             "search_scales": spec.recipe.searches_scales,
             "segment_means": spec.segment_means,
             "num_segments": 0 if spec.segment_means is None else spec.segment_means.shape[1],
@@ -103,14 +110,11 @@ def _side_fields(name: str, side: SideSpec) -> dict[str, Tensor | float | None]:
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, layer: LayerCache, tables: BatchTables, options: AttentionOptions, splits: int = 0
 ) -> Tensor:
-    """q: [tokens, heads * key dim]; k, v: [tokens, kv_heads * their dim] -> [tokens, heads * value dim].
+    """q: [tokens, heads * query_dim]; k, v: [tokens, kv_heads * their dim] -> [tokens, heads * value dim].
 
     `splits` forces the number of pieces that decode cuts a context into.
     """
-    scale, window, cap, sinks, causal, kv_scales, decode_only = options
-    out: Tensor = _ATTENTION(
-        q, k, v, *tables, layer.handle, scale, window or 0, cap or 0.0, sinks, causal, kv_scales, decode_only, splits
-    )
+    out: Tensor = _ATTENTION(q, k, v, *tables, layer.handle, splits, *options)
     return out
 
 
@@ -148,12 +152,12 @@ def _launch(
 ) -> None:
     """The one place that checks the tensors, since the kernels take them by address."""
     spec, device = layer.spec, layer.pages.device
-    heads = spec.kv_heads if q is None else q.shape[-1] // spec.key.dim
+    heads = spec.kv_heads if q is None else q.shape[-1] // spec.query_dim
     if k.dtype not in native.DTYPE_IDS:
         raise ValueError(f"the kernels need float32, bfloat16 or float16 inputs, not {k.dtype}")
     if heads == 0 or heads % spec.kv_heads:
         raise ValueError(f"{heads} query heads cannot share {spec.kv_heads} KV heads evenly")
-    q = q if q is None else _rows("q", q, k, heads * spec.key.dim, device)
+    q = q if q is None else _rows("q", q, k, heads * spec.query_dim, device)
     k = _rows("k", k, k, spec.kv_heads * spec.key.dim, device)
     v = _rows("v", v, k, spec.kv_heads * spec.value.dim, device)
     batch = tables.sequences.shape[0]
@@ -192,25 +196,71 @@ def _launch(
         "window": options.window,
         "causal": options.causal,
         "splits": splits,
+        "chunk": options.chunk,
+        "writes_pages": options.writes_pages,
+        "updates_ring": options.updates_ring,
+        "chosen": None,
+        "chosen_width": 0,
     }
     gpu, scales = runtime.gpu_index(device), options.kv_scales
     if scales is not None and scales.shape != (3,):
         raise ValueError(f"the KV scales are {list(scales.shape)} but must be [3]: 1, the keys' and the values'")
+    is_gathered = q is not None and (spec.latent or spec.index is not None)
+    if is_gathered:
+        _check_gathered(spec, options, len(k))
     if scales is not None and gpu is not None and scales.device == device:
         fields["layer_scales"] = scales.float().contiguous()
     elif scales is not None:
         _, fields["key_scale"], fields["value_scale"] = scales.tolist()
     if gpu is None:
-        native.launch("attention", fields)
-    else:
-        from tensorrt_llm._torch.kernels.cuda.attention import launch  # It needs the [cuda] extra.
+        if options.indexer_inputs is not None:
+            chosen = indexer.choose_tokens(
+                options.indexer_inputs, spec, layer.index_pages, tables.sequences, tables.blocks
+            )
+            fields |= {"chosen": chosen, "chosen_width": chosen.shape[1]}
+        return native.launch("attention", fields)
+    from tensorrt_llm._torch.kernels.cuda.attention import launch  # It needs the [cuda] extra.
 
-        check_gpu_format(spec.format)
-        launch(gpu, fields, options.decode_only)
+    check_gpu_format(spec.format)
+    if is_gathered and len(k):
+        return _launch_gathered(gpu, fields, layer, tables, options)
+    launch(gpu, fields, options.decode_only)
+    return None
 
 
-def _new_output(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[1] * v.shape[1] // k.shape[1])
+def _check_gathered(spec: LayerSpec, options: AttentionOptions, tokens: int) -> None:
+    others = options.soft_cap, options.sinks, options.kv_scales, options.chunk
+    if not options.causal or any(each is not None for each in others):
+        raise UnsupportedError("latent and sparse attention are causal, and take no soft cap, sinks, chunks or scales")
+    shape = None if options.indexer_inputs is None else tuple(options.indexer_inputs.shape)
+    if shape != (expected := spec.index and (tokens, spec.index.input_width)):
+        raise ValueError(f"the indexer's inputs are {shape} but must be {expected}")
+
+
+def _launch_gathered(
+    gpu: int, fields: dict[str, Any], layer: LayerCache, tables: BatchTables, options: AttentionOptions
+) -> None:
+    """Triton attends between two appends: one for the pages, and one for the ring, whose old rows it needs."""
+    runtime.require_triton()
+    from tensorrt_llm._torch.kernels.cuda import attention, gathered_attention, indexer
+
+    appending = fields | {"q": None, "out": None}
+    staged = attention.launch(gpu, appending | {"updates_ring": False}, options.decode_only)
+    if options.indexer_inputs is not None:
+        chosen = indexer.choose_tokens(
+            options.indexer_inputs, layer.spec, layer.index_pages, tables.sequences, tables.blocks
+        )
+        fields = fields | {"chosen": chosen, "chosen_width": chosen.shape[1]}
+    gathered_attention.attend(fields, layer.spec, staged)
+    if staged is not None and options.updates_ring:
+        attention.launch(gpu, appending | {"writes_pages": False}, options.decode_only)
+
+
+def _new_output(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Tensor, blocks: Tensor, rings: Tensor, handle: int, *_: object
+) -> Tensor:
+    spec = _layers[handle].spec
+    return q.new_empty(q.shape[0], q.shape[1] // spec.query_dim * spec.value.dim)
 
 
 def _attention(
@@ -221,25 +271,19 @@ def _attention(
     blocks: Tensor,
     rings: Tensor,
     handle: int,
-    scale: float,
-    window: int,
-    cap: float,
-    sinks: Tensor | None,
-    causal: bool,
-    kv_scales: Tensor | None,
-    decode_only: bool,
     splits: int,
+    *options: Any,
 ) -> Tensor:
-    out = _new_output(q, k, v)
-    options = AttentionOptions(scale, window, cap, sinks, causal, kv_scales, decode_only)
-    _launch(q, k, v, out, _layers[handle], BatchTables(sequences, blocks, rings), options, splits)
+    out = _new_output(q, k, v, sequences, blocks, rings, handle)
+    _launch(q, k, v, out, _layers[handle], BatchTables(sequences, blocks, rings), AttentionOptions(*options), splits)
     return out
 
 
 torch.library.define(
     "trtllm::paged_attention",
-    "(Tensor q, Tensor k, Tensor v, Tensor sequences, Tensor blocks, Tensor rings, int handle, float scale, "
-    "int window, float cap, Tensor? sinks, bool causal, Tensor? kv_scales, bool decode_only, int splits) -> Tensor",
+    "(Tensor q, Tensor k, Tensor v, Tensor sequences, Tensor blocks, Tensor rings, int handle, int splits, "
+    "float scale, int? window, float? cap, Tensor? sinks, bool causal, Tensor? kv_scales, bool decode_only, "
+    "int? chunk, bool writes_pages, bool updates_ring, Tensor? index) -> Tensor",
 )
 torch.library.impl("trtllm::paged_attention", ("cpu", "cuda"), _attention)
 torch.library.register_fake("trtllm::paged_attention", _new_output)

@@ -1,10 +1,11 @@
 """The op table: what a lowered block is made of, apart from attention and GEMMs on packed weights.
 
-An op returns new tensors and changes none. Its reference documents it. A GPU runs the reference, which `torch.compile`
-can fuse there.
+An op's reference documents it. Most return new tensors and change none. For those a GPU runs the reference, which
+`torch.compile` can fuse there. The recurrent ops update their `states`, and have Triton kernels.
 """
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_map
 
 from tensorrt_llm._torch.kernels.cpu import linear as cpu_linear
 from tensorrt_llm._torch.kernels.cpu import moe as cpu_moe
+from tensorrt_llm._torch.kernels.cpu import recurrent as cpu_recurrent
 from tensorrt_llm._torch.kernels.cpu import rows as cpu_rows
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.reference import moe, rows
@@ -40,6 +42,20 @@ def _op(reference: Op, cpu: Op) -> Op:
     return cast(Op, call)
 
 
+def _recurrent_op(cpu: Op) -> Op:
+    """No compiler meets it, since it runs within `recur`."""
+
+    def on_gpu(*args: Any) -> Any:
+        runtime.require_triton()
+        return getattr(import_module("tensorrt_llm._torch.kernels.cuda.recurrent"), cpu.__name__)(*args)
+
+    name = f"trtllm::{cpu.__name__}"
+    torch.library.define(name, torch.library.infer_schema(cpu, mutates_args=("states",)))
+    torch.library.impl(name, ("cpu", "cuda"), on_gpu)
+    gpu = getattr(torch.ops.trtllm, cpu.__name__).default
+    return cast(Op, lambda x, *args: (cpu if runtime.gpu_index(x.device) is None else gpu)(x, *args))
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -51,6 +67,11 @@ add_norm = _op(rows.add_norm, cpu_rows.add_norm)
 cos_sin = _op(rows.cos_sin, cpu_rows.cos_sin)
 rope = _op(rows.rope, cpu_rows.rope)
 gated_activation = _op(rows.gated_activation, cpu_rows.gated_activation)
+gated_norm = _op(rows.gated_norm, cpu_rows.gated_norm)
+gather_columns = _op(rows.gather_columns, cpu_rows.gather_columns)
+head_linear = _op(rows.head_linear, cpu_linear.head_linear)
 route = _op(moe.route, cpu_moe.route)
 sort_by_expert = _op(moe.sort_by_expert, cpu_moe.sort_by_expert)
 combine = _op(moe.combine, cpu_moe.combine)
+causal_conv = _recurrent_op(cpu_recurrent.causal_conv)
+scan = _recurrent_op(cpu_recurrent.scan)

@@ -2,8 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import NamedTuple
 
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 from tensorrt_llm.quantization.spec import LayerSpec
@@ -11,6 +12,19 @@ from tensorrt_llm.quantization.spec import LayerSpec
 # Each group costs a block table in every step.
 _MOST_GROUPS = 8
 _LONGEST_SEQUENCE = 2**24
+
+
+class SnapshotPolicy(NamedTuple):
+    """Where a model with recurrent layers takes snapshots within a prompt, besides the one near its end."""
+
+    at_branches: bool = True
+    interval: int = 0
+    from_start: tuple[int, ...] = ()
+    from_end: tuple[int, ...] = ()
+
+    def lengths(self, tokens: int, branch: int) -> list[int]:
+        periodic = range(self.interval, tokens + 1, self.interval) if self.interval else ()
+        return [branch * self.at_branches, *periodic, *self.from_start, *(tokens - each for each in self.from_end)]
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,7 @@ class PageGeometry:
     exact_first: int = EXACT_FIRST
     exact_recent: int = EXACT_RECENT
     first_ring_pages: int = 1  # Those of a ring that hold the first tokens.
+    snapshots: SnapshotPolicy = field(default_factory=SnapshotPolicy)
 
     @classmethod
     def of(

@@ -14,7 +14,7 @@ _VALUE_AXES = (0, 2, 3, 1)
 
 
 def unpack(spec: LayerSpec, pages: Tensor) -> tuple[Encoded, Encoded]:
-    """pages: [count, page_bytes] -> keys and values, with codes and scales as [kv_heads, tokens, bytes]."""
+    """pages: [count, attention_bytes] -> keys and values, with codes and scales as [kv_heads, tokens, bytes]."""
 
     def side(plane: Tensor, of: SideSpec, axes: tuple[int, ...]) -> Encoded:
         tiles = plane.transpose(0, 1).reshape(-1, TILE_TOKENS * spec.vector_bytes(of))
@@ -55,7 +55,7 @@ def ring_rows(spec: LayerSpec, pages: Tensor, ring: Tensor, positions: Tensor) -
 
     ring: one sequence's ring pages. positions: tokens that the ring holds or is to hold.
     """
-    rows = spec.page_bytes // spec.ring_row_bytes
+    rows = spec.attention_bytes // spec.ring_row_bytes
     view = pages[:, : rows * spec.ring_row_bytes].view(torch.float16).unflatten(1, (rows, spec.kv_heads, -1))
     slots = torch.where(positions < spec.exact_first, positions, spec.exact_first + positions % spec.recent_rows)
     return view, (ring[slots // rows], slots % rows)

@@ -37,8 +37,11 @@ class ReusingPool(OffloadingPool):
         if (allocation := self._adopt(hit, keys, tokens)) is None:
             return None
         if hashes and (geometry.ring_pages or geometry.state_bytes):
-            branch = known[-1:] if geometry.state_bytes else []  # Where this prompt parts from an earlier one.
-            allocation.snapshot_lengths = tuple(sorted({x for x in (*branch, near_end) if hit < x <= near_end}))
+            branch = min(max(known, default=0), near_end)  # Where this prompt parts from an earlier one.
+            wanted = [near_end, *(geometry.snapshots.lengths(tokens, branch) if geometry.state_bytes else ())]
+            allocation.snapshot_lengths = tuple(
+                sorted({x // size * size for x in wanted if hit < x // size * size <= tokens})
+            )
         allocation.prompt_length = tokens
         self._allocations[sequence_id] = allocation
         return self._published(allocation, hashes)

@@ -42,7 +42,9 @@ def _page_mask(spec: LayerSpec, tokens: int) -> Tensor:
         sizes = spec.format.code_bytes(side.padded_dim), spec.format.scale_bytes(side.padded_dim)
         return Encoded(*(written.repeat(spec.kv_heads, 1, size) for size in sizes))
 
-    return layout.pack(spec, ones(spec.key), ones(spec.value))[0]
+    ratio = spec.index.ratio if spec.index else 1
+    index_keys = written[ratio - 1 :: ratio].repeat(1, spec.index_row_bytes)
+    return torch.cat([layout.pack(spec, ones(spec.key), ones(spec.value))[0], index_keys.flatten()])
 
 
 def _ring_mask(spec: LayerSpec, allocation: Allocation, pages: int) -> Tensor:

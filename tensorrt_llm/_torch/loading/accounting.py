@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from tensorrt_llm._torch.loading.names import Names
+from tensorrt_llm._torch.models.text_model import text_config
 from tensorrt_llm.errors import CheckpointError
 from tensorrt_llm.quantization.checkpoint.shards import FLOATS, Shards
 
@@ -25,12 +26,12 @@ _OF_ANOTHER_MODEL = "check that config.json belongs to these weights"
 
 def drop_harmless(shards: Shards, model: Any, names: Names) -> None:
     """Also refuses what is left if the index does not list it."""
-    config, patterns = model.config, [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    config, patterns = text_config(model.config), [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
     drafts = getattr(config, "num_nextn_predict_layers", None) or 0  # Stored as layers after the last.
     patterns += [rf"(^|\.)layers\.{config.num_hidden_layers + each}\." for each in range(drafts)]
     harmless, computed = re.compile("|".join(patterns)), dict(model.named_buffers())
     for name in list(shards.tensors):
-        if (name in computed or harmless.search(name)) and names.target(name) is None:
+        if (name in computed or harmless.search(name) or names.is_outside_text(name)) and names.target(name) is None:
             del shards.tensors[name]
     if unlisted := sorted(shards.unlisted & shards.tensors.keys()):
         raise shards.error(unlisted[0], f"is not in the index{_others(unlisted)}", "remove it there, or list it")

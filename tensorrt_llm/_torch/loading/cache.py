@@ -1,6 +1,7 @@
 """Builds the cache: what each layer keeps, its calibration, and the pool's size."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tensorrt_llm._torch.calibration.cache_specs import add_checkpoint_scales, layer_specs
 from tensorrt_llm._torch.calibration.shared import add_shared_transforms
@@ -11,6 +12,7 @@ from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.loading.memory import host_size, pool_size
 from tensorrt_llm._torch.loading.model import Model
 from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.modules.mixers.recurrent import StateFormat
 from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.logger import logger
@@ -28,7 +30,8 @@ def build_pool(
     decoder, plan, config = model.decoder, model.checkpoint.plan, args.kv_cache_config
     specs = add_checkpoint_scales(layer_specs(decoder, config, max_drafts), decoder, plan.kv_cache if plan else None)
     lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
-    geometry = PageGeometry.of(specs, lookahead, [each.state_bytes(max_drafts) for each in decoder.recurrent_layers])
+    state_bytes = [each.state_bytes(StateFormat(config.state_dtype, max_drafts)) for each in decoder.recurrent_layers]
+    geometry = replace(PageGeometry.of(specs, lookahead, state_bytes), snapshots=config.mamba_state_config.policy())
     size, on_host = _size(args, decoder, geometry, must_hold_longest), host_size(config, geometry, decoder.ranks)
     specs = _calibrated(specs, args, model)
     if (gpu := runtime.gpu_index(decoder.device)) is not None:

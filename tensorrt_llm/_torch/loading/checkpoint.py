@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from tensorrt_llm._torch.loading.architectures import check_architecture, check_task
+from tensorrt_llm._torch.loading.architectures import build_model, check_architecture, check_task
 from tensorrt_llm._torch.loading.repository import Repository, open_repository, reading, source_of
+from tensorrt_llm._torch.models.text_model import text_config
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.errors import CheckpointError
 from tensorrt_llm.quantization.checkpoint import modelopt
@@ -31,11 +32,15 @@ class Checkpoint(Repository):
     config: Any  # Without its quantization, which transformers must not act on.
     plan: QuantPlan | None
 
+    @property
+    def text_config(self) -> Any:
+        return text_config(self.config)
+
     def skeleton(self, **options: Any) -> Any:
         """The model without weights. `options` are those of `from_config`."""
         try:
             with torch.device("meta"):
-                return AutoModelForCausalLM.from_config(deepcopy(self.config), **options)
+                return build_model(deepcopy(self.config), **options)
         except KeyError as error:  # Such as an activation's name, or a type of RoPE.
             if error.args == (options.get("attn_implementation"),):  # That name is the caller's, not the file's.
                 raise
@@ -122,5 +127,6 @@ def open_checkpoint(args: LlmArgs) -> Checkpoint:
     check_architecture(config, args.trust_remote_code)
     check_task(config)
     plan = read_plan(config_file, files.find(modelopt.FILE))
-    vars(config).pop("quantization_config", None)
+    for each in (config, text_config(config)):
+        vars(each).pop("quantization_config", None)
     return Checkpoint(**vars(files), config_file=config_file, config=config, plan=plan)

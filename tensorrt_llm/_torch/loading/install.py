@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tensorrt_llm._torch.distributed.ranks import ALONE
-from tensorrt_llm._torch.loading.recurrent import install_recurrent_layers
+from tensorrt_llm._torch.loading.mixers import install_mixers
 from tensorrt_llm._torch.loading.sources import Experts, Source
+from tensorrt_llm._torch.models import llama4
 from tensorrt_llm._torch.models.matrices import are_experts, is_linear
 from tensorrt_llm._torch.models.rope import FixedRope, depends_on_length
 from tensorrt_llm._torch.modules.fused_moe import ExpertLinear, FusedMoE
@@ -17,6 +18,9 @@ from tensorrt_llm.quantization.checkpoint.plan import config_for
 from tensorrt_llm.quantization.config import FUSED_PARTS, QuantConfig
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.packed import PackedWeight
+
+# Gemma 4 has layers without a v_proj, and LFM2 numbers its MLP's projections.
+_FUSED = (*FUSED_PARTS.values(), ("q_proj", "k_proj"), ("w1", "w3"))
 
 
 class Installer:
@@ -36,7 +40,8 @@ class Installer:
         for parameter in model.parameters():
             self._place(parameter)
         model.to(self._device)
-        install_recurrent_layers(model)
+        install_mixers(model)
+        llama4.adapt_layers(model)
 
     def _replace_modules(self, max_seq_len: int) -> None:
         self._visit(self._source.model, "", max_seq_len)
@@ -53,7 +58,9 @@ class Installer:
                 setattr(parent, name, FixedRope(child, max_seq_len))
             elif child is not None:
                 self._visit(child, f"{prefix}{name}.", max_seq_len)
-        for names in FUSED_PARTS.values():
+        for names in _FUSED:
+            if names == ("q_proj", "k_proj") and getattr(parent, "v_proj", None) is not None:
+                continue
             if self._fuses and linears.keys() >= set(names) and can_fuse([linears[name] for name in names]):
                 parts = [linears.pop(name) for name in names]
                 whole = self._placed_projection(fuse(parts), is_copy=True)

@@ -47,7 +47,7 @@ class ShareInstaller(Installer):
         return replace(decoder, ranks=self._ranks, shares=shares)
 
     def _replace_modules(self, max_seq_len: int) -> None:
-        self._sharding.adapt_attention()
+        self._sharding.adapt_mixers()
         super()._replace_modules(max_seq_len)
         split = SplitEmbedding(self._embedding, self._embedding_share, self._tokens, self._ranks)
         self._source.model.set_input_embeddings(split)

@@ -34,7 +34,8 @@ class Model:
     @property
     def relies_on_kv_scales(self) -> bool:
         """Our own exports hold KV scales too, but only for other engines: they come with a calibration."""
-        plan, is_complete = self.checkpoint.plan, len(self.decoder.kv_scales) == 2 * len(self.decoder.shapes)
+        plan, decoder = self.checkpoint.plan, self.decoder
+        is_complete = all(decoder.kv_scale(layer, "k") for layer in decoder.cached_layers)
         return is_complete and not (plan and plan.kv_recipe)
 
 

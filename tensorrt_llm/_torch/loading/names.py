@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
+from tensorrt_llm._torch.models.text_model import is_wrapper, text_prefixes
+
 # What one expert's gate, up and down projections are called.
 _PLAIN_EXPERT = ("gate_proj", "up_proj", "down_proj")
 _NUMBERED_EXPERT = ("w1", "w3", "w2")
@@ -25,6 +27,7 @@ class Names:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._parameters = dict.fromkeys(model.state_dict(), True)
+        self._text = text_prefixes(model) if is_wrapper(model.config) else ("",)
         conversions = get_model_conversion_mapping(model)
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
@@ -40,6 +43,14 @@ class Names:
         """Where transformers loads a tensor of the checkpoint, alone or joined with others."""
         return self._renamed(tensor, self._converters)
 
+    def is_outside_text(self, tensor: str) -> bool:
+        """Whether it belongs to a wrapper's towers or projectors."""
+        return not self.in_model(tensor).startswith(self._text)
+
+    def in_model(self, tensor: str) -> str:
+        """`parameter`, also for a tensor that the model lacks."""
+        return rename_source_key(tensor, self._renamings, [], self._model.base_model_prefix, self._parameters)[0]
+
     def _renamed(self, tensor: str, converters: list[WeightConverter]) -> Target | None:
         for rules in ((self._renamings, converters), ([], [])):
             name, part = rename_source_key(tensor, *rules, self._model.base_model_prefix, self._parameters)
@@ -52,5 +63,5 @@ class Names:
         return dict(revert_weight_conversion(self._model, tensors))
 
     def stored_module(self, module: str) -> str:
-        (name,) = self.stored({f"{module}.weight": Tensor()})
-        return name.removesuffix(".weight")
+        """The first, if a checkpoint holds it in parts."""
+        return next(iter(self.stored({f"{module}.weight": Tensor()}))).removesuffix(".weight")

@@ -10,9 +10,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tensorrt_llm._torch.loading.architectures import refusal
 from tensorrt_llm._torch.models.decoder import IMPLEMENTATION, Decoder, run_packed
+from tensorrt_llm._torch.models.text_model import text_config
 from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
-from tensorrt_llm._torch.modules.mixers.gated_delta import GatedDeltaNet
+from tensorrt_llm._torch.modules.mixers.indexers import indexer_of
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
+from tensorrt_llm._torch.modules.mixers.latent import up_projections_of
+from tensorrt_llm._torch.modules.mixers.recurrent import RecurrentLayer
 from tensorrt_llm._torch.modules.parallel import SplitEmbedding
 
 PROBE = "trtllm_probe"
@@ -49,6 +52,7 @@ class _Recorder:
         self.modules: list[nn.Module] = []
         self.shapes: list[AttentionShape] = []
         self.obstacles: list[str] = []
+        self._keys: list[Tensor] = []
 
     def __call__(
         self,
@@ -63,7 +67,15 @@ class _Recorder:
         s_aux: Tensor | None = None,
         **others: object,
     ) -> Tensor:
-        mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask(None, causal=False)
+        up, indexer = up_projections_of(module), indexer_of(module)
+        mask = attention_mask if isinstance(attention_mask, _Mask) else _Mask(None, causal=indexer is not None)
+        if indexer is not None:
+            del others["indices"]
+            indexer.take_inputs()
+        if hasattr(module, "kv_b_proj") and up is None:
+            self.obstacles.append("its latent attention expands the latent in a way that we do not know")
+        if (up or indexer) and (softcap or s_aux is not None or mask.window):
+            self.obstacles.append("its latent or sparse attention has a window, a soft cap or sinks")
         if not mask.causal:
             self.obstacles.append("its attention mask is not a causal or sliding one")
         if unknown := [name for name, x in others.items() if isinstance(x, Tensor) and name not in _HARMLESS]:
@@ -73,9 +85,25 @@ class _Recorder:
         heads, kv_heads, dim = q.shape[1], k.shape[1], q.shape[3]
         sinks = None if s_aux is None else s_aux.detach().float()
         scale = dim**-0.5 if scaling is None else float(scaling)
+        shape = AttentionShape(
+            *(heads, kv_heads, k.shape[3], v.shape[3], scale, mask.window, softcap, sinks),
+            chunk=mask.window if _layer_type(module) == "chunked_attention" else None,
+            source=next((layer for layer, keys in enumerate(self._keys) if keys is k), None),
+            latent=up is not None,
+            index=None if indexer is None else indexer.spec,
+        )
+        if shape.source is not None and self.shapes[shape.source].window != shape.window:
+            self.obstacles.append("its layers share keys and values, but not their window")
         self.modules.append(module)
-        self.shapes.append(AttentionShape(heads, kv_heads, dim, v.shape[3], scale, mask.window, softcap, sinks))
-        return v.repeat_interleave(heads // kv_heads, 1).transpose(1, 2).contiguous()
+        self.shapes.append(shape)
+        self._keys.append(k)
+        out = shape.attend_to_self(v[0].transpose(0, 1))
+        return (out if up is None else up.unfold_outputs(out)).view(1, q.shape[2], heads, -1)
+
+
+def _layer_type(module: Any) -> str | None:
+    types = getattr(getattr(module, "config", None), "layer_types", None)
+    return types[module.layer_idx] if types and "chunked_attention" in types else None
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -93,8 +121,8 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
     token_ids = torch.tensor([vocab_size // 2, vocab_size // 3, vocab_size // 2], device=model.device)
     positions = torch.tensor([0, 1, 0], device=model.device)
     rows = torch.tensor([1], device=model.device)
-    recurrent = [each for each in model.modules() if isinstance(each, GatedDeltaNet)]
-    mixers = Mixers(lambda layer, q, k, v: v, lambda layer, x: recurrent[layer].scan_each_token_alone(x))
+    recurrent = [each for each in model.modules() if isinstance(each, RecurrentLayer)]
+    mixers = Mixers(None, lambda layer, *inputs: recurrent[layer].mix_each_token_alone(*inputs))
     previous = _recorder.set(recorder)
     try:
         with torch.no_grad(), running_with(mixers):
@@ -104,6 +132,8 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
     finally:
         _recorder.reset(previous)
 
+    if not recorder.modules and recurrent:
+        recorder.obstacles.append("it has no attention layer")
     if not recorder.modules or len(set(recorder.modules)) != len(recorder.modules):
         recorder.obstacles.append("its layers do not each call transformers' attention interface once")
     if logits.shape[:-1] != (1,):
@@ -112,6 +142,7 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
         raise refusal(model.config, recorder.obstacles[0])
     for index, module in enumerate(recorder.modules):
         setattr(module, "trtllm_layer", index)  # noqa: B010
-    for owner in (model, *recorder.modules):  # A rank's attention may have a config of its own.
-        getattr(owner, "config", model.config)._attn_implementation = IMPLEMENTATION
+    for module in recorder.modules:  # A rank's attention may have a config of its own.
+        getattr(module, "config", text_config(model.config))._attn_implementation = IMPLEMENTATION
+    text_config(model.config)._attn_implementation = IMPLEMENTATION
     return Decoder(model, recorder.modules, recorder.shapes, min(vocab_size, logits.shape[-1]), max_seq_len, recurrent)

@@ -3,6 +3,8 @@
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.loading.model import Model
 from tensorrt_llm._torch.models.blocks import LoweredModel
+from tensorrt_llm._torch.models.families import CAPTURABLE
+from tensorrt_llm._torch.models.text_model import is_wrapper
 from tensorrt_llm._torch.modules.fused_moe import FusedMoE
 from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm._torch.runner.replay import NotReplayable
@@ -32,12 +34,12 @@ def overlaps(args: LlmArgs, model: Model) -> bool:
 def _obstacle_to_capture(args: LlmArgs, model: Model) -> str | None:
     if args.attn_backend != "TRTLLM":
         return f"the {args.attn_backend} backend reads the batch's lengths on the host"
-    if model.decoder.recurrent_layers:
-        return "the recurrent layers read the batch's lengths on the host"
-    has_experts = any(isinstance(each, FusedMoE) for each in model.decoder.model.modules())
-    if has_experts and not isinstance(model.forward, LoweredModel):
+    theirs = model.decoder.model
+    if isinstance(model.forward, LoweredModel) or theirs.config.model_type in CAPTURABLE:
+        return None
+    if any(isinstance(each, FusedMoE) for each in theirs.modules()):
         return "the experts' router is transformers' own, which may read tensors on the host"
-    return None
+    return "the multimodal wrapper may read tensors on the host" if is_wrapper(theirs.config) else None
 
 
 def _capture_on_cpu(runner: ModelRunner, model: Model) -> str | None:

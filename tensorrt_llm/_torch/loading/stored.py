@@ -21,7 +21,7 @@ class StoredSource(Source):
         self._fingerprint = fingerprint.of_files(self._shards.files)
         self._sampled = fingerprint.sampled(self._shards.tensors) if checkpoint.plan else None
         drop_harmless(self._shards, self._skeleton, self._names)
-        kv_scales = take_kv_scales(self._shards, checkpoint.config.num_hidden_layers)
+        kv_scales = take_kv_scales(self._shards, checkpoint.text_config.num_hidden_layers)
         state = self._take_state()
         check_state(state, self._shards, self._skeleton, self._names)
         try:
@@ -83,5 +83,5 @@ def check_tensors(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
         raise shards.error(name, f"has an old copy in {path.name}, which may be read instead", "remove that copy")
     names = Names(model)
     drop_harmless(shards, model, names)
-    take_kv_scales(shards, checkpoint.config.num_hidden_layers)
+    take_kv_scales(shards, checkpoint.text_config.num_hidden_layers)
     check_state(shards.tensors, shards, model, names)

@@ -8,6 +8,7 @@ from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.without_effect import options_without_effect
 from tensorrt_llm.logger import logger
+from tensorrt_llm.quantization.spec import LayerSpec
 
 _GPU_OPTIONS = ("cuda_graph_config", "disable_overlap_scheduler")
 
@@ -28,7 +29,9 @@ def log_summary(args: LlmArgs, decoder: Decoder, pool: PagePool) -> None:
     geometry, cache = pool.geometry, args.kv_cache_config
     for line in describe_weights(decoder.model):
         logger.info(line)
-    bf16 = sum(2 * shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in decoder.shapes)
+    bf16 = sum(_bf16_bytes(layer.spec) for layer in pool.layers)
+    longest = geometry.pages_for(decoder.max_seq_len)
+    sequences = min(pool.num_pages // longest, pool.state_slots if geometry.state_bytes else pool.num_pages)
     if decoder.ranks.size > 1:
         logger.info("The model is split over %d ranks. The next line's bytes are each one's", decoder.ranks.size)
     logger.info(
@@ -36,10 +39,16 @@ def log_summary(args: LlmArgs, decoder: Decoder, pool: PagePool) -> None:
         f"KV cache: {cache.dtype}, recipe {cache.recipe}, "
         f"{geometry.bytes_per_token:,} bytes a token (BF16: {bf16:,}); up to {pool.nbytes / 2**20:,.0f} MiB, "
         f"for {pool.num_pages // len(geometry.groups) * geometry.tokens_per_block:,} tokens or "
-        f"{pool.num_pages // geometry.pages_for(decoder.max_seq_len):,} sequences of {decoder.max_seq_len:,}"
+        f"{sequences:,} sequences of {decoder.max_seq_len:,}"
     )
-    if geometry.state_bytes:
+    if state := sum(geometry.state_bytes):
         logger.info(
-            f"That includes {pool.state_slots:,} recurrent states of {sum(geometry.state_bytes):,} bytes, "
-            "one for each running sequence and each prefix snapshot"
+            f"That includes {pool.state_slots:,} recurrent states, one for each running sequence and each prefix "
+            f"snapshot. A state takes {state:,} bytes, as much as {state // geometry.bytes_per_token:,} tokens, so a "
+            f"sequence of {decoder.max_seq_len:,} takes {state + longest * geometry.page_bytes:,} bytes in all"
         )
+
+
+def _bf16_bytes(spec: LayerSpec) -> int:
+    index = spec.index.dim // spec.index.ratio if spec.index else 0
+    return 2 * (spec.kv_heads * (spec.key.dim + spec.value.dim) + index)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from tensorrt_llm._torch.distributed.ranks import Ranks
-from tensorrt_llm._torch.loading.architectures import refusal
+from tensorrt_llm._torch.loading.architectures import build_model, refusal
 from tensorrt_llm._torch.loading.checkpoint import Checkpoint
 from tensorrt_llm._torch.loading.install import Installer
 from tensorrt_llm._torch.loading.install_share import ShareInstaller
@@ -19,6 +19,7 @@ from tensorrt_llm._torch.loading.sources import RoundedSource, Source
 from tensorrt_llm._torch.loading.stored import StoredSource
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.rope import resolve_max_seq_len
+from tensorrt_llm._torch.models.text_model import text_config, text_model
 from tensorrt_llm.config.llm_args import MODEL_DTYPES, LlmArgs
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 
@@ -30,7 +31,8 @@ _TOKENIZER_FILES = (
 
 def model_dtype(args: LlmArgs, config: Any, on_gpu: bool) -> torch.dtype:
     """As upstream does, `auto` runs a float32 checkpoint in float16 on a GPU."""
-    own = config.dtype if config.dtype in (torch.bfloat16, torch.float16) else None
+    stored = config.dtype or text_config(config).dtype
+    own = stored if stored in (torch.bfloat16, torch.float16) else None
     return MODEL_DTYPES[args.dtype] or own or (torch.float16 if on_gpu else torch.float32)
 
 
@@ -64,7 +66,7 @@ def load_source(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, devic
         raise refusal(checkpoint.config, "it does not run through transformers' attention interface") from error
     model = source.model.eval().requires_grad_(False)
     # Packed tokens hold no padding, and looking for some makes the host wait for a GPU.
-    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
+    text_model(model).warn_if_padding_and_no_attention_mask = lambda *_: None
     return source
 
 
@@ -96,12 +98,16 @@ def _facts_of(source: Source) -> dict[str, Any]:
 
 
 def _load_weights(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Source:
-    options = {"dtype": dtype, "attn_implementation": PROBE, "trust_remote_code": args.trust_remote_code}
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "attn_implementation": PROBE,
+        "trust_remote_code": args.trust_remote_code,
+    }
     config, plan = checkpoint.config, checkpoint.plan
     if args.load_format == "dummy":
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(config, **options)
+            model = build_model(config, **options)
         return RoundedSource(model, plan) if plan else Source(model)
     with reading("weights", args.model, "check that the checkpoint is whole"):
         if plan and plan.quant_config.quant_algo:

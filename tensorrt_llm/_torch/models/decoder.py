@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from tensorrt_llm._torch.distributed.ranks import ALONE, Ranks
-from tensorrt_llm._torch.models.matrices import is_linear, matrix_of
-from tensorrt_llm._torch.modules.linear import Linear
+from tensorrt_llm._torch.models.matrices import dense_matrix, is_linear
+from tensorrt_llm._torch.models.text_model import text_config
 from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
-from tensorrt_llm._torch.modules.mixers.gated_delta import GatedDeltaNet
+from tensorrt_llm._torch.modules.mixers.indexers import indexer_of
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, attend, running_with
-from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
+from tensorrt_llm._torch.modules.mixers.latent import OUR_IMPLEMENTATIONS, up_projections_of
+from tensorrt_llm._torch.modules.mixers.recurrent import RecurrentLayer
+from tensorrt_llm.quantization.checkpoint.kv_scales import KvScale, KvScales
 
-IMPLEMENTATION = "trtllm"
+IMPLEMENTATION = OUR_IMPLEMENTATIONS
 # Where each family's attention module keeps its output projection.
 OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
 
@@ -38,17 +40,37 @@ class HeadShare(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoder:
+    """A `layer` here is a number among the attention layers."""
+
     model: Any
     attention_modules: list[nn.Module]
     shapes: list[AttentionShape]
     vocab_size: int
     max_seq_len: int
-    recurrent_layers: list[GatedDeltaNet] = field(default_factory=list)
+    recurrent_layers: list[RecurrentLayer] = field(default_factory=list)
     fingerprint: str = ""  # The identity of its weights.
     sampled_fingerprint: str = ""  # Only to know the calibration files that name the weights by it.
     kv_scales: KvScales = field(default_factory=dict)  # The checkpoint's.
     ranks: Ranks = ALONE  # Among several, the model and the shapes are this rank's part.
     shares: list[HeadShare] = field(default_factory=list)  # For each layer, among several ranks.
+
+    @property
+    def cached_layers(self) -> list[int]:
+        """Those with keys and values of their own. The cache has a layer for each."""
+        return [layer for layer, shape in enumerate(self.shapes) if shape.source is None]
+
+    def cache_layer_of(self, layer: int) -> int:
+        source = self.shapes[layer].source
+        return self.cached_layers.index(layer if source is None else source)
+
+    def readers(self, layer: int) -> list[int]:
+        """It, and those that read its keys and values."""
+        return [other for other, shape in enumerate(self.shapes) if layer in (other, shape.source)]
+
+    def kv_scale(self, layer: int, side: str) -> KvScale | None:
+        """A checkpoint numbers all its layers, and gives a latent its keys' scale."""
+        number = getattr(self.attention_modules[layer], "layer_idx", None)
+        return self.kv_scales.get((layer if number is None else number, "k" if self.shapes[layer].latent else side))
 
     def share(self, layer: int) -> HeadShare:
         heads = self.shapes[layer].kv_heads
@@ -57,6 +79,11 @@ class Decoder:
     def copies_of_heads(self, layer: int, x: Tensor) -> Tensor:
         """Every rank's [own KV heads, ...] -> [all KV heads, the ranks that hold each, ...]."""
         return self.ranks.gather(x).view(self.share(layer).total, -1, *x.shape[1:])
+
+    @property
+    def config(self) -> Any:
+        """The text model's."""
+        return text_config(self.model.config)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,24 +101,15 @@ class Decoder:
         return {name: x for name, x in settings.items() if name not in ("_name_or_path", "transformers_version")}
 
     def output_matrix(self, layer: int) -> Tensor | None:
-        """[outputs, heads * value dim] of the projection after the layer's attention, if it has a known one."""
+        """[outputs, heads * a head's outputs] of the projection after the layer's attention, if it has a known one."""
         shape, module = self.shapes[layer], self.attention_modules[layer]
-        for name in OUTPUT_PROJECTIONS:
-            if (matrix := self._matrix(getattr(module, name, None))) is not None:
-                return matrix if matrix.shape[1] == shape.heads * shape.value_dim else None
-        return None
+        matrix, up = self._matrix(output_projection(module)), up_projections_of(module)
+        width = shape.heads * (up.values.shape[1] if up else shape.value_dim)
+        return matrix if matrix is not None and matrix.shape[1] == width else None
 
     def _matrix(self, linear: Any) -> Tensor | None:
-        if isinstance(linear, Linear):
-            return linear.matrix()
-        if is_linear(linear) and hasattr(linear, "weight"):
-            return matrix_of(linear).detach()
-        if not hasattr(linear, "in_features"):
-            return None
-        with torch.no_grad():  # Another library's quantized or adapted layer shows its matrix by what it computes.
-            units = torch.eye(linear.in_features, dtype=self.dtype, device=self.device)
-            matrix: Tensor = (linear(units) - linear(units[:1] * 0)).T
-        return matrix
+        known = is_linear(linear) or hasattr(linear, "in_features")
+        return dense_matrix(linear, self.dtype, self.device) if known else None
 
     def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, mixers: Mixers) -> Tensor:
         with running_with(mixers):
@@ -100,6 +118,10 @@ class Decoder:
     def forward(self, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         """transformers' own `Forward`."""
         return run_packed(self.model, token_ids, positions, rows)
+
+
+def output_projection(module: nn.Module) -> Any:
+    return next((x for name in OUTPUT_PROJECTIONS if isinstance(x := getattr(module, name, None), nn.Module)), None)
 
 
 def run_packed(model: Any, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
@@ -115,7 +137,10 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, **__: o
     if torch.compiler.is_compiling():  # Whether `reshape` copies depends on the tokens, so one graph would not do.
         q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     q, k, v = (x.reshape(tokens, -1) for x in (q, k, v))
-    return attend(q, k, v, module.trtllm_layer, heads * value_dim).view(1, tokens, heads, -1), None
+    up, indexer = up_projections_of(module), indexer_of(module)
+    index = None if indexer is None else indexer.take_inputs()
+    out = attend(q if up is None else up.fold_queries(q), k, v, index, module.trtllm_layer, heads * value_dim)
+    return (out if up is None else up.unfold_outputs(out)).view(1, tokens, heads, -1), None
 
 
 # With no mask function under this name, transformers builds no masks.

@@ -14,6 +14,7 @@ from torch import Tensor
 from tensorrt_llm._torch.kernels.cuda.linear import ScaledGemm
 from tensorrt_llm._torch.models.blocks import LoweredModel
 from tensorrt_llm._torch.models.decoder import Decoder
+from tensorrt_llm._torch.models.text_model import text_model
 from tensorrt_llm._torch.modules.linear import Linear
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
 
@@ -39,23 +40,24 @@ def first_mismatch(lowered: LoweredModel, decoder: Decoder) -> str | None:
         limit = tolerance * (theirs - before).norm(dim=1) + rounding * theirs.norm(dim=1)
         return int(((ours - theirs).norm(dim=1) > limit).sum()) > _TOKENS // 2
 
-    wrong = {"the embedding": differs(lowered.embed(token_ids), streams[0])}
+    embeddings, step = lowered.begin(token_ids, positions)
+    wrong = {"the embedding": differs(embeddings, streams[0])}
     with running_with(_isolating(decoder, our_qkv)):
         for index, block in enumerate(lowered.blocks):
-            after, _ = lowered.run([block], streams[index], positions)
+            after, _ = lowered.run([block], streams[index], step)
             wrong[f"layer {index}"] = differs(after, streams[index + 1], streams[index])
     for index, pair in enumerate(zip(our_qkv, their_qkv, strict=True)):
         wrong[f"{'qkv'[index % 3]} of attention layer {index // 3}"] = differs(*pair)
-    wrong["the head"] = differs(lowered.logits(lowered.run([], streams[-1], positions)[1], numbers), logits)
+    wrong["the head"] = differs(lowered.logits(lowered.run([], streams[-1], step)[1], numbers), logits)
     return next((f"{part} differs from transformers'" for part, is_wrong in wrong.items() if is_wrong), None)
 
 
 def _isolating(decoder: Decoder, seen: list[Tensor]) -> Mixers:
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
         seen.extend(x.float() for x in (q, k, v))
         return decoder.shapes[layer].attend_to_self(v)
 
-    return Mixers(attend, lambda layer, x: decoder.recurrent_layers[layer].scan_each_token_alone(x))
+    return Mixers(attend, lambda layer, *inputs: decoder.recurrent_layers[layer].mix_each_token_alone(*inputs))
 
 
 def _run_transformers(
@@ -70,7 +72,7 @@ def _run_transformers(
         streams.append((out[0] if isinstance(out, tuple) else out)[0].float())
 
     with ExitStack() as hooks:
-        for index, layer in enumerate(decoder.model.model.layers):
+        for index, layer in enumerate(text_model(decoder.model).layers):
             hooks.enter_context(layer.register_forward_hook(partial(note, index), with_kwargs=True))
         return streams, decoder.logits(token_ids, positions, torch.arange(_TOKENS, device=decoder.device), mixers)
 

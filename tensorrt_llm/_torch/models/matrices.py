@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+from tensorrt_llm._torch.modules.linear import Linear
 
 
 def is_linear(module: object) -> bool:
@@ -17,6 +20,18 @@ def are_experts(module: object) -> bool:
 def matrix_of(linear: Any) -> Tensor:
     """[out_features, in_features]"""
     matrix: Tensor = linear.weight.T if type(linear) is Conv1D else linear.weight
+    return matrix
+
+
+def dense_matrix(linear: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`matrix_of` for any linear layer. Another library's quantized or adapted one shows it by what it computes."""
+    if isinstance(linear, Linear):
+        return linear.matrix()
+    if is_linear(linear) and hasattr(linear, "weight"):
+        return matrix_of(linear).detach()
+    with torch.no_grad():
+        units = torch.eye(linear.in_features, dtype=dtype, device=device)
+        matrix: Tensor = (linear(units) - linear(units[:1] * 0)).T
     return matrix
 
 

@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tensorrt_llm._torch.models.text_model import text_config
+
 _DEFAULT_LENGTH = 2048
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:
-    settings = getattr(config, "rope_parameters", None) or {}
+    settings = getattr(text_config(config), "rope_parameters", None) or {}
     return [settings] if "rope_type" in settings else [x for x in settings.values() if isinstance(x, dict)]
 
 
 def _trained_length(config: Any) -> int | None:
-    trained = getattr(config, "max_position_embeddings", None)
+    trained = getattr(text_config(config), "max_position_embeddings", None)
     return int(trained) if trained and trained > 0 else None
 
 

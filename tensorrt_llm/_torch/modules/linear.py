@@ -1,7 +1,7 @@
 """Linear layers on any weight format, and the fusing of those that read the same input."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from tensorrt_llm._torch.modules.linear_methods import Weight, choose_method
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.weights.packed import PackedWeight, join
+
+Layer = Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
 
 
 class Projection(NamedTuple):
@@ -102,6 +104,9 @@ class _Part(nn.Module):
         return self.whole.part(self._index, x)
 
 
-def whole_of(module: nn.Module) -> Linear | None:
-    """The fused layer that `module` is a part of."""
-    return module.whole.linear if isinstance(module, _Part) else None
+def joined(module: Any, names: Sequence[str]) -> Layer:
+    """One layer for a module's projections of the same input. Those that are not fused stay separate GEMMs."""
+    first, *others = parts = [getattr(module, each) for each in names]
+    if isinstance(first, _Part):
+        return first.whole.linear.forward
+    return (lambda x: torch.cat([part(x) for part in parts], 1)) if others else first

@@ -18,7 +18,7 @@ class StepInputs(NamedTuple):
     positions: Tensor
     logit_rows: Tensor
     tables: list[BatchTables]  # For each group of layers.
-    recurrent: Tensor  # [sequences, 6] on the host, where the reference op reads it.
+    recurrent: Tensor  # [sequences, 6] as in the plan, or no rows if the model has no recurrent layers.
     one_token_each: bool
 
 
@@ -37,6 +37,7 @@ class PlanBuffers:
         self._token_ids, self._positions = (self._zeros(sequences, dtype=torch.long) for _ in range(2))
         self._all_rows = torch.arange(sequences, device=self._device)
         self._sequences = self._zeros(sequences, 5)
+        self._recurrent = self._zeros(sequences * bool(self._geometry.state_bytes), 6)
         self._blocks = self._zeros(groups, sequences, self._max_blocks)
         self._rings = self._zeros(groups, sequences, self._geometry.ring_pages)
 
@@ -45,37 +46,40 @@ class PlanBuffers:
         rows = zip(self._blocks[:, :sequences], self._rings[:, :sequences], strict=True)
         tables = [BatchTables(self._sequences[:sequences], blocks, rings) for blocks, rings in rows]
         token_ids, positions = self._token_ids[:sequences], self._positions[:sequences]
-        return StepInputs(token_ids, positions, self._all_rows[:sequences], tables, torch.empty(0, 6), True)
+        return StepInputs(token_ids, positions, self._all_rows[:sequences], tables, self._recurrent[:sequences], True)
 
     def padding(self, sequences: int, token_ids: Tensor, positions: Tensor, logit_rows: Tensor) -> StepInputs:
         """Tokens that belong to no sequence, so that the step reads and writes no state."""
         tables = BatchTables(*(self._zeros(sequences, width) for width in (5, 1, self._geometry.ring_pages)))
         return StepInputs(
-            token_ids, positions, logit_rows, [tables] * len(self._geometry.groups), torch.empty(0, 6), False
+            token_ids, positions, logit_rows, [tables] * len(self._geometry.groups), self._zeros(1, 6), False
         )
 
     def load(self, plan: StepPlan) -> StepInputs:
-        token_ids, positions, logit_rows, sequences, blocks, rings = self._upload(plan)
+        token_ids, positions, logit_rows, sequences, recurrent, blocks, rings = self._upload(plan)
         tables = [BatchTables(sequences, *each) for each in zip(blocks.contiguous(), rings.contiguous(), strict=True)]
-        recurrent, one_each = torch.tensor(plan.recurrent).view(-1, 6), len(plan.token_ids) == len(plan.table_rows)
+        one_each = len(plan.token_ids) == len(plan.table_rows)
         return StepInputs(token_ids.long(), positions.long(), logit_rows.long(), tables, recurrent, one_each)
 
     def load_fixed(self, plan: StepPlan, size: int) -> None:
         """For a decode plan of at most `size` sequences."""
-        token_ids, positions, _, sequences, blocks, rings = self._upload(plan)
+        token_ids, positions, _, sequences, recurrent, blocks, rings = self._upload(plan)
         count = len(plan.table_rows)
         self._token_ids[:count], self._positions[:count], self._sequences[:count] = token_ids, positions, sequences
         self._blocks[:, :count, : blocks.shape[2]], self._rings[:, :count] = blocks, rings
+        if len(recurrent):
+            self._recurrent[:count] = recurrent
         if count < size:
             self._sequences[count:size].zero_()
+            self._recurrent[count:size].zero_()
 
     def keep_sampled(self, table_rows: list[int], token_ids: Tensor) -> None:
         self._sampled.index_copy_(0, runtime.upload(torch.tensor(table_rows), self._device), token_ids)
 
     def _upload(self, plan: StepPlan) -> tuple[Tensor, ...]:
-        """In one transfer. Returns token ids, positions, logit rows, and the batch's sequences, blocks and rings."""
+        """In one transfer. Returns token ids, positions, logit rows, and the batch's four tables."""
         packed = runtime.upload(plan.pack(), self._device)
-        token_ids, positions, logit_rows, table_rows, sequences, _, *cells, pages = plan.split(packed)
+        token_ids, positions, logit_rows, table_rows, sequences, recurrent, *cells, pages = plan.split(packed)
         if plan.pages:
             self._grow_tables(max(plan.rows) + 1, max(plan.columns) + 1)
             self._tables.index_put_(tuple(cells), pages)
@@ -84,7 +88,15 @@ class PlanBuffers:
             token_ids = sampled.where(token_ids < 0, token_ids)
         ring = self._geometry.ring_pages
         rows = self._tables[:, :, : ring + self._geometry.blocks_for(plan.longest)].index_select(1, table_rows)
-        return token_ids, positions, logit_rows, sequences.view(-1, 5), rows[:, :, ring:], rows[:, :, :ring]
+        return (
+            token_ids,
+            positions,
+            logit_rows,
+            sequences.view(-1, 5),
+            recurrent.view(-1, 6),
+            rows[:, :, ring:],
+            rows[:, :, :ring],
+        )
 
     def _grow_tables(self, rows: int, columns: int) -> None:
         _, height, width = self._tables.shape

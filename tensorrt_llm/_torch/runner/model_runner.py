@@ -11,6 +11,7 @@ from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.models.decoder import Decoder, Forward
 from tensorrt_llm._torch.modules.mixers.attention import Attention
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
+from tensorrt_llm._torch.modules.mixers.recurrent import StateFormat
 from tensorrt_llm._torch.pyexecutor.plan import StepPlan
 from tensorrt_llm._torch.pyexecutor.scheduler import MAX_SCORED_TOKENS
 from tensorrt_llm._torch.runner.buffers import PlanBuffers, StepInputs
@@ -29,10 +30,13 @@ class ModelRunner:
         self._decoder, self._forward, self._pool = decoder, forward, pool
         self._max_sequences, self._max_tokens = min(args.max_batch_size, args.max_num_tokens), args.max_num_tokens
         backend = get_attention_backend(args.attn_backend)
-        self.layers = [
-            Attention(i, replace(shape, window=pool.layers[i].spec.window), backend, args.quant_config)
-            for i, shape in enumerate(decoder.shapes)
-        ]
+        self.layers = []
+        for index, shape in enumerate(decoder.shapes):
+            cached = decoder.cache_layer_of(index)
+            is_last_reader = decoder.readers(decoder.cached_layers[cached])[-1] == index
+            windowed = replace(shape, window=pool.layers[cached].spec.window)
+            self.layers.append(Attention(cached, windowed, backend, args.quant_config, is_last_reader))
+        self._state_format = StateFormat(args.kv_cache_config.state_dtype, pool.geometry.max_drafts)
         self._metadata = backend.Metadata(
             max_num_requests=self._max_sequences, max_num_tokens=self._max_tokens, kv_cache_manager=pool
         )
@@ -91,12 +95,12 @@ class ModelRunner:
         metadata, states, recurrent = self._metadata, self._pool.states, self._decoder.recurrent_layers
         metadata.tables, metadata.decode_only = inputs.tables, inputs.one_token_each
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out: Tensor = self.layers[layer](q, k, v, metadata)
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
+            out: Tensor = self.layers[layer](q, k, v, index, metadata)
             return out
 
-        def recur(layer: int, x: Tensor) -> Tensor:
-            return recurrent[layer].scan(x, states[layer], inputs.recurrent, self._pool.geometry.max_drafts)
+        def recur(layer: int, x: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
+            return recurrent[layer].mix(x, a, b, states[layer], inputs.recurrent, self._state_format)
 
         with running_with(Mixers(attend, recur)):
             return self._forward(inputs.token_ids, inputs.positions, inputs.logit_rows)[:, : self._decoder.vocab_size]

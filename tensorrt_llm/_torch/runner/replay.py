@@ -40,7 +40,13 @@ class CpuReplay:
 
 def _check_dataflow(inputs: StepInputs, launches: list[tuple[str, native.Fields]], logits: Tensor) -> None:
     """Every declared input must be a buffer of the plan or an earlier kernel's output. torch's own are not recorded."""
-    given = inputs.token_ids, inputs.positions, inputs.logit_rows, *(x for tables in inputs.tables for x in tables)
+    given = (
+        inputs.token_ids,
+        inputs.positions,
+        inputs.logit_rows,
+        inputs.recurrent,
+        *(x for tables in inputs.tables for x in tables),
+    )
     written = {x.untyped_storage() for x in given}
     for kernel, fields in launches:
         signature = native.KERNELS[kernel]

@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from copy import copy, deepcopy
 from functools import partial
 from os import PathLike
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, LinearAttentionLayer
 
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, paged_attention
 from tensorrt_llm._torch.kv_cache.growing import GrowingPool
+from tensorrt_llm._torch.models.text_model import text_model
 from tensorrt_llm.config.kv_cache import KvCacheConfig
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.integrations.transformers.layers import layers_of
@@ -20,7 +21,10 @@ from tensorrt_llm.integrations.transformers.routing import AttendingCache, Batch
 
 
 class Nvfp4Cache(Cache, AttendingCache):
-    """Pass it to `generate` as `past_key_values`. The keywords are those of `KvCacheConfig`."""
+    """Pass it to `generate` as `past_key_values`. The keywords are those of `KvCacheConfig`.
+
+    A hybrid's recurrent layers keep their states in transformers' own cache layers, beside ours.
+    """
 
     def __init__(
         self,
@@ -31,11 +35,10 @@ class Nvfp4Cache(Cache, AttendingCache):
         calibration_file: str | PathLike[str] | None = None,
     ) -> None:
         config = KvCacheConfig.model_validate({"dtype": dtype, "recipe": recipe, "calibration_file": calibration_file})
-        self._shapes, self._specs = layers_of(model, config)
-        self._body, self._device = model.get_decoder(), model.device
-        route(self._body)
-        self._extent = _Extent()
-        super().__init__(layers=[_Layer(self._extent) for _ in self._specs])
+        self._shapes, self._cache_layers, self._specs = layers_of(model, config)
+        self._body, self._device = text_model(model), model.device
+        route(model, self._body)
+        super().__init__(layers=[])
         self.reset()
 
     @property
@@ -50,7 +53,16 @@ class Nvfp4Cache(Cache, AttendingCache):
     def reset(self) -> None:
         self._pool = GrowingPool(self._specs, self._device)
         self._ids: list[int] = []  # Each row's sequence in the pool. Padding is never stored.
-        self._extent.real = torch.zeros(0, 0, dtype=torch.bool)
+        self._extent = _Extent()
+        self.layers = [_layer_for(each, self._extent) for each in DynamicCache(config=self._body.config).layers]
+        self._has_failed = False
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._extent.real.shape[1]
+
+    @property
+    def _recurrent_layers(self) -> list[LinearAttentionLayer]:
+        return [each for each in self.layers if isinstance(each, LinearAttentionLayer)]
 
     def crop(self, tokens_to_remove: int) -> None:
         """Takes back the last `-tokens_to_remove` positions."""
@@ -63,6 +75,8 @@ class Nvfp4Cache(Cache, AttendingCache):
                 f"crop({tokens_to_remove}) needs tokens that a sliding window has dropped; "
                 "take back at most the last call's tokens, or start a new cache"
             )
+        for layer in self._recurrent_layers:
+            LinearAttentionLayer.crop(layer, tokens_to_remove)
         for each in lengths.items():
             self._pool.truncate(*each)
         self._extent.real = real
@@ -72,6 +86,8 @@ class Nvfp4Cache(Cache, AttendingCache):
         if not self.get_seq_length():
             return
         rows = torch.arange(len(self._ids))[torch.as_tensor(indices).cpu()]
+        for layer in self._recurrent_layers:
+            LinearAttentionLayer.reorder_cache(layer, cast(torch.LongTensor, rows))
         parents, unused = [self._ids[row] for row in rows.tolist()], max(self._ids) + 1
         for each in set(self._ids) - set(parents):
             self._pool.release(each)
@@ -116,6 +132,8 @@ class Nvfp4Cache(Cache, AttendingCache):
     def _step(self, body: nn.Module, rows: int, tokens: int, mask: object) -> Iterator[BatchAttend]:
         if body is not self._body:
             raise ValueError(_OTHER_MODEL)
+        if self._has_failed:
+            raise ValueError("a call on this cache failed, and its recurrent states cannot be taken back; reset() it")
         real, pool = self._real_tokens(rows, tokens, mask), self._pool
         if not self.get_seq_length():
             for each in self._ids:
@@ -132,6 +150,7 @@ class Nvfp4Cache(Cache, AttendingCache):
         except BaseException:
             for sequence, length in zip(self._ids, past, strict=True):
                 pool.truncate(sequence, length)
+            self._has_failed = bool(self._recurrent_layers)
             raise
         finally:
             self._extent.in_step = False
@@ -144,10 +163,15 @@ class Nvfp4Cache(Cache, AttendingCache):
         q, k, v = (x.detach().to(qkv[2].dtype).transpose(1, 2).reshape(rows * tokens, -1) for x in qkv)
         if chosen is not None:
             q, k, v = q[chosen], k[chosen], v[chosen]
+        cached, later = self._cache_layers[layer], self._cache_layers[layer + 1 :]
         options = AttentionOptions(
-            shape.softmax_scale, shape.window, shape.soft_cap, shape.sinks, decode_only=decode_only
+            *(shape.softmax_scale, shape.window, shape.soft_cap, shape.sinks),
+            decode_only=decode_only,
+            chunk=shape.chunk,
+            writes_pages=shape.source is None,
+            updates_ring=cached not in later,
         )
-        out = paged_attention(q, k, v, self._pool.layers[layer], tables[self._pool.group_of[layer]], options)
+        out = paged_attention(q, k, v, self._pool.layers[cached], tables[self._pool.group_of[cached]], options)
         if chosen is not None:
             out = out.new_zeros(rows * tokens, out.shape[1]).index_copy_(0, chosen, out)
         if any(x.requires_grad for x in qkv):
@@ -171,8 +195,9 @@ class _NoGradient(torch.autograd.Function):
 class _Extent:
     """What all layers have in common."""
 
-    real: Tensor  # bool [rows, positions]: not padding.
-    in_step = False
+    def __init__(self) -> None:
+        self.real = torch.zeros(0, 0, dtype=torch.bool)  # [rows, positions]: not padding.
+        self.in_step = False
 
 
 class _Layer(CacheLayerMixin):
@@ -202,3 +227,19 @@ class _Layer(CacheLayerMixin):
 
     def get_max_length(self) -> int:
         return -1
+
+
+class _HybridLayer(_Layer, LinearAttentionLayer):
+    """For a layer that is both attention and recurrent."""
+
+    def __init__(self, extent: _Extent, number_of_states: int) -> None:
+        _Layer.__init__(self, extent)
+        LinearAttentionLayer.__init__(self, number_of_states=number_of_states)
+
+    lazy_initialization = LinearAttentionLayer.lazy_initialization  # type: ignore[assignment]
+
+
+def _layer_for(theirs: Any, extent: _Extent) -> Any:
+    if not isinstance(theirs, CacheLayerMixin):
+        return theirs
+    return _HybridLayer(extent, theirs.number_of_states) if isinstance(theirs, LinearAttentionLayer) else _Layer(extent)

@@ -11,7 +11,13 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-_IMPLEMENTATION = "trtllm_cache"  # With no mask function under this name, transformers builds no masks.
+from tensorrt_llm._torch.models.text_model import is_wrapper
+from tensorrt_llm._torch.modules.mixers.latent import OUR_IMPLEMENTATIONS, up_projections_of
+from tensorrt_llm.errors import UnsupportedError
+
+_IMPLEMENTATION = f"{OUR_IMPLEMENTATIONS}_cache"  # With no mask function under this name, transformers builds no masks.
+# Their tokens may see each other both ways, which our attention would not do.
+_MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "mm_encoder_outputs")
 _locks: WeakKeyDictionary[nn.Module, RLock] = WeakKeyDictionary()
 
 # (layer, q, k, v), each [batch, its heads, tokens, dim] -> [batch, tokens, heads, value dim]
@@ -40,8 +46,8 @@ def implementation(config: Any, name: str) -> Iterator[None]:
 class _RoutedForward:
     """Unlike hooks, it also tidies up after a KeyboardInterrupt. Unlike a closure, it is copied with its model."""
 
-    def __init__(self, body: nn.Module) -> None:
-        self._body, self._forward = body, body.forward
+    def __init__(self, outer: nn.Module, body: nn.Module) -> None:
+        self._body, self._forward = body, outer.forward
         self._names = list(self.__signature__.parameters)
 
     @property
@@ -54,6 +60,10 @@ class _RoutedForward:
         tokens = next((x for name in ("input_ids", "inputs_embeds") if (x := given.get(name)) is not None), None)
         if cache is None or tokens is None:
             return self._forward(*args, **kwargs)
+        if media := [name for name in _MEDIA if given.get(name) is not None]:
+            raise UnsupportedError(
+                f"Nvfp4Cache takes only text, but the call has {media[0]}; use transformers' own cache"
+            )
         with (
             lock_of(self._body),
             cache._step(self._body, tokens.shape[0], tokens.shape[1], given.get("attention_mask")) as attend,
@@ -62,10 +72,11 @@ class _RoutedForward:
             return self._forward(*args, **kwargs, trtllm_attend=attend)
 
 
-def route(body: nn.Module) -> None:
-    """body: the model without its output layer."""
-    if not isinstance(vars(body).get("forward"), _RoutedForward):
-        body.forward = _RoutedForward(body)
+def route(model: Any, body: Any) -> None:
+    """body: the text model without its output layer. A wrapper may build the masks, so there it begins earlier."""
+    outer = model.base_model if is_wrapper(model.config) else body
+    if not isinstance(vars(outer).get("forward"), _RoutedForward):
+        outer.forward = _RoutedForward(outer, body)
 
 
 def _attention(
@@ -75,7 +86,12 @@ def _attention(
         raise RuntimeError(
             "another thread is running this model on an Nvfp4Cache; give every thread one, or let them take turns"
         )
-    return trtllm_attend(module.trtllm_layer, q, k, v), None
+    if (up := up_projections_of(module)) is None:
+        return trtllm_attend(module.trtllm_layer, q, k, v), None
+    rows, heads, tokens, _ = q.shape
+    folded = up.fold_queries(q.transpose(1, 2).reshape(rows * tokens, -1)).view(rows, tokens, heads, -1).transpose(1, 2)
+    out = trtllm_attend(module.trtllm_layer, folded, k, v)
+    return up.unfold_outputs(out.reshape(rows * tokens, -1)).view(rows, tokens, heads, -1), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

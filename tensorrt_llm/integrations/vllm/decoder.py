@@ -29,7 +29,7 @@ def matrix_of_linear(linear: Any) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class VllmDecoder(Decoder):
-    config: Any
+    vllm_config: Any
     layers: list[Any]  # vLLM's `Attention`, inside each of `attention_modules`.
 
     @classmethod
@@ -38,11 +38,11 @@ class VllmDecoder(Decoder):
         parents = [model.get_submodule(name.rpartition(".")[0]) for name in named]
         layers, settings = list(named.values()), config.model_config
         sizes = settings.get_vocab_size(), settings.max_model_len
-        return cls(model, parents, list(map(_shape, layers)), *sizes, config=config, layers=layers)
+        return cls(model, parents, list(map(_shape, layers)), *sizes, vllm_config=config, layers=layers)
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype: torch.dtype = self.config.model_config.dtype
+        dtype: torch.dtype = self.vllm_config.model_config.dtype
         return dtype
 
     @property
@@ -53,7 +53,7 @@ class VllmDecoder(Decoder):
     def with_fingerprint(self) -> "VllmDecoder":
         """Of what it computes, since vLLM's weights have no fixed layout. Each token attends to itself."""
 
-        def own_values(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def own_values(layer: int, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None) -> Tensor:
             seen[f"keys.{layer}"] = k.cpu()
             return self.shapes[layer].attend_to_self(v)
 
@@ -64,8 +64,8 @@ class VllmDecoder(Decoder):
         return replace(self, fingerprint=digest(seen))
 
     def settings(self) -> dict[str, Any]:
-        rank = get_tensor_model_parallel_rank(), self.config.parallel_config.tensor_parallel_size
-        return {"config": self.config.model_config.hf_config.to_dict(), "rank": rank}
+        rank = get_tensor_model_parallel_rank(), self.vllm_config.parallel_config.tensor_parallel_size
+        return {"config": self.vllm_config.model_config.hf_config.to_dict(), "rank": rank}
 
     def _matrix(self, linear: Any) -> Tensor | None:
         return matrix_of_linear(linear) if isinstance(linear, LinearBase) else None
@@ -73,13 +73,15 @@ class VllmDecoder(Decoder):
     @torch.no_grad()
     def logits(self, token_ids: Tensor, positions: Tensor, rows: Tensor, mixers: Mixers) -> Tensor:
         def forward(layer: int, *qkv: Tensor, **_: object) -> Tensor:
-            return mixers.attend(layer, *(x.flatten(1) for x in qkv[:3]))
+            assert mixers.attend is not None
+            q, k, v = (x.flatten(1) for x in qkv[:3])
+            return mixers.attend(layer, q, k, v, None)
 
         own = [vars(layer).get("forward") for layer in self.layers]
         try:
             for index, layer in enumerate(self.layers):
                 layer.forward = partial(forward, index)
-            with set_forward_context(None, self.config, num_tokens=len(token_ids), skip_compiled=True):
+            with set_forward_context(None, self.vllm_config, num_tokens=len(token_ids), skip_compiled=True):
                 hidden = self.model(input_ids=token_ids, positions=positions)
         finally:
             for layer, previous in zip(self.layers, own, strict=True):

@@ -54,7 +54,7 @@ std::vector<AppendTask> plan_append(const AttentionCall& call) {
       for (int begin = s.past, end; begin < s.past + s.new_tokens; begin = end) {
         end = std::min((begin / kTileTokens + 1) * kTileTokens, s.past + s.new_tokens);
         if (tasks.empty() || tasks.back().kv_head != head || tasks.back().count + end - begin > kTileTokens) {
-          tasks.push_back({head, 0, {}});
+          tasks.push_back({head, 0, {}, true, p.writes_pages != 0});
         }
         for (int position = begin; position < end; ++position) {
           tasks.back().tokens[tasks.back().count++] = {i, position};
@@ -69,9 +69,33 @@ std::vector<AppendTask> plan_append(const AttentionCall& call) {
 // quantized beside them and not before.
 bool writes_late(const AttentionCall& call, int64_t threads) {
   const AttentionParams& p = call.params;
-  if (threads == 1 || !p.q || p.tokens != 1 || p.num_sequences != 1 || p.sequences->new_tokens != 1) return false;
+  if (threads == 1 || !p.q || !p.writes_pages || p.tokens != 1 || p.num_sequences != 1 || p.sequences->new_tokens != 1)
+    return false;
   const int past = p.sequences->past;
   return call.keys_of(*p.sequences, past).packed.end <= past / kTileTokens * kTileTokens;
+}
+
+// An indexer chooses all tokens of a sequence that is no longer than its list.
+bool is_sparse(const AttentionParams& p, const Sequence& s) {
+  return p.chosen && s.past + s.new_tokens > p.chosen_width;
+}
+
+// All of a token's heads share one expansion of its keys, unless threads would be left idle.
+std::vector<QueryRows> plan_sparse(const AttentionCall& call, int64_t threads) {
+  const AttentionParams& p = call.params;
+  const int group = call.group();
+  const int heads = clamp(ceil_div(group, ceil_div(threads, p.tokens * p.kv_heads)), kDecodeHeads, kSparseHeads);
+  std::vector<QueryRows> tasks;
+  for (int i = 0; i < p.num_sequences; ++i) {
+    for (int token = 0; is_sparse(p, p.sequences[i]) && token < p.sequences[i].new_tokens; ++token) {
+      for (int head = 0; head < p.kv_heads; ++head) {
+        for (int row = 0; row < group; row += heads) {
+          tasks.push_back({i, head, {token * group + row, token * group + std::min(row + heads, group)}});
+        }
+      }
+    }
+  }
+  return tasks;
 }
 
 // Later rows see more keys, so they come first and the short tasks fill the gaps at the end.
@@ -79,7 +103,7 @@ std::vector<QueryRows> plan_prefill(const AttentionCall& call) {
   const AttentionParams& p = call.params;
   std::vector<QueryRows> tasks;
   for (int i = 0; i < p.num_sequences; ++i) {
-    if (p.sequences[i].new_tokens <= 1) continue;
+    if (p.sequences[i].new_tokens <= 1 || is_sparse(p, p.sequences[i])) continue;
     const int rows = p.sequences[i].new_tokens * call.group();
     for (int row = (rows - 1) / kPrefillRows * kPrefillRows; row >= 0; row -= kPrefillRows) {
       for (int head = 0; head < p.kv_heads; ++head) {
@@ -105,7 +129,7 @@ std::vector<DecodeTask> plan_decode(const AttentionCall& call, int64_t threads) 
   const int heads_per_task = ceil_div(call.group(), ceil_div(call.group(), kDecodeHeads));
   for (int head = 0; head < p.kv_heads; ++head) {  // Outermost, so that the head's matrices stay in cache.
     for (int i = 0; i < p.num_sequences; ++i) {
-      if (p.sequences[i].new_tokens != 1) continue;
+      if (p.sequences[i].new_tokens != 1 || is_sparse(p, p.sequences[i])) continue;
       const int splits =
           p.splits > 0 ? static_cast<int>(p.splits) : std::max(1, ceil_div(packed_keys(p.sequences[i]), piece));
       for (int row = 0; row < call.group(); row += heads_per_task) {
@@ -136,6 +160,8 @@ void attend_all(const Kernels& kernels, const Threads& threads, const AttentionC
     sums += int64_t{task.splits} * task.queries.rows.size() * call.value_dim;
   }
 
+  const std::vector<QueryRows> sparse = plan_sparse(call, threads.count);
+  run_tasks(threads, sparse.size(), [&](int64_t i) { kernels.attend_chosen(call, sparse[i]); });
   run_tasks(threads, prefills.size() + decodes.size() + 2 * late.size(), [&](size_t i) {
     if (i < prefills.size()) return kernels.prefill(call, prefills[i]);
     if ((i -= prefills.size()) < decodes.size()) return kernels.decode(call, decodes[i]);
@@ -143,21 +169,6 @@ void attend_all(const Kernels& kernels, const Threads& threads, const AttentionC
     kernels.append(call, late[i / 2], i % 2);
   });
   run_tasks(threads, merges.size(), [&](int64_t i) { kernels.merge(call, merges[i]); });
-}
-
-// Tokens of no sequence are padding. Their output is zero, so that it cannot put NaN into later layers.
-void zero_padding(const AttentionParams& p) {
-  const int64_t row_bytes = p.heads * p.value.dim * (p.dtype == DType::kFloat32 ? 4 : 2);
-  int64_t covered = 0;
-  const auto zero_up_to = [&](int64_t token) {
-    std::fill_n(static_cast<uint8_t*>(p.out) + covered * row_bytes, (token - covered) * row_bytes, uint8_t{0});
-  };
-  for (const Sequence* s = p.sequences; s != p.sequences + p.num_sequences; ++s) {
-    if (s->new_tokens == 0) continue;
-    zero_up_to(s->token_start);
-    covered = s->token_start + s->new_tokens;
-  }
-  zero_up_to(p.tokens);
 }
 
 void update_rings(const AttentionCall& call) {
@@ -185,11 +196,12 @@ void run(const Kernels& kernels, const Threads& threads, const AttentionParams& 
     for (AppendTask& task : late) task.stages = false;
   }
   run_tasks(threads, 2 * appends.size(), [&](int64_t i) { kernels.append(call, appends[i / 2], i % 2); });
-  if (params.q) {
-    zero_padding(params);
+  if (params.q && params.tokens) {
+    const int64_t row_bytes = params.heads * params.value.dim * bytes_of(params.dtype);
+    zero_padding(params.sequences, params.num_sequences, params.tokens, params.out, row_bytes);
     attend_all(kernels, threads, call, late);
   }
-  if (params.ring_table) update_rings(call);
+  if (params.ring_table && params.updates_ring) update_rings(call);
 }
 
 }  // namespace tllm

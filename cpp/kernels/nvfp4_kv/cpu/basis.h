@@ -27,25 +27,53 @@ inline void change_basis(float* rows, int count, const float* matrices, int head
   }
 }
 
-// Writes queries [rows, key_dim] whose product with a stored key is the logit in log2 units, less `offset`.
+// The same with the matrix's transpose.
+inline void change_basis_transposed(float* rows, int count, const float* matrices, int head, int dim) {
+  constexpr int kBatch = 9;
+  if (matrices == nullptr) return;
+  alignas(kCacheLine) float copy[kBatch * kMaxHeadDim];
+  for (int row = 0; row < count; row += kBatch) {
+    const int batch = lesser(kBatch, count - row);
+    memcpy(copy, rows + row * dim, sizeof(float) * batch * dim);
+    for (int d = 0; d < dim; d += 4) {
+      const float* matrix = of_head(matrices, head, dim * dim) + d * dim;
+      for_chunks<3>(batch, [&](auto some, int r) {
+        dot_four_rows<some>(matrix, dim, copy + r * dim, dim, rows + (row + r) * dim + d, dim, matrix + 4 * dim);
+      });
+    }
+  }
+}
+
+// Writes queries [rows, key_dim] whose product with a stored key is the logit in log2 units, less `offset`. In latent
+// attention [rows, value_dim] follow them, whose product with the stored value adds to it.
 inline void load_queries(const AttentionCall& call, const QueryRows& task, float* queries, Softmax* softmax) {
   const AttentionParams& p = call.params;
-  const int dim = call.key_dim, group = call.group();
-  const float* mean = of_head(p.key.mean, task.kv_head, dim);
+  const int count = task.rows.size(), group = call.group();
+  const int64_t width = p.key.dim + (p.latent ? p.value.dim : 0);
   const Floats scale = splat(static_cast<float>(p.softmax_scale) * kLog2E);
-  for (int r = 0; r < task.rows.size(); ++r) {
-    const int row = task.rows.begin + r, token = p.sequences[task.sequence].token_start + row / group;
-    float* q = queries + r * dim;
-    load_padded(p.dtype, p.q, token * p.q_stride + (task.kv_head * group + row % group) * p.key.dim, p.key.dim, q);
-    Floats offset = splat(0);
-    for (int d = 0; d < dim; d += kLanes) {
-      store(q + d, load(q + d) * scale);
-      if (mean) offset = fma(load(q + d), load(mean + d), offset);
+  const auto load_side = [&](const Side& side, int64_t channel, float* rows) {
+    const int dim = Layout::padded(side.dim);
+    const float* mean = of_head(side.mean, task.kv_head, dim);
+    for (int r = 0; r < count; ++r) {
+      const int row = task.rows.begin + r, token = p.sequences[task.sequence].token_start + row / group;
+      float* q = rows + r * dim;
+      load_padded(p.dtype, p.q, token * p.q_stride + (task.kv_head * group + row % group) * width + channel, side.dim,
+                  q);
+      Floats offset = splat(0);
+      for (int d = 0; d < dim; d += kLanes) {
+        store(q + d, load(q + d) * scale);
+        if (mean) offset = fma(load(q + d), load(mean + d), offset);
+      }
+      // A reader that rounds the query to integers would lose a NaN, so the total carries it.
+      softmax[r].total += all_under(q, dim, kInfinity) ? 0 : kNan, softmax[r].offset += sum(offset);
     }
-    // A reader that rounds the query to integers would lose a NaN, so the total carries it.
-    softmax[r] = {std::numeric_limits<float>::lowest(), all_under(q, dim, kInfinity) ? 0 : kNan, sum(offset)};
-  }
-  change_basis(queries, task.rows.size(), p.key.reader, task.kv_head, dim);
+  };
+  for (int r = 0; r < count; ++r) softmax[r] = {std::numeric_limits<float>::lowest(), 0, 0};
+  load_side(p.key, 0, queries);
+  change_basis(queries, count, p.key.reader, task.kv_head, call.key_dim);
+  if (!p.latent) return;
+  load_side(p.value, p.key.dim, queries + count * call.key_dim);
+  change_basis_transposed(queries + count * call.key_dim, count, p.value.reader, task.kv_head, call.value_dim);
 }
 
 // Turns weighted sums [rows, value_dim] of stored values, which it overwrites, into rows of the output.

@@ -8,29 +8,56 @@
 
 namespace tllm::TLLM_PATH {
 
-// Reads the exact keys as spans of float rows.
+// Gathers up to a span of single tokens as float rows.
+class FloatSpan {
+ public:
+  // `memory` has room for a span's keys and values.
+  FloatSpan(const Layout& layout, float* memory)
+      : keys_(memory),
+        values_(memory + kSpanTokens * layout.key_dim),
+        key_dim_(layout.key_dim),
+        value_dim_(layout.value_dim) {}
+
+  int size() const { return size_; }
+  void clear() { size_ = 0; }
+
+  // The next token's rows, which `advance` then counts.
+  float* key() const { return keys_ + size_ * key_dim_; }
+  float* value() const { return values_ + size_ * value_dim_; }
+  void advance() { ++size_; }
+
+  void add(const Fp16* exact) {
+    widen(exact, key_dim_, key()), widen(exact + key_dim_, value_dim_, value());
+    advance();
+  }
+
+  void read(const DecodeRows& rows, RunningSoftmax& running) const {
+    Span span;
+    for (int t = 0; t < kSpanTiles; ++t) {
+      span.tiles[t] = {reinterpret_cast<uint8_t*>(keys_ + t * kTileTokens * key_dim_),
+                       reinterpret_cast<uint8_t*>(values_ + t * kTileTokens * value_dim_)};
+    }
+    span.valid = {0, size_};
+    RowFormat<float>::Reader reader(rows, 1, 1);
+    running.read(reader, span, span, nullptr);
+  }
+
+ private:
+  float *keys_, *values_;
+  int key_dim_, value_dim_, size_ = 0;
+};
+
 inline void read_exact(const AttentionCall& call, const QueryRows& task, const KeyRanges& keys, const DecodeRows& rows,
                        RunningSoftmax& running) {
   static_assert(kSpanTokens <= kWorkspaceRows);
-  float *key_rows = rows.workspace, *value_rows = key_rows + kSpanTokens * call.key_dim;
-  Span span;
-  for (int t = 0; t < kSpanTiles; ++t) {
-    span.tiles[t] = {reinterpret_cast<uint8_t*>(key_rows + t * kTileTokens * call.key_dim),
-                     reinterpret_cast<uint8_t*>(value_rows + t * kTileTokens * call.value_dim)};
-  }
-  RowFormat<float>::Reader reader(rows, 1, 1);
-  int count = 0, left = keys.first.size() + keys.recent.size();
+  FloatSpan span(call, rows.workspace);
   for (const Range range : {keys.first, keys.recent}) {
     for (int j = range.begin; j < range.end; ++j) {
-      const Fp16* exact = call.exact(task.sequence, task.kv_head, j);
-      widen(exact, call.key_dim, key_rows + count * call.key_dim);
-      widen(exact + call.key_dim, call.value_dim, value_rows + count * call.value_dim);
-      if (++count < lesser(left, kSpanTokens)) continue;
-      span.valid = {0, count};
-      running.read(reader, span, span, nullptr);
-      left -= count, count = 0;
+      span.add(call.exact(task.sequence, task.kv_head, j));
+      if (span.size() == kSpanTokens) span.read(rows, running), span.clear();
     }
   }
+  if (span.size()) span.read(rows, running);
 }
 
 // Prefetches one line from each memory page that holds a head's tokens. A head's tiles are scattered, so nearly every
@@ -83,6 +110,7 @@ inline void prefetch_start(const AttentionCall& call, const QueryRows& task, Ran
     prefetch_all(call.exact(task.sequence, task.kv_head, j), 2 * (call.key_dim + call.value_dim));
   }
   if (packed.size() == 0) return;
+  if (const Fp16* means = call.segment_mean(task.kv_head, packed.begin)) prefetch_all(means, 4 * call.key_dim);
   for (const Layout::Tile tile : Span(call, task.sequence, task.kv_head, span_start(packed.begin), packed).tiles) {
     prefetch_all(tile.keys, call.key_tile_bytes), prefetch_all(tile.values, call.value_tile_bytes);
   }
@@ -96,9 +124,11 @@ inline void decode(const AttentionCall& call, const DecodeTask& task) {
 
   const int count = task.queries.rows.size(), both = call.key_dim + call.value_dim;
   // Work in this thread's own memory: the results of neighbouring tasks share cache lines.
-  float* queries = task_scratch().take<float>((count + kWorkspaceRows) * both);
-  const DecodeRows rows{queries,       queries + count * call.key_dim, queries + count * both, count, call.key_dim,
-                        call.value_dim};
+  float* queries = task_scratch().take<float>((count + kWorkspaceRows) * both + count * call.value_dim);
+  float *latent_queries = call.params.latent ? queries + count * call.key_dim : nullptr,
+        *sums = queries + count * call.query_dim();
+  const DecodeRows rows{queries, latent_queries, sums,          sums + count * call.value_dim,
+                        count,   call.key_dim,   call.value_dim};
   Softmax softmax[kDecodeHeads];
   load_queries(call, task.queries, queries, softmax);
   memset(rows.sums, 0, sizeof(float) * count * call.value_dim);

@@ -135,6 +135,21 @@ TLLM_INLINE void quantize(const Rows& rows, Put put) {
   }
 }
 
+// gather(block, words) leaves each of the token's codes in the lowest bits of a word.
+template <class Gather>
+TLLM_INLINE void expand_token(Slot slot, int dim, float scale, float* out, Gather gather) {
+  for (int b = 0; b < dim / kBlockChannels; ++b, out += kBlockChannels) {
+    uint32_t words[kBlockChannels];
+    gather(slot.tile + b * kBlockBytes, words);
+    const E4m3 block_scale = tile_scales(slot.tile, dim, b)[slot.token];
+    const Floats step = splat(block_scale.bits == kNanScale ? kNan : to_float(block_scale) * scale / 2);
+    for (int c = 0; c < kBlockChannels; c += kLanes) {
+      const Words codes = unpack<kValueBias>(reinterpret_cast<const uint8_t*>(words), c, 0);
+      store(out + c, dot_total(dot_values(splat_word(accumulator_word(-kValueBias)), splat_word(1), codes)) * step);
+    }
+  }
+}
+
 struct Format {
   using Reader = nvfp4::Reader;
 
@@ -159,6 +174,23 @@ struct Format {
       memcpy(words, half, sizeof words);
       for (int c = 0; c < kBlockChannels; ++c) words[c] = (words[c] & ~(15u << shift)) | uint32_t{codes[c]} << shift;
       memcpy(half, words, sizeof words);
+    });
+  }
+
+  static void expand_key(Slot slot, int dim, float scale, float* out) {
+    expand_token(slot, dim, scale, out, [&](const uint8_t* block, uint32_t* codes) {
+      for (int half = 0; half < 2; ++half) {
+        uint32_t word;
+        memcpy(&word, block + half * kHalfBytes + slot.token * 4, sizeof word);
+        for (int c = 0; c < 8; ++c) codes[8 * half + c] = word >> code_shift(c);
+      }
+    });
+  }
+
+  static void expand_value(Slot slot, int dim, float scale, float* out) {
+    expand_token(slot, dim, scale, out, [&](const uint8_t* block, uint32_t* codes) {
+      memcpy(codes, block + slot.token / 8 * kHalfBytes, kHalfBytes);
+      for (int c = 0; c < kBlockChannels; ++c) codes[c] >>= code_shift(slot.token % 8);
     });
   }
 

@@ -39,13 +39,17 @@ struct RowFormat {
   }
   static void write_values(const Rows& rows) { write_keys(rows); }
 
+  // Expands one token to floats, for sparse attention.
+  static TLLM_INLINE void expand_key(Slot slot, int dim, float scale, float* out) {
+    const float factor = kDynamic ? scales(slot.tile, dim)[slot.token] : scale;
+    widen(row(slot.tile, slot.token, dim), dim, out, hides_nan(slot.tile, slot.token, dim) ? kNan : factor);
+  }
+  static void expand_value(Slot slot, int dim, float scale, float* out) { expand_key(slot, dim, scale, out); }
+
   // Expands a tile to floats, for prefill. Keys become [dim][16] if kKeysByChannel, else [16][dim] as values do.
   static constexpr bool kKeysByChannel = false;
   static void expand_keys(uint8_t* tile, int dim, float scale, float* out) {
-    for (int token = 0; token < kTileTokens; ++token) {
-      const float factor = kDynamic ? scales(tile, dim)[token] : scale;
-      widen(row(tile, token, dim), dim, out + token * dim, hides_nan(tile, token, dim) ? kNan : factor);
-    }
+    for (int token = 0; token < kTileTokens; ++token) expand_key({tile, token}, dim, scale, out + token * dim);
   }
   static void expand_values(uint8_t* tile, int dim, float scale, float* out) { expand_keys(tile, dim, scale, out); }
 
@@ -59,16 +63,12 @@ struct RowFormat {
 
     // Writes the logits of at least the valid tokens.
     void logits(const Span& span, const Span& next, SpanValues& out) const {
-      const int dim = rows_.key_dim;
-      for (int t = 0; t < span.used_tiles(); ++t) {
-        // Stopping at the last valid token also keeps stale subnormals, which are slow, out of the products.
-        for (int token = 0; token < lesser(kTileTokens, span.valid.end - t * kTileTokens); token += 4) {
-          for_chunks<3>(rows_.count, [&](auto count, int h) {
-            dot_four_rows<count>(row(span.tiles[t].keys, token, dim), dim, rows_.queries + h * dim, dim,
-                                 &out.at[h][t * kTileTokens + token], kSpanTokens, row(next.tiles[t].keys, token, dim));
-          });
-        }
-        apply_scales(span.tiles[t].keys, dim, key_scale_, t, out);
+      multiply(span, next, &Layout::Tile::keys, rows_.queries, rows_.key_dim, key_scale_, out);
+      if (rows_.latent_queries == nullptr) return;
+      SpanValues more = {};
+      multiply(span, next, &Layout::Tile::values, rows_.latent_queries, rows_.value_dim, value_scale_, more);
+      for (int h = 0; h < rows_.count; ++h) {
+        for (int j = 0; j < kSpanTokens; j += kLanes) store(&out.at[h][j], load(&out.at[h][j]) + load(&more.at[h][j]));
       }
     }
 
@@ -100,6 +100,21 @@ struct RowFormat {
     }
 
    private:
+    void multiply(const Span& span, const Span& next, uint8_t* Layout::Tile::* side, const float* queries, int dim,
+                  float scale, SpanValues& out) const {
+      for (int t = 0; t < span.used_tiles(); ++t) {
+        // Stopping at the last valid token also keeps stale subnormals, which are slow, out of the products.
+        for (int token = 0; token < lesser(kTileTokens, span.valid.end - t * kTileTokens); token += 4) {
+          for_chunks<3>(rows_.count, [&](auto count, int h) {
+            dot_four_rows<count>(row(span.tiles[t].*side, token, dim), dim, queries + h * dim, dim,
+                                 &out.at[h][t * kTileTokens + token], kSpanTokens,
+                                 row(next.tiles[t].*side, token, dim));
+          });
+        }
+        apply_scales(span.tiles[t].*side, dim, scale, t, out);
+      }
+    }
+
     TLLM_INLINE void apply_scales(uint8_t* tile, int dim, float scale, int t, SpanValues& values) const {
       if constexpr (kFp8) {
         for (int token = 0; token < kTileTokens; token += kLanes) {

@@ -58,23 +58,30 @@ class Reader {
       : rows_(rows),
         key_factor_(key_scale * kCodeFactor),
         value_factor_(value_scale * kCodeFactor),
+        query_dim_(rows.key_dim + (rows.latent_queries ? rows.value_dim : 0)),
         coarse_{reinterpret_cast<Int8Queries::Block*>(rows.workspace), rows.count},
-        fine_{coarse_.blocks + rows.key_dim / kBlockChannels * rows.count, rows.count} {
-    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) <= kWorkspaceRows * kBlockChannels * sizeof(float));
+        fine_{coarse_.blocks + query_dim_ / kBlockChannels * rows.count, rows.count} {
+    static_assert(2 * kDecodeHeads * sizeof(Int8Queries::Block) + kSpanTokens * kBytesPerToken <=
+                  kWorkspaceRows * kBlockChannels * sizeof(float));
     constexpr float kDoubledCodeRms = 6;
     for (int h = 0; h < rows.count; ++h) {
-      float rest[kMaxHeadDim] = {};
+      float rest[2 * kMaxHeadDim];
       widen(rows.queries + h * rows.key_dim, rows.key_dim, rest);
-      coarse_.take(h, rest, rows.key_dim);
+      if (rows.latent_queries) {
+        widen(rows.latent_queries + h * rows.value_dim, rows.value_dim, rest + rows.key_dim, value_scale / key_scale);
+      }
+      coarse_.take(h, rest, query_dim_);
       Floats squares = splat(0);
-      for (int d = 0; d < rows.key_dim; d += kLanes) squares = fma(load(rest + d), load(rest + d), squares);
+      for (int d = 0; d < query_dim_; d += kLanes) squares = fma(load(rest + d), load(rest + d), squares);
       logit_error_[h] = std::sqrt(sum(squares)) * kDoubledCodeRms * key_factor_ / kLog2E;
-      fine_.take(h, rest, rows.key_dim);
+      fine_.take(h, rest, query_dim_);
     }
   }
 
   void logits(const Span& span, const Span& next, SpanValues& out) {
-    for_chunks<4>(rows_.count, [&](auto count, int h) { add_logits<count, false>(coarse_, span, next, h, out); });
+    if (rows_.latent_queries) join_latents(span, next);
+    const Span &keys = keys_of(span), &ahead = keys_of(next);
+    for_chunks<4>(rows_.count, [&](auto count, int h) { add_logits<count, false>(coarse_, keys, ahead, h, out); });
     if (!span.whole()) {
       for (int j = 0; j < kSpanTokens; j += kLanes) store(magnitudes_ + j, span.mask(j, load(magnitudes_ + j), 0));
     }
@@ -87,7 +94,9 @@ class Reader {
   float largest_magnitude() const { return largest_magnitude_; }
 
   // Adds what the query's next 8 bits contribute.
-  void refine_logits(const Span& span, int h, SpanValues& logits) { add_logits<1, true>(fine_, span, span, h, logits); }
+  void refine_logits(const Span& span, int h, SpanValues& logits) {
+    add_logits<1, true>(fine_, keys_of(span), keys_of(span), h, logits);
+  }
 
   // Adds a head's heaviest weights in a pass of their own and zeroes them, which leaves the rest a finer step.
   void accumulate_heaviest(const Span& span, int h, SpanValues& weights) const {
@@ -112,11 +121,30 @@ class Reader {
   }
 
  private:
+  const Span& keys_of(const Span& span) const { return rows_.latent_queries ? joined_ : span; }
+
+  // Makes packed key tiles that have the keys' channels and then the values'.
+  void join_latents(const Span& span, const Span& next) {
+    const int key_blocks = rows_.key_dim / kBlockChannels, value_blocks = rows_.value_dim / kBlockChannels;
+    auto* to = reinterpret_cast<uint8_t*>(fine_.blocks + query_dim_ / kBlockChannels * rows_.count);
+    joined_.valid = span.valid;
+    for (int t = 0; t < span.used_tiles(); ++t, to += query_dim_ * kBytesPerToken) {
+      const Layout::Tile from = span.tiles[t];
+      for (int at = 0; at < rows_.key_dim * kBytesPerToken; at += kCacheLine) prefetch(next.tiles[t].keys + at);
+      memcpy(to, from.keys, key_blocks * kBlockBytes);
+      for (int b = 0; b < value_blocks; ++b)
+        transpose_codes(from.values + b * kBlockBytes, to + (key_blocks + b) * kBlockBytes);
+      memcpy(tile_scales(to, query_dim_, 0), tile_scales(from.keys, rows_.key_dim, 0), rows_.key_dim);
+      memcpy(tile_scales(to, query_dim_, key_blocks), tile_scales(from.values, rows_.value_dim, 0), rows_.value_dim);
+      joined_.tiles[t].keys = to;
+    }
+  }
+
   // Tokens lie across the lanes, so there are no horizontal sums.
   template <int kHeads, bool kRefine>
   void add_logits(const Int8Queries& queries, const Span& span, const Span& next, int head, SpanValues& out) {
     // Copies, because any vector store might change the originals for all that the compiler knows.
-    const int dim = rows_.key_dim, tokens = span.used_tiles() * kTileTokens;
+    const int dim = query_dim_, tokens = span.used_tiles() * kTileTokens;
     const int64_t query_stride = queries.heads;
     const Int8Queries::Block* const first_query = queries.blocks + head;
     float factors[kHeads];
@@ -268,7 +296,9 @@ class Reader {
 
   DecodeRows rows_;
   float key_factor_, value_factor_;
+  int query_dim_;
   Int8Queries coarse_, fine_;
+  Span joined_;  // In latent attention, the last span's keys.
   float logit_error_[kDecodeHeads], largest_magnitude_ = 0;
   alignas(kCacheLine) float magnitudes_[kSpanTokens] = {};  // Each key's largest scale.
 };

@@ -14,9 +14,9 @@ class Prefill {
  public:
   Prefill(const AttentionCall& call, const QueryRows& task)
       : call_(call), task_(task), count_(task.rows.size()), panels_((count_ + kPanelRows - 1) / kPanelRows) {
-    const int rows = panels_ * kPanelRows, both = call.key_dim + call.value_dim;
-    queries_ = task_scratch().take<float>((rows + kSpanTokens) * both + rows * greater(call.key_dim, call.value_dim));
-    sums_ = queries_ + rows * call.key_dim;
+    const int rows = panels_ * kPanelRows, dim = call.query_dim(), both = dim + call.value_dim;
+    queries_ = task_scratch().take<float>((rows + kSpanTokens) * both + rows * greater(dim, call.value_dim));
+    sums_ = queries_ + rows * dim;
     keys_ = queries_ + rows * both;
     values_ = keys_ + kSpanTokens * call.key_dim;
     by_row_ = keys_ + kSpanTokens * both;
@@ -43,12 +43,14 @@ class Prefill {
 
   // Lanes past the last row repeat it, and are dropped at the end.
   void start() {
-    const int dim = call_.key_dim;
+    const int dim = call_.key_dim, latent_dim = call_.query_dim() - dim;
     load_queries(call_, task_, by_row_, softmax_);
     for (int r = 0; r < panels_ * kPanelRows; ++r) {
       const int source = lesser(r, count_ - 1);
-      float* query = in_panels(queries_, r, dim);
+      float* query = in_panels(queries_, r, call_.query_dim());
       for (int d = 0; d < dim; ++d) query[d * kPanelRows] = by_row_[source * dim + d];
+      for (int d = 0; d < latent_dim; ++d)
+        query[(dim + d) * kPanelRows] = by_row_[count_ * dim + source * latent_dim + d];
       top_[r] = softmax_[source].top, total_[r] = softmax_[source].total, offset_[r] = softmax_[source].offset;
     }
     memset(sums_, 0, sizeof(float) * panels_ * kPanelRows * call_.value_dim);
@@ -127,7 +129,7 @@ class Prefill {
   template <bool kKeysByChannel>
   TLLM_INLINE void compute_logits(int row, Range seen, const float* mean) {
     const int64_t dim = call_.key_dim;
-    const float* queries = queries_ + row * dim;
+    const float* queries = queries_ + row * call_.query_dim();
     Floats shifts[kPanelVectors] = {};
     for (int64_t d = 0; mean && d < dim; ++d) {
       TLLM_UNROLL
@@ -142,6 +144,23 @@ class Prefill {
           [&](int r, int64_t d) { return keys[kKeysByChannel ? d * kTileTokens + r : r * dim + d]; },
           [&](int64_t d, int v) { return load(queries + d * kPanelRows + v * kLanes); },
           [&](int r, int v, Floats x) { store(&logits_[j + r][v * kLanes], x); });
+    }
+    if (call_.params.latent) add_latent_logits(queries + dim * kPanelRows, seen);
+  }
+
+  // A few channels at a time, so that their queries stay in the L1 cache.
+  void add_latent_logits(const float* queries, Range seen) {
+    constexpr int kChannels = 64;
+    const int64_t dim = call_.value_dim;
+    for (int first = 0; first < dim; first += kChannels) {
+      for (int j = seen.begin / kTileRows * kTileRows; j < seen.end; j += kTileRows) {
+        const float *values = values_ + j * dim + first, *some = queries + first * kPanelRows;
+        outer_products<kTileRows, kPanelVectors>(
+            lesser(kChannels, call_.value_dim - first), [&](int r, int v) { return load(&logits_[j + r][v * kLanes]); },
+            [&](int r, int64_t d) { return values[r * dim + d]; },
+            [&](int64_t d, int v) { return load(some + d * kPanelRows + v * kLanes); },
+            [&](int r, int v, Floats x) { store(&logits_[j + r][v * kLanes], x); });
+      }
     }
   }
 

@@ -48,9 +48,10 @@ constexpr int kWorkspaceRows = 128;
 
 // The queries of a decode task as a format's reader gets them, and where it adds up the weighted values.
 struct DecodeRows {
-  const float* queries;  // [count, key_dim]
-  float* sums;           // [count, value_dim]
-  float* workspace;      // [kWorkspaceRows, key_dim + value_dim], for one reader at a time.
+  const float* queries;         // [count, key_dim]
+  const float* latent_queries;  // [count, value_dim], which meet the values. Null but in latent attention.
+  float* sums;                  // [count, value_dim]
+  float* workspace;             // [kWorkspaceRows, key_dim + value_dim], for one reader at a time.
   int count, key_dim, value_dim;
 };
 

@@ -6,6 +6,7 @@
 namespace tllm {
 
 constexpr int kDecodeHeads = 8;    // Query heads in one decode task.
+constexpr int kSparseHeads = 64;   // Query heads in one sparse task.
 constexpr int kPrefillRows = 192;  // Pairs of a token and a query head in one prefill task.
 
 // What all tasks of one call share.
@@ -14,6 +15,8 @@ struct AttentionCall : Layout {
 
   // The new tokens as rows of the ring. They wait here until every query has read the ring's old rows.
   Fp16* staged = nullptr;
+
+  TLLM_INLINE int query_dim() const { return key_dim + (params.latent ? value_dim : 0); }
 
   // One head's exact key and, after it, value.
   TLLM_INLINE const Fp16* exact(int sequence, int head, int position) const {

@@ -65,7 +65,7 @@ TLLM_INLINE void keep_exact(const Call& call, TokenPlace place, int offset, Head
   const Sequence s = call.params.sequences[place.sequence];
   Fp16* staged = call.staged_row(s, place.position) + offset;
   Fp16* ring = nullptr;
-  if (call.stays_exact(place.position, s.past + s.new_tokens))
+  if (call.params.updates_ring && call.stays_exact(place.position, s.past + s.new_tokens))
     ring = call.ring_row(place.sequence, place.position) + offset;
   const bool displaces = ring && s.new_tokens > 1 && place.position >= call.first_rows() + call.recent_rows();
   for (int d = own_channel(); d < dim; d += kBlockChannels) {
@@ -120,6 +120,7 @@ TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, boo
   if (kMayHaveRing && real && p.ring_table) {
     keep_exact(call, place, kv_head * (call.key_dim + call.value_dim) + (are_keys ? 0 : call.key_dim), rows.x, dim);
   }
+  if (!p.writes_pages) return;
   if (kMayHaveRing && are_keys && p.segment_means) {
     const Fp16* mean = call.segment_mean(kv_head, place.position);
     for (int d = own_channel(); d < dim; d += kBlockChannels) {

@@ -84,7 +84,7 @@ struct Call : Layout {
   // A token's row as the ring held it before this call, or would hold it.
   TLLM_INLINE const Fp16* exact(int sequence, const Sequence& s, int position) const {
     if (position >= s.past) return staged_row(s, position);
-    if (stays_exact(position, s.past + s.new_tokens)) return ring_row(sequence, position);
+    if (!params.updates_ring || stays_exact(position, s.past + s.new_tokens)) return ring_row(sequence, position);
     return displaced_by(s, position + recent_rows());
   }
 };

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.reference import rows
 
 # What lets torch's own GEMM run at full speed on a 16-bit type.
 _NATIVE = {
@@ -42,6 +43,20 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor)
     for expert, (first, end) in enumerate(pairwise([0, *ends.tolist()])):
         if first < end:
             out[first:end] = linear(x[first:end], weight[expert], None if bias is None else bias[expert])
+    return out
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """That of reference/rows.py."""
+    tokens, (heads, out_features, in_features) = len(x), weight.shape
+    kept = x.shape[1] // heads - in_features
+    if in_features % 16 or out_features % 4 or kept < 0 or (tokens > FEW_TOKENS and _torch_is_fast(x.dtype)):
+        return rows.head_linear(x, weight)
+    native.check_tensor("x", x, x.dtype, tokens, heads * (kept + in_features))
+    native.check_tensor("the weight", weight, x.dtype, *weight.shape)
+    out = x.new_empty(tokens, heads * (kept + out_features))
+    sizes = {"tokens": tokens, "heads": heads, "kept": kept, "in_features": in_features, "out_features": out_features}
+    native.launch("head_linear", {"x": x, "weight": weight, "out": out, "dtype": native.DTYPE_IDS[x.dtype], **sizes})
     return out
 
 

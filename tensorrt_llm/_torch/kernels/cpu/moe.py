@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.cpu.native import DTYPE_IDS, check_tensor, launch
+from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.cpu.native import DTYPE_IDS, check_tensor
 
 
 def route(
@@ -15,16 +16,25 @@ def route(
     top_groups: int,
     normalize: bool,
     scale: float,
+    factors: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
     check_tensor("the logits", x, x.dtype, tokens, width)
     check_tensor("the bias", bias, torch.float32, width)
+    check_tensor("the factors", factors, torch.float32, width)
     if not 0 < top_groups <= groups or width % groups or not 0 < top_k <= width // groups * top_groups:
         raise ValueError(f"{top_k} of {width} experts cannot be chosen from {top_groups} of {groups} equal groups")
     experts, weights = (x.new_empty(tokens, top_k, dtype=each) for each in (torch.long, torch.float32))
-    fields = {"x": x, "bias": bias, "experts": experts, "weights": weights, "dtype": DTYPE_IDS[x.dtype]}
+    fields = {
+        "x": x,
+        "bias": bias,
+        "factors": factors,
+        "experts": experts,
+        "weights": weights,
+        "dtype": DTYPE_IDS[x.dtype],
+    }
     sizes = {"tokens": tokens, "width": width, "top_k": top_k, "groups": groups, "top_groups": top_groups}
-    launch("route", {**fields, **sizes, "sigmoid": sigmoid, "normalize": normalize, "scale": scale})
+    native.launch("route", {**fields, **sizes, "sigmoid": sigmoid, "normalize": normalize, "scale": scale})
     return experts, weights
 
 
@@ -33,7 +43,7 @@ def sort_by_expert(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, T
     check_tensor("the experts", experts, torch.long, tokens, top_k)
     rows, places, ends = experts.new_empty(tokens * top_k), torch.empty_like(experts), experts.new_empty(num_experts)
     tensors = {"experts": experts, "rows": rows, "places": places, "ends": ends}
-    launch("sort", {**tensors, "tokens": tokens, "top_k": top_k, "num_experts": num_experts})
+    native.launch("sort", {**tensors, "tokens": tokens, "top_k": top_k, "num_experts": num_experts})
     return rows, places, ends
 
 
@@ -45,5 +55,5 @@ def combine(x: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -
     check_tensor("the shared expert's output", shared, x.dtype, tokens, width)
     out = x.new_empty(tokens, width)
     tensors = {"x": x, "places": places, "weights": weights, "shared": shared, "out": out}
-    launch("combine", {**tensors, "dtype": DTYPE_IDS[x.dtype], "tokens": tokens, "top_k": top_k, "width": width})
+    native.launch("combine", {**tensors, "dtype": DTYPE_IDS[x.dtype], "tokens": tokens, "top_k": top_k, "width": width})
     return out

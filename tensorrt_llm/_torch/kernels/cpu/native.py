@@ -28,10 +28,17 @@ class Signature(NamedTuple):
     batch_sizes: tuple[str, ...] = ("tokens",)  # In a decode step, each is a multiple of the number of sequences.
 
 
+_TOKENS_AND_SEQUENCES = "tokens", "num_sequences"
 KERNELS = {
     "attention": Signature(
-        ("q", "k", "v", "sequences", "block_table", "ring_table"), batch_sizes=("tokens", "num_sequences")
+        ("q", "k", "v", "sequences", "block_table", "ring_table", "chosen"), batch_sizes=_TOKENS_AND_SEQUENCES
     ),
+    "index": Signature(("x", "sequences", "block_table"), ("chosen",), _TOKENS_AND_SEQUENCES),
+    "conv": Signature(("x", "table"), batch_sizes=_TOKENS_AND_SEQUENCES),
+    "scan": Signature(("q", "k", "v", "a", "b", "table"), batch_sizes=_TOKENS_AND_SEQUENCES),
+    "head_linear": Signature(("x",)),
+    "gated_norm": Signature(("x", "gate")),
+    "columns": Signature(("x",)),
     "linear": Signature(("x", "ends")),
     "packed_linear": Signature(("x", "ends")),
     "embed": Signature(("rows",)),
@@ -115,6 +122,16 @@ def check_tensor(name: str, x: Tensor | None, dtype: torch.dtype, *shape: int) -
     """The kernels take tensors by address."""
     if x is not None and not (x.shape == shape and x.dtype == dtype and x.is_cpu and x.is_contiguous()):
         raise ValueError(f"{name} is {x.dtype} {list(x.shape)} but must be contiguous {dtype} {list(shape)} on the CPU")
+
+
+def check_rows(name: str, x: Tensor | None, dtype: torch.dtype, rows: int, width: int) -> None:
+    """For a tensor that a kernel takes with its stride."""
+    if x is not None and not (
+        x.shape == (rows, width) and x.dtype == dtype and x.is_cpu and (width < 2 or x.stride(1) == 1)
+    ):
+        raise ValueError(
+            f"{name} is {x.dtype} {list(x.shape)} but must be {dtype} [{rows}, {width}] in rows on the CPU"
+        )
 
 
 class Program:

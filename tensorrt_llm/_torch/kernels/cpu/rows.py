@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.cpu.native import DTYPE_IDS, check_tensor, launch
+from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.cpu.native import DTYPE_IDS, check_rows, check_tensor
 
 
 def embed(table: Tensor, token_ids: Tensor, scale: float) -> Tensor:
@@ -21,7 +22,7 @@ def _gather(kernel: str, x: Tensor, rows: Tensor | None, scale: float, soft_cap:
     out = x.new_empty(tokens, width, dtype=dtype)
     fields = {"x": x, "rows": rows, "out": out, "dtype": DTYPE_IDS[x.dtype], "out_dtype": DTYPE_IDS[dtype]}
     sizes = {"tokens": tokens, "source_rows": source_rows, "width": width}
-    launch(kernel, {**fields, **sizes, "scale": scale, "soft_cap": soft_cap})
+    native.launch(kernel, {**fields, **sizes, "scale": scale, "soft_cap": soft_cap})
     return out
 
 
@@ -30,6 +31,7 @@ def add_norm(
     x: Tensor | None,
     x_weight: Tensor | None,
     x_scale: float,
+    sum_scale: float,
     weight: Tensor | None,
     epsilon: float,
     dtype: torch.dtype,
@@ -42,7 +44,7 @@ def add_norm(
     total, out = torch.empty_like(residual), torch.empty_like(residual, dtype=dtype)
     tensors = {"residual": residual, "x": x, "x_weight": x_weight, "weight": weight, "sum": total, "out": out}
     sizes = {"dtype": DTYPE_IDS[dtype], "tokens": tokens, "width": width}
-    launch("norm", {**tensors, **sizes, "x_scale": x_scale, "epsilon": epsilon})
+    native.launch("norm", {**tensors, **sizes, "x_scale": x_scale, "sum_scale": sum_scale, "epsilon": epsilon})
     return total, out
 
 
@@ -52,7 +54,7 @@ def cos_sin(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     check_tensor("the frequencies", frequencies, torch.float32, pairs)
     out = frequencies.new_empty(tokens, 2, pairs)
     tensors = {"positions": positions, "frequencies": frequencies, "out": out}
-    launch("cos_sin", {**tensors, "tokens": tokens, "width": pairs, "scale": scale})
+    native.launch("cos_sin", {**tensors, "tokens": tokens, "width": pairs, "scale": scale})
     return out
 
 
@@ -63,6 +65,7 @@ def rope(
     cos_sin: Tensor | None,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
+    v_norm: Tensor | None,
     epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens, dim = len(x), x.shape[1] // (heads + 2 * kv_heads)
@@ -75,9 +78,10 @@ def rope(
     for name, weight, count in (("q_norm", q_norm, heads), ("k_norm", k_norm, kv_heads)):
         sizes[f"{name}_size"] = dim if weight is None or len(weight) == dim else count * dim
         check_tensor(name, weight, torch.float32, sizes[f"{name}_size"])
+    check_tensor("v_norm", v_norm, torch.float32, dim)
     q, k, v = (x.new_empty(tokens, count * dim) for count in (heads, kv_heads, kv_heads))
-    tensors = {"x": x, "cos_sin": cos_sin, "q_norm": q_norm, "k_norm": k_norm, "q": q, "k": k, "v": v}
-    launch("rope", {**tensors, **sizes, "dtype": DTYPE_IDS[x.dtype], "epsilon": epsilon})
+    tensors = {"x": x, "cos_sin": cos_sin, "q_norm": q_norm, "k_norm": k_norm, "v_norm": v_norm, "q": q, "k": k, "v": v}
+    native.launch("rope", {**tensors, **sizes, "dtype": DTYPE_IDS[x.dtype], "epsilon": epsilon})
     return q, k, v
 
 
@@ -85,5 +89,34 @@ def gated_activation(x: Tensor, activation: int, alpha: float, limit: float) -> 
     tokens, width = len(x), x.shape[1] // 2
     check_tensor("x", x, x.dtype, tokens, 2 * width)
     out, sizes = x.new_empty(tokens, width), {"dtype": DTYPE_IDS[x.dtype], "tokens": tokens, "width": width}
-    launch("gate", {"x": x, "out": out, **sizes, "activation": int(activation), "alpha": alpha, "limit": limit})
+    native.launch("gate", {"x": x, "out": out, **sizes, "activation": int(activation), "alpha": alpha, "limit": limit})
+    return out
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor | None, activation: int, weight: Tensor | None, group: int, epsilon: float, gate_first: bool
+) -> Tensor:
+    tokens, width = x.shape
+    gate_width = 1 if gate is None or gate.shape[1] == 1 else width
+    check_rows("x", x, x.dtype, tokens, width)
+    check_rows("the gate", gate, x.dtype, tokens, gate_width)
+    check_tensor("the norm's weight", weight, torch.float32, width)
+    if weight is not None and (group < 1 or width % group):
+        raise ValueError(f"groups of {group} do not divide {width} channels")
+    out, strides = (
+        x.new_empty(tokens, width),
+        {"x_stride": x.stride(0), "gate_stride": 0 if gate is None else gate.stride(0)},
+    )
+    sizes = {"dtype": DTYPE_IDS[x.dtype], "tokens": tokens, "width": width, "gate_width": gate_width, "group": group}
+    settings = {"activation": int(activation), "epsilon": epsilon, "gate_first": gate_first}
+    native.launch("gated_norm", {"x": x, "gate": gate, "weight": weight, "out": out, **strides, **sizes, **settings})
+    return out
+
+
+def gather_columns(x: Tensor, columns: Tensor) -> Tensor:
+    (tokens, source_width), width = x.shape, len(columns)
+    check_tensor("x", x, x.dtype, tokens, source_width)
+    check_tensor("the columns", columns, torch.long, width)
+    out, sizes = x.new_empty(tokens, width), {"tokens": tokens, "source_width": source_width, "width": width}
+    native.launch("columns", {"x": x, "columns": columns, "out": out, "dtype": DTYPE_IDS[x.dtype], **sizes})
     return out

@@ -20,7 +20,8 @@ _FIELDS = (
     *("search_scales", "segment_means", "num_segments", "query_map"),
     *("sequences", "block_table", "ring_table", "num_sequences", "block_table_width", "ring_table_width"),
     *("ring_first", "ring_recent", "spare_ring_rows"),
-    *("softmax_scale", "soft_cap", "sinks", "window", "causal", "splits"),
+    *("softmax_scale", "soft_cap", "sinks", "window", "causal", "splits", "chunk"),
+    *("writes_pages", "updates_ring", "latent", "chosen", "chosen_width"),
     *("layer_scales", "staged", "displaced", "queries", "query_scales", "pieces", "pieces_of", "row_tiles"),
     *("partial_softmax", "partial_sums", "piece_budget", "max_pieces", "max_row_tiles"),
 )
@@ -35,11 +36,14 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def launch(index: int, fields: Mapping[str, Any], decode_only: bool) -> None:
-    """Enqueues the call on torch's current stream. `fields` are those of the CPU kernels, and `layer_scales`."""
+def launch(index: int, fields: Mapping[str, Any], decode_only: bool) -> Tensor | None:
+    """Enqueues the call on torch's current stream. `fields` are those of the CPU kernels, and `layer_scales`.
+
+    Returns the new tokens as rows of the ring, if there is one.
+    """
     tokens, sequences, heads, kv_heads = (fields[name] for name in ("tokens", "num_sequences", "heads", "kv_heads"))
     if tokens == 0:
-        return
+        return None
     key_dim, value_dim = padded(fields["key_dim"]), padded(fields["value_dim"])
     dim = min(size for size in compiler.HEAD_DIMS if size >= max(key_dim, value_dim))
     gpu = driver.gpu(index)
@@ -86,3 +90,4 @@ def launch(index: int, fields: Mapping[str, Any], decode_only: bool) -> None:
         for name, count in blocks.items():
             if count:
                 kernels[name].launch(count, params, stream)
+    return values["staged"] if has_ring else None

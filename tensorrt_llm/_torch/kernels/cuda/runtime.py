@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -26,6 +27,15 @@ def require_cuda_extra() -> None:
         raise UnsupportedError(
             "running on a GPU needs the [cuda] extra (`pip install '.[cuda]'` in the checkout); "
             "to use the CPU kernels, pass device='cpu'"
+        )
+
+
+@cache
+def require_triton() -> None:
+    if find_spec("triton") is None:
+        raise UnsupportedError(
+            "recurrent layers, latent attention and sparse attention need Triton on a GPU; install it "
+            "(CUDA builds of torch for Linux bring it), or pass device='cpu'"
         )
 
 

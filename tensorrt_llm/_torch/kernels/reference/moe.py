@@ -16,11 +16,13 @@ def route(
     top_groups: int,
     normalize: bool,
     scale: float,
+    factors: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """x: [tokens, experts], the router's logits -> each token's experts and their float32 weights, [tokens, top_k].
 
     Scores are the logits' sigmoid or softmax. `bias` is added only to rank the experts. They form equal `groups`, of
-    which only the `top_groups` best can be chosen, by the sum of each one's two best experts.
+    which only the `top_groups` best can be chosen, by the sum of each one's two best experts. Last, a weight is
+    multiplied by `scale` and by its expert's entry of `factors`.
     """
     scores = x.float().sigmoid() if sigmoid else x.float().softmax(1)
     ranking = scores if bias is None else scores + bias
@@ -30,7 +32,8 @@ def route(
         ranking = grouped.scatter(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -math.inf).flatten(1)
     experts = ranking.topk(top_k).indices
     weights = scores.gather(1, experts)
-    return experts, (weights / (weights.sum(1, keepdim=True) + 1e-20) if normalize else weights) * scale
+    weights = (weights / (weights.sum(1, keepdim=True) + 1e-20) if normalize else weights) * scale
+    return experts, weights if factors is None else weights * factors[experts]
 
 
 def sort_by_expert(experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:

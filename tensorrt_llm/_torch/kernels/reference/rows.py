@@ -13,6 +13,9 @@ class Activation(IntEnum):
     SILU = 0
     GELU_TANH = 1
     CLAMPED_SWIGLU = 2  # gpt-oss's, whose gate and up channels alternate.
+    SIGMOID = 3
+    IDENTITY = 4
+    RELU = 5
 
 
 def embed(table: Tensor, token_ids: Tensor, scale: float) -> Tensor:
@@ -35,15 +38,17 @@ def add_norm(
     x: Tensor | None,
     x_weight: Tensor | None,
     x_scale: float,
+    sum_scale: float,
     weight: Tensor | None,
     epsilon: float,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """Returns residual + RMSNorm(x) * x_scale in float32, and the RMSNorm of that sum in `dtype`.
+    """Returns (residual + RMSNorm(x) * x_scale) * sum_scale in float32, and the RMSNorm of that in `dtype`.
 
     residual: float32 [tokens, width]. x: the same in `dtype`. The weights are float32 [width]; None skips that norm.
     """
     total = residual.clone() if x is None else residual.add(_rms_norm(x, x_weight, epsilon), alpha=x_scale)
+    total = total if sum_scale == 1 else total * sum_scale
     return total, _rms_norm(total, weight, epsilon).to(dtype, copy=weight is None)
 
 
@@ -60,9 +65,10 @@ def rope(
     cos_sin: Tensor | None,
     q_norm: Tensor | None,
     k_norm: Tensor | None,
+    v_norm: Tensor | None,
     epsilon: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Splits x [tokens, (heads + 2 * kv_heads) * dim] into q, k and v, and normalizes and rotates q and k.
+    """Splits x [tokens, (heads + 2 * kv_heads) * dim] into q, k and v, normalizes them, and rotates q and k.
 
     A norm's float32 weight spans one head or all of them. In each head, channel i pairs with i + pairs, and those
     from 2 * pairs on stay as they are. Without `cos_sin` nothing is rotated.
@@ -75,7 +81,7 @@ def rope(
         first, second, rest = both.split([pairs, pairs, dim - 2 * pairs], 2)
         both = torch.cat([(first * cos).addcmul(second, -sin), (second * cos).addcmul(first, sin), rest], 2)
     q, k = both.flatten(1).to(x.dtype).split([heads * dim, kv_heads * dim], 1)
-    return q, k, v
+    return q, k, _rms_norm(v, v_norm, epsilon).to(x.dtype)
 
 
 def gated_activation(x: Tensor, activation: int, alpha: float, limit: float) -> Tensor:
@@ -84,12 +90,50 @@ def gated_activation(x: Tensor, activation: int, alpha: float, limit: float) -> 
         gate, up = x[:, 0::2].float().clamp(max=limit), x[:, 1::2].float().clamp(-limit, limit)
         return (gate * torch.sigmoid(alpha * gate) * (up + 1)).to(x.dtype)
     gate, up = x.float().chunk(2, 1)
-    gate = functional.silu(gate) if activation == Activation.SILU else functional.gelu(gate, approximate="tanh")
-    return (gate * up).to(x.dtype)
+    return (_activate(gate, activation) * up).to(x.dtype)
+
+
+def gated_norm(
+    x: Tensor, gate: Tensor | None, activation: int, weight: Tensor | None, group: int, epsilon: float, gate_first: bool
+) -> Tensor:
+    """RMSNorm(x) * activation(gate), or if `gate_first` the norm of their product. Either part may be None.
+
+    x: [tokens, width]. gate: the same, or [tokens, 1]. weight: float32 [width]. Each `group` channels have one norm.
+    """
+
+    def normalized(y: Tensor) -> Tensor:
+        if weight is None:
+            return y
+        return functional.rms_norm(y.unflatten(1, (-1, group)), (group,), None, epsilon).flatten(1) * weight
+
+    factor = 1 if gate is None else _activate(gate.float(), activation)
+    return (normalized(x.float() * factor) if gate_first else normalized(x.float()) * factor).to(x.dtype)
+
+
+def gather_columns(x: Tensor, columns: Tensor) -> Tensor:
+    return x.index_select(1, columns)
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x: [tokens, heads * (kept + in)]; weight: [heads, out, in] -> [tokens, heads * (kept + out)].
+
+    Each head has its own matrix, and its first `kept` channels stay as they are.
+    """
+    by_head = x.unflatten(1, (len(weight), -1))
+    kept, inputs = by_head.split([by_head.shape[2] - weight.shape[2], weight.shape[2]], 2)
+    return torch.cat([kept, (inputs.transpose(0, 1) @ weight.mT).transpose(0, 1)], 2).flatten(1)
+
+
+def _activate(x: Tensor, activation: int) -> Tensor:
+    if activation == Activation.SILU:
+        return functional.silu(x)
+    if activation == Activation.GELU_TANH:
+        return functional.gelu(x, approximate="tanh")
+    return x.sigmoid() if activation == Activation.SIGMOID else x.relu() if activation == Activation.RELU else x
 
 
 def _rms_norm(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     """Normalizes each run of len(weight) channels by itself."""
-    if weight is None:
+    if weight is None or not x.shape[1]:
         return x
     return functional.rms_norm(x.float().unflatten(1, (-1, len(weight))), weight.shape, weight, epsilon).flatten(1)

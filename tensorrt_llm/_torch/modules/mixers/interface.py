@@ -8,16 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# (layer, q, k, v), each [tokens, its heads * dim] -> [tokens, heads * value dim]
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-# (layer, [tokens, inputs]) -> [tokens, outputs]
-Recur = Callable[[int, Tensor], Tensor]
+# (layer, q, k, v, an indexer's inputs), with the three as [tokens, their heads * dim] -> [tokens, heads * value dim]
+Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# (layer, and the x, a and b of `RecurrentLayer.mix`) -> [tokens, outputs]
+Recur = Callable[[int, Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 class Mixers(NamedTuple):
     """Attention layers and recurrent layers are each numbered from 0."""
 
-    attend: Attend
+    attend: Attend | None
     recur: Recur | None = None
 
 
@@ -34,25 +34,27 @@ def running_with(mixers: Mixers) -> Iterator[None]:
         _current.reset(token)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layer: int, width: int) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, index: Tensor | None, layer: int, width: int) -> Tensor:
     """A compiler gets one opaque op with `width` outputs, so it sees neither the cache nor the batch's tables."""
-    out: Tensor = (_ATTEND if torch.compiler.is_compiling() else _attend)(q, k, v, layer, width)
+    out: Tensor = (_ATTEND if torch.compiler.is_compiling() else _attend)(q, k, v, index, layer, width)
     return out
 
 
-def recur(x: Tensor, layer: int, width: int) -> Tensor:
-    out: Tensor = (_RECUR if torch.compiler.is_compiling() else _recur)(x, layer, width)
+def recur(x: Tensor, a: Tensor | None, b: Tensor | None, layer: int, width: int) -> Tensor:
+    out: Tensor = (_RECUR if torch.compiler.is_compiling() else _recur)(x, a, b, layer, width)
     return out
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, layer: int, width: int) -> Tensor:
-    return _current.get().attend(layer, q, k, v)
+def _attend(q: Tensor, k: Tensor, v: Tensor, index: Tensor | None, layer: int, width: int) -> Tensor:
+    attend = _current.get().attend
+    assert attend is not None
+    return attend(layer, q, k, v, index)
 
 
-def _recur(x: Tensor, layer: int, width: int) -> Tensor:
+def _recur(x: Tensor, a: Tensor | None, b: Tensor | None, layer: int, width: int) -> Tensor:
     recur = _current.get().recur
     assert recur is not None
-    return recur(layer, x)
+    return recur(layer, x, a, b)
 
 
 def _opaque(name: str, function: Callable[..., Tensor]) -> None:
