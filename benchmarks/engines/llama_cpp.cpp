@@ -95,6 +95,7 @@ class Engine {
     text_.assign(std::istream_iterator<llama_token>(file), {});
     llama_backend_init();
     require(model_ = llama_model_load_from_file(arguments[2], llama_model_default_params()), "cannot load the model");
+    for (llama_token& token : text_) token %= llama_vocab_n_tokens(llama_model_get_vocab(model_));
     const std::map<std::string, ggml_type> types{
         {"f16", GGML_TYPE_F16}, {"q8_0", GGML_TYPE_Q8_0}, {"q4_0", GGML_TYPE_Q4_0}};
     params_.n_threads = params_.n_threads_batch = std::stoi(arguments[3]);
@@ -125,6 +126,24 @@ class Engine {
     for (int i = 0; i < batch; ++i) {
       const Bytes state = Stretcher(saved_, tokens, i, batch).out;
       require(llama_state_seq_set_data(context_, state.data(), state.size(), i) == state.size(), "a state is refused");
+    }
+    next_.assign(batch, text_[tokens]), position_ = tokens;
+    return 0;
+  }
+
+  // `fill`, for a model whose saved state has another form: each sequence reads its prompt.
+  double read(int batch, int tokens) {
+    open(batch, tokens);
+    for (int sequence = 0; sequence < batch; ++sequence) {
+      for (int done = 0; done < tokens;) {
+        llama_batch chunk = llama_batch_init(params_.n_batch, 0, 1);
+        for (int& i = chunk.n_tokens; i < static_cast<int>(params_.n_batch) && done < tokens; ++i, ++done) {
+          chunk.token[i] = text_[done], chunk.pos[i] = done, chunk.logits[i] = done + 1 == tokens;
+          chunk.n_seq_id[i] = 1, chunk.seq_id[i][0] = sequence;
+        }
+        require(llama_decode(context_, chunk) == 0, "a prompt has failed");
+        llama_batch_free(chunk);
+      }
     }
     next_.assign(batch, text_[tokens]), position_ = tokens;
     return 0;
@@ -176,8 +195,9 @@ int main(int, char** arguments) {
   std::cout << "ready" << std::endl;
   int number, tokens;
   for (std::string command; std::cin >> command >> number;) {
-    if (command == "fill") std::cin >> tokens;
+    if (command == "fill" || command == "read") std::cin >> tokens;
     std::cout << (command == "fill"     ? engine.fill(number, tokens)
+                  : command == "read"   ? engine.read(number, tokens)
                   : command == "decode" ? engine.decode(number)
                                         : engine.prefill(number))
               << std::endl;

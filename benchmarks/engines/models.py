@@ -1,6 +1,5 @@
 """The models of the comparison, in each engine's files. What is made here is kept in build/bench."""
 
-import json
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -8,8 +7,9 @@ from pydoc_data.topics import topics
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedConfig
 
+from benchmarks.engines import shapes
 from benchmarks.serving import local_copy
 from tensorrt_llm.quantize import quantize
 
@@ -51,13 +51,14 @@ class Model:
             return Path(local_copy(_HUB[self.name]))
         if not (FOLDER / self.name / "model.safetensors").exists():
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(LlamaConfig(**_LLAMA_3_2_1B), dtype=torch.bfloat16)
-            model.save_pretrained(FOLDER / self.name)
+            config = shapes.SHAPES.get(self.name) or LlamaConfig(**_LLAMA_3_2_1B)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            model.save_pretrained(FOLDER / self.name, save_original_format=False)
         return FOLDER / self.name
 
     @cached_property
-    def config(self) -> LlamaConfig:
-        return LlamaConfig(**json.loads((self.folder / "config.json").read_text()))
+    def config(self) -> PreTrainedConfig:
+        return AutoConfig.from_pretrained(self.folder)
 
     @property
     def weight_bytes(self) -> int:
@@ -85,26 +86,27 @@ class Model:
 def _write_gguf(model: Model, file: Path, dtype: str) -> None:
     import gguf
 
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    config, writer = model.config, gguf.GGUFWriter(file, shapes.ARCHITECTURES[model.config.model_type])
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_head_count_kv(1 if hasattr(config, "kv_lora_rank") else config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, x in load_file(model.folder / "model.safetensors").items():
-        if ".q_proj." in name or ".k_proj." in name:  # Its RoPE pairs neighbouring channels.
-            x = x.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        theirs = names.get_name(name, [".weight"])
-        if x.ndim == 2 and dtype == "bf16":
-            writer.add_tensor(theirs, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
-        else:
-            writer.add_tensor(theirs, (x.half() if x.ndim == 2 else x.float()).numpy())
+    shapes.describe(writer, config)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == writer.arch)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, stored in load_file(model.folder / "model.safetensors").items():
+        for theirs, x in shapes.gguf_tensors(config, name, stored, names.get_name(name, [".weight"])):
+            is_matrix = x.ndim > 1 and x.dtype == torch.bfloat16
+            if is_matrix and dtype == "bf16":
+                writer.add_tensor(theirs, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+            else:
+                writer.add_tensor(theirs, (x.half() if is_matrix else x.float()).numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -29,7 +29,7 @@ class Ours:
         """Beyond `longest_read` tokens, a cache repeats the second half of those."""
         config = KvCacheConfig(dtype=cache, enable_block_reuse=False, calibration_file=calibration or None)
         self.llm = LLM(model, skip_tokenizer_init=True, device="cpu", kv_cache_config=config, max_batch_size=128)
-        self._text, self._longest_read = text, int(longest_read)
+        self._text, self._longest_read = [each % self.llm.engine.vocab_size for each in text], int(longest_read)
         self._saved_prompts: dict[int, SavedPrompt] = {}
         self._stepping: Stepping | None = None
         self.prefill(8)
@@ -76,9 +76,11 @@ class Ours:
             self._saved_prompts[read] = connector.saved
         saved, blocks = self._saved_prompts[read], geometry.blocks_for(read)
         (size,) = set(geometry.layer_bytes)
-        pages, more = saved.state.view(len(geometry.layer_bytes), -1, size), geometry.blocks_for(tokens) - blocks
+        paged, recurrent = saved.state.tensor_split([saved.state.shape[1] - sum(geometry.state_bytes)], 1)
+        pages, more = paged.view(len(geometry.layer_bytes), -1, size), geometry.blocks_for(tokens) - blocks
         repeats = blocks // 2 + torch.arange(more) % (blocks - blocks // 2)
-        return replace(saved, state=torch.cat([pages[:, :blocks], pages[:, repeats], pages[:, blocks:]], 1).view(1, -1))
+        longer = torch.cat([pages[:, :blocks], pages[:, repeats], pages[:, blocks:]], 1).view(1, -1)
+        return replace(saved, state=torch.cat([longer, recurrent], 1))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def describe_experts(model: nn.Module) -> None:
             vars(module)["_apply_gate"] = partial(_apply_gate, module.act_fn)
 
 
-def _apply_gate(activation: nn.Module, x: Tensor) -> Tensor:
+def _apply_gate(activation: Any, x: Tensor) -> Tensor:
     gate, up = x.chunk(2, -1)
     out: Tensor = up * activation(gate)
     return out

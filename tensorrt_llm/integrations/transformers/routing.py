@@ -88,7 +88,7 @@ def _attention(
         )
     if (up := up_projections_of(module)) is None:
         return trtllm_attend(module.trtllm_layer, q, k, v), None
-    rows, heads, tokens, _ = q.shape
+    rows, heads, tokens = q.shape[:3]
     folded = up.fold_queries(q.transpose(1, 2).reshape(rows * tokens, -1)).view(rows, tokens, heads, -1).transpose(1, 2)
     out = trtllm_attend(module.trtllm_layer, folded, k, v)
     return up.unfold_outputs(out.reshape(rows * tokens, -1)).view(rows, tokens, heads, -1), None

@@ -66,6 +66,6 @@ def scan(
 def _state_fields(out: Tensor, states: Tensor, size: int, table: Tensor, max_drafts: int) -> Fields:
     check_rows("the states", states, torch.uint8, len(states), size)
     check_tensor("the table", table, torch.int32, len(table), 6)
-    slots = {"states": states, "slots": len(states), "slot_stride": states.stride(0), "max_drafts": max_drafts}
+    slots: Fields = {"states": states, "slots": len(states), "slot_stride": states.stride(0), "max_drafts": max_drafts}
     sizes = {"num_sequences": len(table), "dtype": DTYPE_IDS[out.dtype], "tokens": len(out), "width": out.shape[1]}
     return {**slots, **sizes, "table": table, "out": out}

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tensorrt_llm._torch.kernels.cuda.token_tiles import read_tokens, token_places
+from tensorrt_llm.quantization.formats import DynamicFp8Format
 from tensorrt_llm.quantization.spec import TILE_TOKENS, LayerSpec
 
 _HEADS = 16
@@ -57,11 +58,12 @@ def _attend_rows(
     tops, totals = (q.new_empty(*q.shape[:2], splits) for _ in range(2))
     pages, blocks, rings, chosen = (fields[name] for name in ("pages", "block_table", "ring_table", "chosen"))
     tiles = spec.tokens_per_block // TILE_TOKENS
+    scales = (1.0, 1.0) if isinstance(spec.format, DynamicFp8Format) else (key.scale, value.scale)
     attention_kernel[tokens, spec.kv_heads * triton.cdiv(group, _HEADS), splits](
         *(queries.contiguous(), latent, pages, staged, spec.segment_means, None if chosen is None else chosen[rows]),
         *(fields["sequences"], blocks, rings, owners, positions, sums, tops, totals),
         *(pages.stride(0), blocks.stride(0), fields["ring_table_width"], fields["num_segments"]),
-        *(fields["chosen_width"], fields["window"] or 0, fields["key_scale"], fields["value_scale"]),
+        *(fields["chosen_width"], fields["window"] or 0, *scales),
         kind=spec.format.name,
         kv_heads=spec.kv_heads,
         group=group,

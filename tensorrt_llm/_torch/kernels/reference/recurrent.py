@@ -76,7 +76,7 @@ def scan(
     updates = torch.cat([k, (rates[:, None] * steps).exp().expand_as(k), v, strengths], 2)
 
     def advance(state: Tensor, update: Tensor) -> Tensor:
-        key, decay, value, strength = update[:, None].split([key_dim, key_dim, v.shape[2], 1], 2)
+        key, decay, value, strength = torch.split(update[:, None], [key_dim, key_dim, v.shape[2], 1], 2)
         state = state * decay.mT
         return state + key.mT * strength * (value if b is None else value - key @ state)
 
