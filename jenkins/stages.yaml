@@ -34,8 +34,8 @@ stages:
     tests:
       - tests/kernels
       - tests/integration/test_compile.py
+      - tests/integration/test_current_models.py
       - tests/integration/test_gpu_engine.py
-      - tests/integration/test_hybrid.py
       - tests/integration/test_steps.py
       - tests/weights/test_gpu_weights.py
   - {<<: *kernels, name: L40S, hardware: L40S}
@@ -57,8 +57,8 @@ stages:
       - tests/integration/test_cache_pressure.py
       - tests/integration/test_calibration.py
       - tests/integration/test_compile.py
+      - tests/integration/test_current_models.py
       - tests/integration/test_docs.py
-      - tests/integration/test_hybrid.py
       - tests/integration/test_memory.py
       - tests/other_engines
       - tests/kernels

@@ -113,7 +113,7 @@ def current_model(tmp_path_factory):
     """Gives the folder of one of `CURRENT`."""
     from tests.support.current_models import save_current
 
-    return cache(lambda name: save_current(tmp_path_factory.mktemp(name), name))
+    return cache(lambda name, **settings: save_current(tmp_path_factory.mktemp(name), name, **settings))
 
 
 @pytest.fixture(scope="session")

@@ -52,6 +52,8 @@ def plan(emulated: bool) -> list[Group]:
     files = sorted(path.name for path in (ROOT / "tests" / "kernels").glob("test_*.py"))
     tests = [Stage("kernels", f"Kernels: {name}", [*python, *_PYTEST, f"tests/kernels/{name}"]) for name in files]
     tests.append(Stage("engine", "Engine", [*python, *_PYTEST, "tests/integration/test_gpu_engine.py"], no_package))
+    current = [*python, *_PYTEST, "tests/integration/test_current_models.py"]
+    tests.append(Stage("engine", "Hybrids, latents and indexers", current, no_package))
     tests.append(Stage("weights", "Weights", [*python, *_PYTEST, "tests/weights/test_gpu_weights.py"], no_package))
     for title, test in _VLLM_TESTS.items():
         command = [*python, *_PLAIN_PYTEST, "-m", "vllm", f"tests/other_engines/in_vllm/{test}"]

@@ -1,4 +1,4 @@
-"""Every causal family of transformers is either served rightly or refused with its cause."""
+"""Every causal family of transformers, and every multimodal wrapper, is either served rightly or refused with its cause."""
 
 import logging
 from collections import defaultdict
@@ -6,10 +6,12 @@ from collections import defaultdict
 import pytest
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 from tensorrt_llm._torch.models.families import FAMILIES
+from tensorrt_llm._torch.models.text_model import is_wrapper, text_config
 from tensorrt_llm.errors import UnsupportedError
+from tests.support.current_models import CURRENT, current_config
 from tests.support.models import VOCAB, largest_difference, load_tiny, their_logits, transformers_model
 
 LAYERS, MOST_PARAMETERS = 4, 20_000_000
@@ -21,8 +23,8 @@ SMALL = {
     "dense_intermediate_size intermediate_size_mlp first_dense_intermediate_size mlp_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_intermediate_size",
     16: "head_dim v_head_dim global_head_dim swa_head_dim hidden_size_per_layer_input linear_key_head_dim "
-    "linear_value_head_dim",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
+    "linear_value_head_dim qk_rope_head_dim qk_nope_head_dim kv_lora_rank q_lora_rank mamba_d_state mamba_chunk_size",
+    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth",
     8: "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim",
     2: "num_key_value_heads num_experts_per_tok moe_k top_k_experts linear_num_key_heads eos_token_id",
     1: "n_group topk_group first_k_dense_replace bos_token_id",
@@ -43,7 +45,7 @@ EXTRAS = {
     },
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
 }
 
@@ -54,7 +56,16 @@ def tiny_settings(config):
     for name in config.sub_configs:
         if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
             settings[name] = {"model_type": part.model_type} | tiny_settings(part)
+    if "kv_lora_rank" in settings:  # Each query head has keys of its own.
+        settings["num_key_value_heads"] = 4
     return settings
+
+
+def tiny_config_of(model_type, default):
+    for name, (text, _, wrapper) in CURRENT.items():
+        if model_type in (text, wrapper):
+            return current_config(name) if model_type == wrapper else text_config(current_config(name))
+    return transformers.AutoConfig.for_model(model_type, **tiny_settings(default) | EXTRAS.get(model_type, {}))
 
 
 def save_if_it_runs(folder, model_type):
@@ -62,11 +73,12 @@ def save_if_it_runs(folder, model_type):
     try:
         default = transformers.AutoConfig.for_model(model_type)
         default.save_pretrained(folder)
-        config = transformers.AutoConfig.for_model(model_type, **tiny_settings(default) | EXTRAS.get(model_type, {}))
+        config = tiny_config_of(model_type, default)
+        auto = transformers.AutoModelForMultimodalLM if is_wrapper(config) else transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+            if auto.from_config(config).num_parameters() > MOST_PARAMETERS:
                 return "it is not tiny"
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = auto.from_config(config)
         with torch.no_grad():
             for weight in model.parameters():
                 weight.normal_(0, 0.1) if weight.ndim > 1 else weight.add_(torch.randn_like(weight), alpha=0.1)
@@ -101,7 +113,7 @@ def outcome_of_config(folder, obstacle):
 @pytest.mark.post_merge
 def test_no_family_is_wrong_and_none_crashes(tmp_path, caplog, record_property):
     outcomes = defaultdict(dict)
-    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
         torch.manual_seed(0)
         caplog.clear()
         with caplog.at_level(logging.INFO, "tensorrt_llm"):
@@ -112,5 +124,6 @@ def test_no_family_is_wrong_and_none_crashes(tmp_path, caplog, record_property):
     record_property("outcomes", counts := {outcome: len(members) for outcome, members in outcomes.items()})
     print(counts)
     assert (outcomes["wrong"], outcomes["crashed"]) == ({}, {})
-    assert outcomes["lowered"].keys() == FAMILIES.keys()
+    lowered = {text_config(transformers.AutoConfig.from_pretrained(tmp_path / each)).model_type for each in outcomes["lowered"]}
+    assert lowered == FAMILIES.keys()
     assert len(outcomes["lowered"]) + len(outcomes["right"]) > 81

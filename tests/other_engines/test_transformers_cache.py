@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from tensorrt_llm import LLM, KvCacheConfig
 from tensorrt_llm.integrations.transformers import Nvfp4Cache
 from tests.support import models
+from tests.support.current_models import KINDS
 from tests.support.models import FAMILIES, kl, our_logits, random_prompts, save_tiny, their_logits, transformers_model
 
 LOGITS = {"max_new_tokens": 40, "min_new_tokens": 40, "output_logits": True, "return_dict_in_generate": True}
@@ -203,3 +204,34 @@ def test_a_real_model_answers(real):
     inputs = tokenizer(["The capital of France is", "One, two, three, four,"], padding=True, return_tensors="pt")
     out = real.generate(**inputs, max_new_tokens=2, num_beams=2, past_key_values=Nvfp4Cache(real))
     assert [each.split()[0].strip(".,") for each in tokenizer.batch_decode(out[:, -2:])] == ["Paris", "five"]
+
+
+@pytest.mark.parametrize("name", [each for each in KINDS if each not in ("deepseek_v32", "qwen4")])
+def test_hybrids_wrappers_and_latents_generate_as_on_transformers_cache(current_model, name):
+    model, inputs = transformers_model(current_model(name)), padded(60, 60 if name == "llama4" else 9)
+    options = LOGITS | {"max_new_tokens": 4, "min_new_tokens": 4, "num_beams": 2}
+    theirs = torch.stack(model.generate(**inputs, **options).logits)
+    exact, packed = (
+        torch.stack(model.generate(**inputs, **options, past_key_values=Nvfp4Cache(model, dtype=dtype)).logits)
+        for dtype in ("float32", "nvfp4")
+    )
+    close(exact, theirs)
+    assert 0 < kl(theirs[0], packed[0]) < 0.05
+    assert torch.equal(torch.stack(model.generate(**inputs, **options).logits), theirs)
+
+
+def test_indexers_and_images_are_refused_and_so_is_a_hybrid_after_a_failure(current_model, monkeypatch):
+    with pytest.raises(ValueError, match="only LLM has its sparse attention"):
+        Nvfp4Cache(transformers_model(current_model("qwen4")))
+    model = transformers_model(current_model("qwen3_5"))
+    cache = Nvfp4Cache(model, dtype="float32")
+    with pytest.raises(ValueError, match="takes only text"):
+        read(model, cache, [[5, 6]], pixel_values=torch.zeros(4, 4))
+    with monkeypatch.context() as patch:
+        patch.setattr(model.model.language_model.norm, "forward", lambda x: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            read(model, cache, [[5, 6]])
+    with pytest.raises(ValueError, match=r"reset\(\) it"):
+        read(model, cache, [[5, 6]])
+    cache.reset()
+    close(read(model, cache, [[5, 6]])[0], their_logits(model, [5, 6]))

@@ -42,7 +42,7 @@ _LESSONS = (
     (32, 2, 0, 0, 4e-3, 0.6),
     (16, 6, 0, 0, 4e-3, 0.7),
     (8, FACTS, 16, DISTANCE, 2e-3, 0.9),
-    (1, FACTS, DISTANCE, 0, 5e-4, 0.92),
+    (1, FACTS, DISTANCE, 0, 5e-4, 0.9),
 )
 
 

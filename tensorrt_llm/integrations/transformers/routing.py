@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
 
 from tensorrt_llm._torch.models.text_model import is_wrapper
@@ -60,7 +61,7 @@ class _RoutedForward:
         tokens = next((x for name in ("input_ids", "inputs_embeds") if (x := given.get(name)) is not None), None)
         if cache is None or tokens is None:
             return self._forward(*args, **kwargs)
-        if media := [name for name in _MEDIA if given.get(name) is not None]:
+        if media := [name for name in _MEDIA if any(x is not None for x in tree_leaves(given.get(name)))]:
             raise UnsupportedError(
                 f"Nvfp4Cache takes only text, but the call has {media[0]}; use transformers' own cache"
             )

@@ -38,8 +38,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None:
     config = read_json(config_file)
-    inline = config.get("quantization_config") or config.get("compression_config")
-    layers = config.get("num_hidden_layers") or config.get("n_layer")
+    text = config.get("text_config") or config
+    inline = config.get("quantization_config") or config.get("compression_config") or text.get("quantization_config")
+    layers = text.get("num_hidden_layers") or text.get("n_layer")
     if modelopt_file is not None:
         plan = _modelopt_plan(modelopt_file, inline, config_file, layers)
     elif inline:
