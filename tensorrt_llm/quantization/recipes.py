@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 # The default ring: how many of a sequence's first and latest tokens are read in 16 bits.
 EXACT_FIRST = 4
@@ -62,6 +63,20 @@ class Transform:
 
     def to(self, device: torch.device) -> "Transform":
         return self.map(lambda x: x.to(device))
+
+    def with_residual(self) -> "Transform":
+        """For twice the channels, with zeros in the new ones.
+
+        The feedback moves each channel's rounding error into its twin, and the inverse basis adds the two. So the
+        kernels need to know nothing of it. The error that is left is too small to aim.
+        """
+        heads, dim, _ = self.basis.shape
+        basis, feedback = pad(self.basis, (0, dim, 0, dim)), self.basis.new_zeros(heads, 2 * dim, 2 * dim)
+        identity = torch.eye(dim, device=basis.device)
+        basis[:, dim:], feedback[:, :dim, dim:] = torch.cat([-identity, identity], 1), -identity
+        mean, turning = (None if x is None else pad(x, (0, dim)) for x in (self.mean, self.turning))
+        query_map = None if self.query_map is None else basis.new_zeros(heads, 2 * dim + 1, 2 * dim)
+        return Transform(basis, mean, feedback, turning, query_map)
 
     def segment_means(self, positions: int) -> Tensor | None:
         """float16 [kv_heads, segments, dim]: each segment's mean, transformed. None if the mean does not turn."""

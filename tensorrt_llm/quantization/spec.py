@@ -34,10 +34,15 @@ class SideSpec:
     dim: int
     scale: float = 1.0
     transform: Transform | None = None
+    has_residual: bool = False  # As many channels again hold what rounding the first ones lost.
 
     @property
     def padded_dim(self) -> int:
-        return padded(self.dim)
+        return padded(self.dim) * (1 + self.has_residual)
+
+    def with_transform(self, transform: Transform) -> "SideSpec":
+        lacks_residual = self.has_residual and transform.basis.shape[-1] == padded(self.dim)
+        return replace(self, transform=transform.with_residual() if lacks_residual else transform)
 
 
 @dataclass(frozen=True)
@@ -157,10 +162,10 @@ class LayerSpec:
         return means[:, (positions // SEGMENT_TOKENS).clamp(max=means.shape[1] - 1)].float()
 
     def with_transforms(self, key: Transform, value: Transform) -> "LayerSpec":
-        return replace(self, key=replace(self.key, transform=key), value=replace(self.value, transform=value))
+        return replace(self, key=self.key.with_transform(key), value=self.value.with_transform(value))
 
     def with_fixed_rotation(self, device: torch.device) -> "LayerSpec":
-        key, value = (fixed_rotation(self.kv_heads, side.padded_dim) for side in (self.key, self.value))
+        key, value = (fixed_rotation(self.kv_heads, padded(side.dim)) for side in (self.key, self.value))
         return self.with_transforms(key.to(device), value.to(device))
 
 

@@ -31,7 +31,7 @@ from tests.support.models import (
 
 each_kind = pytest.mark.parametrize("name", KINDS)
 each_family = pytest.mark.parametrize(
-    "name", [x if x in KINDS else pytest.param(x, marks=pytest.mark.post_merge) for x in CURRENT]
+    "name", [x if x in ("gemma4", "kimi_linear", "qwen4") else pytest.param(x, marks=pytest.mark.post_merge) for x in CURRENT]
 )
 
 
@@ -181,11 +181,11 @@ def test_the_evaluation_compares_its_caches_layer_by_layer(current_model, name, 
 def test_a_latent_takes_under_a_third_of_bf16s_and_a_sharing_layer_nothing(tmp_path):
     def bytes_per_token(config, dtype):
         config.save_pretrained(tmp_path)
-        cache = {"dtype": dtype, "recipe": "plain", "max_tokens": 256}
+        cache = {"dtype": dtype, "recipe": "rotated" if dtype == "nvfp4" else None, "max_tokens": 512}
         return load_tiny(tmp_path, cache=cache, load_format="dummy").engine.cache_bytes_per_token
 
     deepseek = current_config("deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64)
-    assert [bytes_per_token(deepseek, each) for each in ("bfloat16", "nvfp4")] == [2 * 2 * 576, 2 * 324]
+    assert [bytes_per_token(deepseek, each) for each in ("bfloat16", "nvfp4")] == [2 * 2 * 576, 2 * 360]
     sharing, whole = (current_config("gemma4", num_kv_shared_layers=count) for count in (4, 0))
     assert 3 * bytes_per_token(sharing, "nvfp4") <= bytes_per_token(whole, "nvfp4")
 

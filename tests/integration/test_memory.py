@@ -37,16 +37,16 @@ def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide)
 
 @pytest.mark.post_merge
 def test_resident_memory_shows_the_small_latent_and_that_sharing_layers_take_none(current_model):
-    def resident_for_each_sequence(folder, dtype, budget):
-        sequences, resident = fill(str(folder), dtype, 1024, budget * MIB, skip_tokenizer_init=True, max_seq_len=2048)
+    def resident_for_each_sequence(folder, dtype, tokens, budget):
+        sequences, resident = fill(str(folder), dtype, tokens, budget * MIB, skip_tokenizer_init=True)
         return resident / sequences
 
-    long = {"max_position_embeddings": 2048}
+    long = {"max_position_embeddings": 8192}
     latent = current_model("deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64, first_k_dense_replace=2, **long)
-    dense, packed = (resident_for_each_sequence(latent, each, 64) for each in ("bfloat16", "nvfp4"))
-    wide = {"head_dim": 256, "global_head_dim": 256, "sliding_window": 2048, **long}
+    dense, packed = (resident_for_each_sequence(latent, each, 4096, 64) for each in ("bfloat16", "nvfp4"))
+    wide = {"head_dim": 256, "global_head_dim": 256, "sliding_window": 8192, **long}
     sharing, whole = (
-        resident_for_each_sequence(current_model("gemma4", num_kv_shared_layers=count, **wide), "bfloat16", 96) for count in (4, 0)
+        resident_for_each_sequence(current_model("gemma4", num_kv_shared_layers=count, **wide), "bfloat16", 512, 96) for count in (4, 0)
     )
     print(f"latent: {packed / dense:.3f} of BF16; two of six layers with their own keys: {sharing / whole:.3f}")
     assert packed / dense <= 0.33

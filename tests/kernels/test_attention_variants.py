@@ -8,16 +8,23 @@ import torch
 from tensorrt_llm.quantization.spec import IndexSpec
 from tests.support import targets
 from tests.support.cache import ALL_KINDS, MAIN_KINDS, Cache, make_spec, tolerance
-from tests.support.reference import relative_rms
+from tests.support.reference import from_stored, relative_rms
 
-main_kinds = pytest.mark.parametrize("kind", MAIN_KINDS)
+
+def kinds(names):
+    """Where it is emulated, only the default cache is tested before a merge."""
+    slow = pytest.mark.post_merge_if_emulated
+    return pytest.mark.parametrize("kind", [x if x == "nvfp4/calibrated" else pytest.param(x, marks=slow) for x in names])
+
+
+main_kinds = kinds(MAIN_KINDS)
 
 
 def worst_error(cache, *steps, **options):
     return max(cache.error(*cache.random(new), **options) for new in steps)
 
 
-@pytest.mark.parametrize("kind", ALL_KINDS)
+@kinds(ALL_KINDS)
 def test_latent_attention(backend, kind):
     spec = replace(
         make_spec(kind, 1, 8, 40, scales=(1.0, 1.0) if "/" in kind or "float" in kind else (0.5, 2.0)), latent=True
@@ -35,6 +42,16 @@ def test_deepseeks_576_channels_for_128_heads(backend, kind):
     assert worst_error(cache, [1, 2]) < tolerance(kind)
 
 
+@pytest.mark.post_merge_if_emulated
+def test_a_residual_takes_most_of_the_keys_error_away(backend):
+    spec, errors = replace(make_spec("nvfp4/calibrated", 1, 24, 48), latent=True), []
+    for key in (spec.key, replace(spec.key, has_residual=True).with_transform(spec.key.transform)):
+        cache = Cache(replace(spec, key=key), [110, 80], group=3, backend=backend).fill([100, 70])
+        assert worst_error(cache, [1, 4]) < tolerance("nvfp4/calibrated")
+        errors.append(relative_rms(from_stored(cache.stored(0)[0], key), cache.originals(0)[0]))
+    assert errors[1] < errors[0] / 6
+
+
 @main_kinds
 @pytest.mark.parametrize(("latent", "ratio"), [(True, 1), (False, 4)])
 def test_sparse_attention_beyond_the_budget(backend, kind, latent, ratio):
@@ -44,6 +61,7 @@ def test_sparse_attention_beyond_the_budget(backend, kind, latent, ratio):
     assert worst_error(cache, [5, 4, 1], [1, 1, 2]) < tolerance(kind)
 
 
+@pytest.mark.post_merge_if_emulated
 def test_sparse_attention_reads_only_the_chosen_tokens(backend):
     """The indexer's keys rise with position, so the first page is never chosen, and NaN there does no harm."""
     cache = Cache(replace(make_spec("float16", 1, 32), index=IndexSpec(1, 16, 1, 40)), [100], backend=backend)
@@ -65,7 +83,7 @@ def test_chunked_attention(backend, kind, window):
     assert worst_error(cache, [105, 1, 50], [1, 1, 1], chunk=48, window=window) < tolerance(kind)
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "nvfp4/calibrated"])
+@kinds(["bfloat16", "nvfp4/calibrated"])
 def test_layers_that_share_pages_read_what_the_first_one_does(backend, kind):
     alone, shared = (Cache(spec, [120, 80], backend=backend) for spec in [make_spec(kind, key_dim=32)] * 2)
     for new in ([70, 3], [45, 1], [1, 40]):

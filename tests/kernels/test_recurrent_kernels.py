@@ -100,12 +100,18 @@ def test_causal_conv(backend, width, size, biased):
 
 
 @pytest.mark.parametrize("rule", ["delta", "kimi", "mamba"])
-def test_scan(backend, rule):
-    assert scan_error(backend, STEPS, rule, 128, 80) < 1e-5
+def test_scan_with_drafts(backend, rule):
     assert scan_error(backend, DRAFTS, rule, 12, 7) < 1e-5
 
 
+@pytest.mark.post_merge_if_emulated
+@pytest.mark.parametrize("rule", ["delta", "kimi", "mamba"])
+def test_scan_on_large_heads(backend, rule):
+    assert scan_error(backend, STEPS, rule, 128, 80) < 1e-5
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.post_merge_if_emulated
 def test_16_bit_inputs_and_states(backend, dtype):
     limit = torch.finfo(dtype).eps / (
         1 if targets.active.emulated_gpu else 2

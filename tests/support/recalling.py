@@ -4,6 +4,7 @@ A text lists facts, each a key and a code of two tokens. Filler follows, and the
 """
 
 import sys
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -26,11 +27,11 @@ RECALLING = {
     "lfm2": {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128, "rope_parameters": _ROPE},
     "qwen3_5": _QWEN,
     "granitemoehybrid": {**_DENSE, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}
-    | {"mamba_expand": 1, "mamba_n_heads": 4, "mamba_d_head": 32, "residual_multiplier": 1.0},
+    | {"mamba_expand": 1, "mamba_n_heads": 4, "mamba_d_head": 32, "residual_multiplier": 1.0, "attention_multiplier": 0.125, "embedding_multiplier": 12.0},
     "kimi_linear": {"kv_lora_rank": 128, "mlp_layer_types": ["dense"] * 2, "linear_num_heads": 2},
     "deepseek_v3": {"kv_lora_rank": 128, "qk_rope_head_dim": 32, "first_k_dense_replace": 2, "q_lora_rank": None}
     | {"rope_parameters": _ROPE},
-    "gemma4": {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+    "gemma4": {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 2}
     | {"num_kv_shared_layers": 2, "global_head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     | {"final_logit_softcapping": 30.0},
     "qwen4": _QWEN | {"layer_types": ["linear_attention", "indexed_attention"], "indexer_budget": 256},
@@ -87,14 +88,27 @@ def _step(model, optimizer, batch, gap, index_scores):
     return recall(logits[:, batch.asking], batch)
 
 
+@torch.no_grad()
+def _prepare(model):
+    """Convolutions start out passing on earlier tokens, and attention without a scale starts out even."""
+    for name, x in model.named_parameters():
+        if "conv" in name and x.ndim == 3:
+            x.normal_(0, 0.5)
+        elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
+            x.fill_(2 * len(x) ** -0.5)
+
+
 def save_recalling(folder, name):
     model_type, settings, _ = CURRENT[name]
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type, **settings | _LONG | RECALLING[name]))
+    _prepare(model)
     optimizer, index_scores, source = torch.optim.AdamW(model.parameters(), 3e-3), [], sys.modules[type(model).__module__]
     with pytest.MonkeyPatch.context() as patch:
         if select := getattr(source, "select_compression_indices", None):
-            patch.setattr(source, select.__name__, lambda x, *a, **k: index_scores.append(x) or select(x, *a, **k))
+            patch.setattr(source, "select_compression_indices", lambda x, *a, **k: index_scores.append(x) or select(x, *a, **k))
+        if chunked := getattr(source, "chunk_kimi_delta_attention", None):  # Its default pads each text to 64 tokens.
+            patch.setattr(source, "chunk_kimi_delta_attention", partial(chunked, chunk_size=8))
         for count, facts, filler, gap, rate, goal in _LESSONS:
             optimizer.param_groups[0]["lr"], shares = rate, []
             while len(shares) < 8 or sum(shares[-8:]) < 8 * goal:

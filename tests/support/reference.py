@@ -31,7 +31,7 @@ def read_pages(spec, pages, length):
     """pages: one sequence's, in order -> its stored keys and values [kv_heads, length, padded dim]."""
     name, sides, start = spec.format.name, [], 0
     for side, is_key in ((spec.key, True), (spec.value, False)):
-        dim = -(-side.dim // 16) * 16
+        dim = side.padded_dim
         tile = {"float32": 64 * dim, "fp8": 16 * dim, "fp8_dynamic": 16 * dim + 64, "nvfp4": 9 * dim}.get(
             name, 32 * dim
         )
@@ -56,7 +56,7 @@ def segment_means(spec, length):
 
 def to_stored(x, side):
     """[kv_heads, tokens, dim] -> centred, in the stored basis."""
-    x = torch.nn.functional.pad(x.double(), (0, -side.dim % 16))
+    x = torch.nn.functional.pad(x.double(), (0, side.padded_dim - side.dim))
     if side.transform is None:
         return x
     mean = 0 if side.transform.mean is None else side.transform.mean.double()[:, None]

@@ -55,17 +55,13 @@ struct Layout {
   int exact_row;   // Float16 values in one token's row of the ring.
   int ring_rows_per_page;
 
-  static TLLM_INLINE constexpr int padded(int64_t dim) {
-    return static_cast<int>(dim + kBlockChannels - 1) / kBlockChannels * kBlockChannels;
-  }
-
   TLLM_INLINE explicit Layout(const AttentionParams& p) : Layout(p, p.format) {}
 
   // For a build that knows the format.
   TLLM_INLINE Layout(const AttentionParams& p, CacheFormat format)
       : params(p),
-        key_dim(padded(p.key.dim)),
-        value_dim(padded(p.value.dim)),
+        key_dim(static_cast<int>(p.key.padded_dim)),
+        value_dim(static_cast<int>(p.value.padded_dim)),
         key_tile_bytes(tile_bytes(format, key_dim)),
         value_tile_bytes(tile_bytes(format, value_dim)),
         tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),

@@ -20,6 +20,7 @@ struct Sequence {
 // How keys, or values, are stored. Matrices are [kv_heads, padded dim, padded dim] and act on row vectors.
 struct Side {
   int64_t dim;
+  int64_t padded_dim;     // With zeros, to a multiple of 16.
   double scale;           // The layer's global scale, for FP8 and NVFP4.
   const float* mean;      // [kv_heads, padded dim], or null.
   const float* basis;     // stored = (x - mean) × basis, or null.
@@ -84,6 +85,7 @@ struct AttentionParams {
     f("tokens_per_block", tokens_per_block), f("format", format), f("search_scales", search_scales);
     f("segment_means", segment_means), f("num_segments", num_segments), f("query_map", query_map);
     f("ring_first", ring_first), f("ring_recent", ring_recent);
+    f("key_padded_dim", key.padded_dim), f("value_padded_dim", value.padded_dim);
     f("key_dim", key.dim), f("key_scale", key.scale), f("key_mean", key.mean), f("key_basis", key.basis);
     f("key_reader", key.reader), f("key_feedback", key.feedback);
     f("value_dim", value.dim), f("value_scale", value.scale), f("value_mean", value.mean);

@@ -48,7 +48,9 @@ def layer_specs(decoder: Decoder, config: KvCacheConfig, max_drafts: int = 0) ->
     for layer, limit in zip(decoder.cached_layers, cycle(config.max_attention_window or [None])):
         shape = decoder.shapes[layer]
         window = min((each for each in (shape.window, limit) if each and each < decoder.max_seq_len), default=None)
-        sides = SideSpec(shape.key_dim), SideSpec(shape.value_dim)
+        # A latent's few RoPE channels would cause most of its loss.
+        has_residual = shape.latent and cache_format.quant_algo is QuantAlgo.NVFP4 and recipe.changes_basis
+        sides = SideSpec(shape.key_dim, has_residual=has_residual), SideSpec(shape.value_dim)
         spec = LayerSpec(
             cache_format, recipe, shape.kv_heads, *sides, config.tokens_per_block, window, max_drafts, *ring
         )

@@ -104,7 +104,8 @@ def _side_fields(name: str, side: SideSpec) -> dict[str, Tensor | float | None]:
         mean, basis, feedback = transform.mean, transform.basis, transform.feedback
         reader = transform.inverse.mT.contiguous() if name == "key" else transform.inverse
     tensors = {"mean": mean, "basis": basis, "reader": reader, "feedback": feedback}
-    return {f"{name}_dim": side.dim, f"{name}_scale": side.scale} | {f"{name}_{k}": x for k, x in tensors.items()}
+    numbers = {"dim": side.dim, "padded_dim": side.padded_dim, "scale": side.scale}
+    return {f"{name}_{key}": x for key, x in (numbers | tensors).items()}
 
 
 def paged_attention(

@@ -65,6 +65,8 @@ class _RoutedForward:
             raise UnsupportedError(
                 f"Nvfp4Cache takes only text, but the call has {media[0]}; use transformers' own cache"
             )
+        if "logits_to_keep" in kwargs:  # Gemma 4's sharing layers would skip the other tokens. The head still does.
+            kwargs["logits_to_keep"] = 0
         with (
             lock_of(self._body),
             cache._step(self._body, tokens.shape[0], tokens.shape[1], given.get("attention_mask")) as attend,

@@ -22,11 +22,11 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
   const int size = task.count * greater(call.key_dim, call.value_dim);
   float* x = task_scratch().take<float>(3 * size);
   const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at) {
-    const int dim = Layout::padded(side.dim);
+    const int dim = static_cast<int>(side.padded_dim);
     const float* mean = of_head(side.mean, head, dim);
     for (int i = 0; i < task.count; ++i) {
       float* row = x + i * dim;
-      load_padded(p.dtype, input, inputs[i] * stride + head * side.dim, side.dim, row);
+      load_padded(p.dtype, input, inputs[i] * stride + head * side.dim, side, row);
       for (int d = 0; mean && d < dim; d += kLanes) store(row + d, load(row + d) - load(mean + d));
     }
     change_basis(x, task.count, side.basis, head, dim);

@@ -7,9 +7,9 @@
 namespace tllm::TLLM_PATH {
 
 // Reads one head's vector from an activation, padded with zeros.
-inline void load_padded(DType dtype, const void* tensor, int64_t offset, int64_t dim, float* out) {
-  widen(dtype, tensor, offset, dim, out);
-  for (int64_t d = dim; d < Layout::padded(dim); ++d) out[d] = 0;
+inline void load_padded(DType dtype, const void* tensor, int64_t offset, const Side& side, float* out) {
+  widen(dtype, tensor, offset, side.dim, out);
+  for (int64_t d = side.dim; d < side.padded_dim; ++d) out[d] = 0;
 }
 
 // Multiplies `count` rows in place by a head's matrix, if there is one.
@@ -52,13 +52,12 @@ inline void load_queries(const AttentionCall& call, const QueryRows& task, float
   const int64_t width = p.key.dim + (p.latent ? p.value.dim : 0);
   const Floats scale = splat(static_cast<float>(p.softmax_scale) * kLog2E);
   const auto load_side = [&](const Side& side, int64_t channel, float* rows) {
-    const int dim = Layout::padded(side.dim);
+    const int dim = static_cast<int>(side.padded_dim);
     const float* mean = of_head(side.mean, task.kv_head, dim);
     for (int r = 0; r < count; ++r) {
       const int row = task.rows.begin + r, token = p.sequences[task.sequence].token_start + row / group;
       float* q = rows + r * dim;
-      load_padded(p.dtype, p.q, token * p.q_stride + (task.kv_head * group + row % group) * width + channel, side.dim,
-                  q);
+      load_padded(p.dtype, p.q, token * p.q_stride + (task.kv_head * group + row % group) * width + channel, side, q);
       Floats offset = splat(0);
       for (int d = 0; d < dim; d += kLanes) {
         store(q + d, load(q + d) * scale);

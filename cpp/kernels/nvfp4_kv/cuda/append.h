@@ -19,10 +19,10 @@ struct AppendMemory {
 };
 
 // Each half warp passes its row's first element, or a negative one for none. Leaves (row - mean) × matrix in kStored.
-TLLM_INLINE void load_rows(DType dtype, const void* tensor, int64_t first, int64_t dim, const float* mean,
+TLLM_INLINE void load_rows(DType dtype, const void* tensor, int64_t first, const Side& side, const float* mean,
                            const float* matrix) {
   const HeadRows input{AppendMemory::kInput}, stored{AppendMemory::kStored};
-  const int padded = Layout::padded(dim);
+  const int dim = static_cast<int>(side.dim), padded = static_cast<int>(side.padded_dim);
   prefetch_matrix<kAppendThreads>(matrix, padded);
   with_dtype(dtype, [&](auto type) {
     decltype(type) x[kBlocks];
@@ -88,7 +88,7 @@ TLLM_INLINE void zero_output(const Call& call, int token, int kv_head) {
 TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, bool are_keys) {
   const AttentionParams& p = call.params;
   const Side& side = are_keys ? p.key : p.value;
-  const int dim = Layout::padded(side.dim), token = first_token + own_row();
+  const int dim = static_cast<int>(side.padded_dim), token = first_token + own_row();
   const NewRows rows{{AppendMemory::kStored},
                      AppendMemory::kSlots,
                      {AppendMemory::kInput},
@@ -114,7 +114,7 @@ TLLM_INLINE void append_rows(const Call& call, int first_token, int kv_head, boo
   if (!real && !are_keys && p.out && token < p.tokens) zero_output(call, token, kv_head);
 
   const int64_t first = token * (are_keys ? p.k_stride : p.v_stride) + kv_head * side.dim;
-  load_rows(p.dtype, are_keys ? p.k : p.v, real ? first : -1, side.dim, of_head(side.mean, kv_head, dim),
+  load_rows(p.dtype, are_keys ? p.k : p.v, real ? first : -1, side, of_head(side.mean, kv_head, dim),
             of_head(side.basis, kv_head, dim * dim));
   mark_overflow(rows.x, dim, call.overflow());
   if (kMayHaveRing && real && p.ring_table) {
@@ -137,7 +137,7 @@ TLLM_INLINE void prepare_queries(const Call& call, int first_row, int kv_head) {
   const HeadRows input{AppendMemory::kInput}, stored{AppendMemory::kStored};
   const int dim = call.key_dim, group = call.group(), row = first_row + own_row(), token = row / group;
   const int64_t first = token * p.q_stride + (kv_head * group + row % group) * p.key.dim;
-  load_rows(p.dtype, p.q, token < p.tokens ? first : -1, p.key.dim, nullptr, of_head(p.key.reader, kv_head, dim * dim));
+  load_rows(p.dtype, p.q, token < p.tokens ? first : -1, p.key, nullptr, of_head(p.key.reader, kv_head, dim * dim));
 
   const float* mean = of_head(p.key.mean, kv_head, dim);
   float offset = 0;

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cuda import compiler, driver, runtime
 from tensorrt_llm.errors import GpuError
-from tensorrt_llm.quantization.spec import padded
 
-_SIDE = ("dim", "scale", "mean", "basis", "reader", "feedback")
+_SIDE = ("dim", "padded_dim", "scale", "mean", "basis", "reader", "feedback")
 # `Params` in cpp/kernels/nvfp4_kv/cuda/call.h. Every field has 8 bytes.
 _FIELDS = (
     *("q", "k", "v", "out", "dtype", "tokens", "q_stride", "k_stride", "v_stride", "heads", "kv_heads"),
@@ -44,7 +43,7 @@ def launch(index: int, fields: Mapping[str, Any], decode_only: bool) -> Tensor |
     tokens, sequences, heads, kv_heads = (fields[name] for name in ("tokens", "num_sequences", "heads", "kv_heads"))
     if tokens == 0:
         return None
-    key_dim, value_dim = padded(fields["key_dim"]), padded(fields["value_dim"])
+    key_dim, value_dim = fields["key_padded_dim"], fields["value_padded_dim"]
     dim = min(size for size in compiler.HEAD_DIMS if size >= max(key_dim, value_dim))
     gpu = driver.gpu(index)
     params_bytes, kernels = gpu.module(fields["format"], dim)
