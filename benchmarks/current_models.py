@@ -31,16 +31,16 @@ def _print_case(title: str, seconds: dict[str, list[float]]) -> None:
     print_row(title, milliseconds(seconds[OURS]), over_peer, over_bf16)
 
 
-def _decode(engines: dict[str, Running], rounds: int, batch: int, tokens: int) -> None:
+def _decode(engines: dict[str, Running], rounds: int, batch: int, tokens: int, peer_fills_by: str) -> None:
     for name, engine in engines.items():
-        engine.ask("read" if name.startswith("llama.cpp") else "fill", batch, tokens)
+        engine.ask(peer_fills_by if name.startswith("llama.cpp") else "fill", batch, tokens)
     _print_case(f"Decode, {batch} x {tokens:,}", _in_turn(engines, rounds, "decode", _STEPS))
 
 
 def _hybrid(model: Model, engines: dict[str, Running], rounds: int) -> None:
     ours = engines[OURS]
     for batch in (1, 8):
-        _decode(engines, rounds, batch, _PEER_CONTEXT)
+        _decode(engines, rounds, batch, _PEER_CONTEXT, "read")
     _print_case("Prefill, 512", _in_turn(engines, max(3, rounds // 3), "prefill", 512))
 
     def step_at(tokens: int) -> float:
@@ -53,7 +53,7 @@ def _hybrid(model: Model, engines: dict[str, Running], rounds: int) -> None:
 
 
 def _latent(model: Model, engines: dict[str, Running], rounds: int) -> None:
-    _decode(engines, rounds, 1, 4096)
+    _decode(engines, rounds, 1, 4096, "fill")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 It starts, gives one token and says `ready`. Then it answers each line with a number:
 
     fill BATCH TOKENS    Gives so many sequences a cache of that length each, with no page shared.
-    read BATCH TOKENS    The same by reading each prompt, for llama.cpp on other models than Llamas.
+    read BATCH TOKENS    The same by reading each prompt, for llama.cpp on a hybrid.
     decode STEPS         Seconds for one step, over that many after one that is not timed.
     prefill TOKENS       Seconds to the first token of a new prompt.
 

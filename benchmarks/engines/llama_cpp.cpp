@@ -48,8 +48,8 @@ class Stretcher {
   void stretch(int sequence) {
     for (int position = 0; position < tokens_; ++position) put(position), put(1), put(sequence);
     const uint32_t transposed = copy<uint32_t>(), layers = copy<uint32_t>();
-    copy<uint64_t>();  // The sizes of the keys' and values' rotations.
-    for (uint32_t i = 0; i < 2 * layers; ++i) {
+    copy<uint64_t>();                                                // The sizes of the keys' and values' rotations.
+    for (uint32_t i = 0; i < 2 * layers && at_ < in_.size(); ++i) {  // A latent has no values.
       copy<int32_t>();
       if (i < layers || !transposed) {
         repeat(copy<uint64_t>());
@@ -131,7 +131,7 @@ class Engine {
     return 0;
   }
 
-  // `fill`, for a model whose saved state has another form: each sequence reads its prompt.
+  // `fill`, for a hybrid, whose saved state has another form: each sequence reads its prompt.
   double read(int batch, int tokens) {
     open(batch, tokens);
     for (int sequence = 0; sequence < batch; ++sequence) {

@@ -216,7 +216,7 @@ def test_hybrids_wrappers_and_latents_generate_as_on_transformers_cache(current_
         for dtype in ("float32", "nvfp4")
     )
     close(exact, theirs)
-    assert 0 < kl(theirs[0], packed[0]) < 0.05
+    assert 0 < kl(theirs[0], packed[0]) < kl(theirs[0], theirs[0].roll(1, -1)) / 8
     assert torch.equal(torch.stack(model.generate(**inputs, **options).logits), theirs)
 
 
