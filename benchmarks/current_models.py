@@ -47,7 +47,9 @@ def _hybrid(model: Model, engines: dict[str, Running], rounds: int) -> None:
         ours.ask("fill", 1, tokens)
         return ours.ask("decode", _STEPS)
 
-    limits, short, long = zip(*((model.weight_bytes / bandwidth(1), step_at(2048), step_at(20480)) for _ in range(rounds)), strict=True)
+    limits, short, long = zip(
+        *((model.weight_bytes / bandwidth(1), step_at(2048), step_at(20480)) for _ in range(rounds)), strict=True
+    )
     print(f"\nAt 2,048 tokens a step reaches {ratio(limits, short)} of what reading the weights alone would allow.")
     print(f"At 20,480 it takes {ratio(long, short)} as long.")
 

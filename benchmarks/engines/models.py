@@ -69,10 +69,10 @@ class Model:
         return tokens * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * bits / 8
 
     def calibration(self) -> Path:
-        """As `LLM` would make it. Random weights get a short one."""
+        """As `LLM` would make it. The largest model gets a short one, which would be too few tokens for a latent."""
         folder = FOLDER / f"{self.name}-calibration"
         if not folder.exists():
-            quantize(self.folder, folder, scheme="none", **({"nsamples": 4, "seqlen": 64} if self.is_random else {}))
+            quantize(self.folder, folder, scheme="none", **({"nsamples": 4, "seqlen": 64} if self.name == "1B" else {}))
         return folder / "calibration.safetensors"
 
     def gguf(self, dtype: str) -> Path:

@@ -1,4 +1,4 @@
-"""Every causal family of transformers, and every multimodal wrapper, is either served rightly or refused with its cause."""
+"""Every causal family and multimodal wrapper of transformers is either served rightly or refused with its cause."""
 
 import logging
 from collections import defaultdict
@@ -6,7 +6,10 @@ from collections import defaultdict
 import pytest
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from tensorrt_llm._torch.models.families import FAMILIES
 from tensorrt_llm._torch.models.text_model import is_wrapper, text_config
@@ -38,11 +41,14 @@ SETTINGS["use_cache"] = False  # Some tiny models fail only in transformers' cac
 
 
 # What these need besides, to run at all.
+_MROPE = {"text_config": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}}
 EXTRAS = {
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4},
     },
+    "qwen2_vl": _MROPE,
+    "qwen2_5_vl": _MROPE,
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8},
@@ -65,7 +71,9 @@ def tiny_config_of(model_type, default):
     for name, (text, _, wrapper) in CURRENT.items():
         if model_type in (text, wrapper):
             return current_config(name) if model_type == wrapper else text_config(current_config(name))
-    return transformers.AutoConfig.for_model(model_type, **tiny_settings(default) | EXTRAS.get(model_type, {}))
+    settings, extras = tiny_settings(default), EXTRAS.get(model_type, {})
+    parts = {name: settings[name] | x for name, x in extras.items() if name == "text_config"}
+    return transformers.AutoConfig.for_model(model_type, **settings | extras | parts)
 
 
 def save_if_it_runs(folder, model_type):
@@ -83,7 +91,10 @@ def save_if_it_runs(folder, model_type):
             for weight in model.parameters():
                 weight.normal_(0, 0.1) if weight.ndim > 1 else weight.add_(torch.randn_like(weight), alpha=0.1)
         model.save_pretrained(folder)
-        finite = their_logits(transformers_model(folder), list(range(3, 160))).isfinite().all()
+        loaded = transformers_model(folder)
+        if not loaded.get_input_embeddings().weight.equal(model.get_input_embeddings().weight):
+            return "transformers does not load what it has saved"
+        finite = their_logits(loaded, list(range(3, 160))).isfinite().all()
     except Exception as error:  # noqa: BLE001 - nothing of ours has run.
         return repr(error)
     return None if finite else "its logits are not finite"
@@ -105,8 +116,10 @@ def outcome_of_config(folder, obstacle):
     """Most families without a tiny model are refused before their weights are looked for."""
     for weights in folder.glob("*.safetensors"):
         weights.unlink()
-    with pytest.raises(ValueError) as caught:  # noqa: PT011 - any other is a crash.
+    with pytest.raises(Exception) as caught:  # noqa: PT011 - transformers cannot build some of its default configs.
         load_tiny(folder)
+    if not (isinstance(caught.value, ValueError) or "tensorrt_llm" not in caught.traceback[-1].path.parts):
+        return "crashed", repr(caught.value)
     return ("refused from its config", caught.value) if caught.type is UnsupportedError else ("no tiny model", obstacle)
 
 
@@ -124,6 +137,8 @@ def test_no_family_is_wrong_and_none_crashes(tmp_path, caplog, record_property):
     record_property("outcomes", counts := {outcome: len(members) for outcome, members in outcomes.items()})
     print(counts)
     assert (outcomes["wrong"], outcomes["crashed"]) == ({}, {})
-    lowered = {text_config(transformers.AutoConfig.from_pretrained(tmp_path / each)).model_type for each in outcomes["lowered"]}
+    lowered = {
+        text_config(transformers.AutoConfig.from_pretrained(tmp_path / each)).model_type for each in outcomes["lowered"]
+    }
     assert lowered == FAMILIES.keys()
     assert len(outcomes["lowered"]) + len(outcomes["right"]) > 81

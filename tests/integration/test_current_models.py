@@ -31,7 +31,8 @@ from tests.support.models import (
 
 each_kind = pytest.mark.parametrize("name", KINDS)
 each_family = pytest.mark.parametrize(
-    "name", [x if x in ("gemma4", "kimi_linear", "qwen4") else pytest.param(x, marks=pytest.mark.post_merge) for x in CURRENT]
+    "name",
+    [x if x in ("gemma4", "kimi_linear", "qwen4") else pytest.param(x, marks=pytest.mark.post_merge) for x in CURRENT],
 )
 
 
@@ -161,7 +162,9 @@ def test_a_wrappers_towers_are_not_loaded_but_its_text_tensors_are_accounted_for
     ("name", "unused"),
     [("qwen3_5_moe", "mtp.fc.weight"), ("gemma4", "model.language_model.layers.5.self_attn.k_proj.weight")],
 )
-def test_released_checkpoints_have_stacked_experts_and_tensors_that_text_never_reads(current_model, name, unused, tmp_path):
+def test_released_checkpoints_have_stacked_experts_and_tensors_that_text_never_reads(
+    current_model, name, unused, tmp_path
+):
     folder, model = copy_of(current_model(name), tmp_path), transformers_model(current_model(name))
     tensors = {key: x for key, x in model.state_dict().items() if key not in model.all_tied_weights_keys}
     save_file(tensors | {unused: torch.zeros(4, 4)}, folder / "model.safetensors")

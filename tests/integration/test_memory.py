@@ -1,5 +1,7 @@
 """What a byte budget holds, and how the pool is sized."""
 
+import gc
+import statistics
 import subprocess
 
 import psutil
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.memory import fill, resident_bytes
-from tensorrt_llm import KvCacheConfig
+from tensorrt_llm import KvCacheConfig, SamplingParams
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.tier import _allocate
 from tensorrt_llm._torch.loading import memory
@@ -37,16 +39,22 @@ def test_a_budget_holds_3_4_times_the_sequences_and_resident_memory_agrees(wide)
 
 @pytest.mark.post_merge
 def test_resident_memory_shows_the_small_latent_and_that_sharing_layers_take_none(current_model):
-    def resident_for_each_sequence(folder, dtype, tokens, budget):
-        sequences, resident = fill(str(folder), dtype, tokens, budget * MIB, skip_tokenizer_init=True)
-        return resident / sequences
+    def growth(folder, dtype, tokens):
+        """Finished prompts stay cached. The first ones also make the kernels' scratch space resident."""
+        gc.collect()
+        llm = load_tiny(folder, cache={"dtype": dtype, "max_gpu_total_bytes": 1024 * MIB}, max_num_tokens=256)
+        sizes = []
+        for token_id in range(3, 25):
+            llm.generate([token_id] * tokens, SamplingParams(max_tokens=1))
+            sizes.append(resident_bytes())
+        return statistics.median(b - a for a, b in zip(sizes[2:], sizes[12:], strict=False))
 
-    long = {"max_position_embeddings": 8192}
-    latent = current_model("deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64, first_k_dense_replace=2, **long)
-    dense, packed = (resident_for_each_sequence(latent, each, 4096, 64) for each in ("bfloat16", "nvfp4"))
-    wide = {"head_dim": 256, "global_head_dim": 256, "sliding_window": 8192, **long}
+    small = {"max_position_embeddings": 8192, "num_attention_heads": 1, "num_key_value_heads": 1}
+    latent = current_model("deepseek_v3", kv_lora_rank=512, qk_rope_head_dim=64, first_k_dense_replace=2, **small)
+    dense, packed = (growth(latent, each, 4096) for each in ("bfloat16", "nvfp4"))
+    wide = {"head_dim": 256, "global_head_dim": 256, "sliding_window": 8192, **small}
     sharing, whole = (
-        resident_for_each_sequence(current_model("gemma4", num_kv_shared_layers=count, **wide), "bfloat16", 512, 96) for count in (4, 0)
+        growth(current_model("gemma4", num_kv_shared_layers=count, **wide), "bfloat16", 1024) for count in (4, 0)
     )
     print(f"latent: {packed / dense:.3f} of BF16; two of six layers with their own keys: {sharing / whole:.3f}")
     assert packed / dense <= 0.33

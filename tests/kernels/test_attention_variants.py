@@ -14,7 +14,9 @@ from tests.support.reference import from_stored, relative_rms
 def kinds(names):
     """Where it is emulated, only the default cache is tested before a merge."""
     slow = pytest.mark.post_merge_if_emulated
-    return pytest.mark.parametrize("kind", [x if x == "nvfp4/calibrated" else pytest.param(x, marks=slow) for x in names])
+    return pytest.mark.parametrize(
+        "kind", [x if x == "nvfp4/calibrated" else pytest.param(x, marks=slow) for x in names]
+    )
 
 
 main_kinds = kinds(MAIN_KINDS)

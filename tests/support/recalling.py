@@ -27,7 +27,14 @@ RECALLING = {
     "lfm2": {"num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128, "rope_parameters": _ROPE},
     "qwen3_5": _QWEN,
     "granitemoehybrid": {**_DENSE, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}
-    | {"mamba_expand": 1, "mamba_n_heads": 4, "mamba_d_head": 32, "residual_multiplier": 1.0, "attention_multiplier": 0.125, "embedding_multiplier": 12.0},
+    | {
+        "mamba_expand": 1,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 32,
+        "residual_multiplier": 1.0,
+        "attention_multiplier": 0.125,
+        "embedding_multiplier": 12.0,
+    },
     "kimi_linear": {"kv_lora_rank": 128, "mlp_layer_types": ["dense"] * 2, "linear_num_heads": 2},
     "deepseek_v3": {"kv_lora_rank": 128, "qk_rope_head_dim": 32, "first_k_dense_replace": 2, "q_lora_rank": None}
     | {"rope_parameters": _ROPE},
@@ -103,10 +110,16 @@ def save_recalling(folder, name):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type, **settings | _LONG | RECALLING[name]))
     _prepare(model)
-    optimizer, index_scores, source = torch.optim.AdamW(model.parameters(), 3e-3), [], sys.modules[type(model).__module__]
+    optimizer, index_scores, source = (
+        torch.optim.AdamW(model.parameters(), 3e-3),
+        [],
+        sys.modules[type(model).__module__],
+    )
     with pytest.MonkeyPatch.context() as patch:
         if select := getattr(source, "select_compression_indices", None):
-            patch.setattr(source, "select_compression_indices", lambda x, *a, **k: index_scores.append(x) or select(x, *a, **k))
+            patch.setattr(
+                source, "select_compression_indices", lambda x, *a, **k: index_scores.append(x) or select(x, *a, **k)
+            )
         if chunked := getattr(source, "chunk_kimi_delta_attention", None):  # Its default pads each text to 64 tokens.
             patch.setattr(source, "chunk_kimi_delta_attention", partial(chunked, chunk_size=8))
         for count, facts, filler, gap, rate, goal in _LESSONS:
@@ -115,6 +128,9 @@ def save_recalling(folder, name):
                 assert len(shares) < 3000, "the model does not learn to recall"
                 batch = texts(count, filler + int(torch.randint(8, ())), facts)
                 shares.append(_step(model, optimizer, batch, int(torch.randint(gap + 1, ())), index_scores))
-            print(f"{name}: {len(shares)} steps with {facts} facts, {filler} tokens of filler, gaps up to {gap}", flush=True)
+            print(
+                f"{name}: {len(shares)} steps with {facts} facts, {filler} tokens of filler, gaps up to {gap}",
+                flush=True,
+            )
     model.save_pretrained(folder)
     return folder

@@ -31,7 +31,9 @@ def _recurrent(rule, key_heads, heads, value_dim, max_drafts, state_dtype):
     sizes = conv_bytes(4, x.shape[1], max_drafts), scan_bytes(heads, 128, value_dim, state_dtype, max_drafts)
     for_conv, for_scan = (torch.zeros(1, size, dtype=torch.uint8) for size in sizes)
     (*inputs, b), is_mamba, zeros = x.split(widths, 1), rule == "mamba", torch.zeros(heads)
-    ops.causal_conv(x, torch.zeros(4, x.shape[1]), x[0].float() if is_mamba else None, True, for_conv, table, max_drafts)
+    ops.causal_conv(
+        x, torch.zeros(4, x.shape[1]), x[0].float() if is_mamba else None, True, for_conv, table, max_drafts
+    )
     constants = zeros, torch.zeros(widths[3]), zeros if is_mamba else None, key_heads, 0.0, torch.inf, state_dtype
     ops.scan(*inputs, None if is_mamba else b, *constants, for_scan, table, max_drafts)
 

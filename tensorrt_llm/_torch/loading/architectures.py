@@ -4,7 +4,7 @@ import re
 from functools import cache
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationMixin
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING
 
 from tensorrt_llm._torch.models import llama4
@@ -68,8 +68,8 @@ def _obstacle(config: Any, trust_remote_code: bool) -> str | None:
     model_class, text = whole_class(config), text_config(config)
     if any(getattr(each, x, False) for each in (config, text) for x in ("is_encoder_decoder", "add_cross_attention")):
         return "it is an encoder-decoder model"
-    if is_wrapper(config) and model_class is None:
-        return "it is a multimodal model whose class in transformers does not generate text"
+    if is_wrapper(config) and not (model_class and issubclass(model_class, GenerationMixin)):
+        return "it is a multimodal model whose class in transformers does not generate text token by token"
     if not is_wrapper(config) and any(getattr(config, name, None) is not None for name in _OTHER_MODALITIES):
         return "it is a multimodal model with no text model of its own"
     if reason := _obstacle_in_layers(text, model_class):

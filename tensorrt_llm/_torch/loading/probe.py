@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tensorrt_llm._torch.loading.architectures import refusal
 from tensorrt_llm._torch.models.decoder import IMPLEMENTATION, Decoder, run_packed
-from tensorrt_llm._torch.models.text_model import text_config
+from tensorrt_llm._torch.models.text_model import is_wrapper, text_config, text_model
 from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
 from tensorrt_llm._torch.modules.mixers.indexers import indexer_of
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
@@ -52,7 +52,7 @@ class _Recorder:
         self.modules: list[nn.Module] = []
         self.shapes: list[AttentionShape] = []
         self.obstacles: list[str] = []
-        self._keys: list[Tensor] = []
+        self.keys: list[Tensor] = []
 
     def __call__(
         self,
@@ -88,7 +88,7 @@ class _Recorder:
         shape = AttentionShape(
             *(heads, kv_heads, k.shape[3], v.shape[3], scale, mask.window, softcap, sinks),
             chunk=mask.window if _layer_type(module) == "chunked_attention" else None,
-            source=next((layer for layer, keys in enumerate(self._keys) if keys is k), None),
+            source=next((layer for layer, keys in enumerate(self.keys) if keys is k), None),
             latent=up is not None,
             index=None if indexer is None else indexer.spec,
         )
@@ -96,7 +96,7 @@ class _Recorder:
             self.obstacles.append("its layers share keys and values, but not their window")
         self.modules.append(module)
         self.shapes.append(shape)
-        self._keys.append(k)
+        self.keys.append(k)
         out = shape.attend_to_self(v[0].transpose(0, 1))
         return (out if up is None else up.unfold_outputs(out)).view(1, q.shape[2], heads, -1)
 
@@ -113,7 +113,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 def probe(model: Any, max_seq_len: int) -> Decoder:
     """Takes a model loaded with the PROBE attention, and switches it to ours."""
-    recorder = _Recorder()
+    recorder, unprompted = _Recorder(), _Recorder()
     embedding = model.get_input_embeddings()
     vocab_size = embedding.num_embeddings if isinstance(embedding, SplitEmbedding) else len(embedding.weight)
     # Here each token attends only to itself. The first and last are alike, so a model that can run on packed
@@ -127,6 +127,9 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
     try:
         with torch.no_grad(), running_with(mixers):
             logits = run_packed(model, token_ids, positions, rows)
+            if is_wrapper(model.config) and hasattr(text_model(model), "embed_positions"):
+                _recorder.set(unprompted)  # Given no positions, it may count them from its padding token.
+                model(input_ids=token_ids[None], use_cache=False)
     except (TypeError, AttributeError, ValueError) as error:
         raise refusal(model.config, f"it does not run through transformers' attention interface ({error})") from error
     finally:
@@ -136,6 +139,8 @@ def probe(model: Any, max_seq_len: int) -> Decoder:
         recorder.obstacles.append("it has no attention layer")
     if not recorder.modules or len(set(recorder.modules)) != len(recorder.modules):
         recorder.obstacles.append("its layers do not each call transformers' attention interface once")
+    if unprompted.keys and not _same(recorder.keys[0][0, :, :2], unprompted.keys[0][0, :, :2]):
+        recorder.obstacles.append("it does not count its positions from 0")
     if logits.shape[:-1] != (1,):
         recorder.obstacles.append("it ignores logits_to_keep")
     if recorder.obstacles:

@@ -36,8 +36,6 @@ def keep_only_text(model: Any) -> None:
     prefixes = text_prefixes(model)
 
     def prune(module: nn.Module, prefix: str) -> None:
-        for name, _ in list(module.named_parameters(recurse=False)):
-            setattr(module, name, None)
         for name, child in list(module.named_children()):
             if not any(each.startswith(f"{prefix}{name}.") for each in prefixes):
                 setattr(module, name, None)
