@@ -13,7 +13,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-FORMATTED := $(CPP) benchmarks/engines/llama_cpp.cpp
+FORMATTED := $(CPP) $(wildcard benchmarks/engines/*.cpp)
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
 .PHONY: help run build test test-post-merge gpu-wheels gpu-check lint format bench bench-parts clean

@@ -64,7 +64,7 @@ def main() -> None:
                 "samples": [windows[0][:16]],
             }
             if scheme.endswith("A16"):  # The same groups as ours, where -1 is a whole row.
-                job["group_size"] = read_plan(nearest / "config.json", None).quant_config.group_size or -1
+                job["group_size"] = read_plan(nearest / "config.json", lambda _: None).quant_config.group_size or -1
             run_peer("with_llmcompressor", [job])
             losses = [(exact.exp() * (exact - logprobs(each, windows))).sum(-1).mean() for each in folders]
         gain = [f"{losses[2] / losses[1] - 1:+.0%}"] if searches else ["No search", ""]

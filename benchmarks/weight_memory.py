@@ -1,6 +1,6 @@
 """Resident memory after loading each checkpoint, against its size plus that of a process with a tiny model.
 
-python -m benchmarks.weight_memory FOLDER [FOLDER ...]
+python -m benchmarks.weight_memory FOLDER_OR_GGUF [...]
 """
 
 import argparse
@@ -40,7 +40,7 @@ def bare_runtime_bytes() -> int:
 
 
 def checkpoint_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return sum(file.stat().st_size for file in ([folder] if folder.is_file() else folder.glob("*.safetensors")))
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from tensorrt_llm._torch.calibration.calibrate import calibrate
 from tensorrt_llm._torch.calibration.samples import Samples, cut_samples, start_token_of
 from tensorrt_llm._torch.loading.checkpoint import Checkpoint, open_checkpoint
 from tensorrt_llm._torch.loading.device import choose_device
+from tensorrt_llm._torch.loading.gguf.files import names_gguf
 from tensorrt_llm._torch.loading.repository import source_of
 from tensorrt_llm._torch.loading.stored import check_tensors
 from tensorrt_llm._torch.loading.weights import build_decoder, load_source, load_tokenizer, model_dtype
@@ -53,6 +54,8 @@ def quantize(model: str | PathLike[str], output_dir: str | PathLike[str], **opti
     folder, only_calibrates = chosen.output_dir.expanduser().resolve(), chosen.scheme == "none"
     dataset = chosen.dataset and chosen.dataset.expanduser()
     inputs = [Path(source_of(args.model)), *filter(None, [dataset])]
+    if names_gguf(args.model):
+        raise ValueError(f"{args.model} is a GGUF file; start from the model's safetensors checkpoint")
     clear_killed_runs(folder)
     check_output(folder, chosen.overwrite, inputs, only_calibrates)
     device, checkpoint = choose_device(chosen.device), open_checkpoint(args)

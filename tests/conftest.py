@@ -117,6 +117,14 @@ def current_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a tiny model that takes images."""
+    from tests.support.vision import save_vision
+
+    return cache(lambda name: save_vision(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
 def tiny_chat(tmp_path_factory):
     from tests.support.server import save_tiny_chat
 

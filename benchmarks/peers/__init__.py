@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks.peers.environments import ROOT, Environment
 
 _PACKAGES = ("llmcompressor", "torchao")
+AUTO_ROUND = ("auto-round",)
 
 
 def _run(*command: object, text: str = "") -> None:
@@ -17,9 +18,9 @@ def _run(*command: object, text: str = "") -> None:
         raise RuntimeError(f"{command[1:]} has failed:\n{done.stdout[-3000:]}{done.stderr[-6000:]}")
 
 
-def _python() -> Path:
+def _python(packages: tuple[str, ...]) -> Path:
     """llmcompressor needs an older transformers. Its environment holds that, and borrows the rest from ours."""
-    pins = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line.split("==")[0] in _PACKAGES]
+    pins = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line.split("==")[0] in packages]
 
     def install(environment: Environment) -> None:
         (environment.packages / "ours.pth").write_text(str(distribution("torch").locate_file("")))
@@ -28,6 +29,11 @@ def _python() -> Path:
     return Environment("-".join(pins)).make(install)
 
 
-def run_peer(script: str, jobs: list[dict[str, Any]]) -> None:
+def run_peer(script: str, jobs: list[dict[str, Any]], packages: tuple[str, ...] = _PACKAGES) -> None:
+    """`run_script`, in an environment with those packages."""
+    run_script(_python(packages), script, jobs)
+
+
+def run_script(python: Path, script: str, jobs: list[dict[str, Any]]) -> None:
     """Gives a script in this folder the keywords for each call of its `run`."""
-    _run(_python(), Path(__file__).with_name(f"{script}.py"), text=json.dumps(jobs, default=str))
+    _run(python, Path(__file__).with_name(f"{script}.py"), text=json.dumps(jobs, default=str))

@@ -8,6 +8,10 @@ import sys
 import tarfile
 from pathlib import Path
 
+import gguf
+from filelock import FileLock
+
+from benchmarks.peers import run_script
 from benchmarks.peers.environments import ROOT
 
 _FOLDER = ROOT / "build" / "peers" / "llama.cpp"
@@ -29,6 +33,23 @@ def build(source: Path) -> None:
     options = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DLLAMA_CPP_SOURCE={source.resolve()}"]
     subprocess.run(["cmake", "-S", ROOT / "benchmarks" / "engines", "-B", _FOLDER, *options], check=True)
     subprocess.run(["cmake", "--build", _FOLDER], check=True)
+
+
+def convert(jobs: list[dict[str, object]]) -> None:
+    """Runs its converter. with_llama_converter.py says what a job is."""
+    with FileLock(f"{_FOLDER}.lock"):
+        source = _fetch()
+    run_script(Path(sys.executable), "with_llama_converter", [job | {"checkout": source} for job in jobs])
+
+
+def quantize(source: Path, target: Path, file_type: str) -> Path:
+    """Runs its quantizer, for a type such as Q4_K_M."""
+    with FileLock(f"{_FOLDER}.lock"):
+        if not (program := _FOLDER / "llama_quantize").exists():
+            build(_fetch())
+    number = int(gguf.LlamaFileType[f"MOSTLY_{file_type}"])
+    subprocess.run([program, source, target, str(number)], check=True, capture_output=True)
+    return target
 
 
 if __name__ == "__main__":

@@ -41,6 +41,8 @@ struct Kernels {
   void (*scan)(const ScanParams&, const StateRow&, int64_t head);
   void (*store_index_key)(const IndexParams&, int64_t token, uint8_t* row);
   void (*score_entries)(const IndexParams&, const ScoreTask&);
+  void (*packed_row)(const PackedRowsParams&, int64_t token);
+  void (*lora)(const LoraParams&, const int64_t* tokens, int count, int64_t part);
 };
 
 // The paths in this build. It is the caller's job to choose one that the CPU can run.
@@ -50,6 +52,8 @@ const Kernels& kernels_for(const std::string& path);
 void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params);
 void run(const Kernels& kernels, const Threads& threads, const LinearParams& params);
 void run(const Kernels& kernels, const Threads& threads, const PackedParams& params);
+void run(const Kernels& kernels, const Threads& threads, const PackedRowsParams& params);
+void run(const Kernels& kernels, const Threads& threads, const LoraParams& params);
 void run(const Kernels& kernels, const Threads& threads, const NormParams& params);
 void run(const Kernels& kernels, const Threads& threads, const RopeParams& params);
 void run(const Kernels& kernels, const Threads& threads, const GateParams& params);
@@ -105,6 +109,8 @@ void with_params(const std::string& kernel, Function f) {
   if (kernel == "attention") return f(AttentionParams{});
   if (kernel == "linear") return f(LinearParams{});
   if (kernel == "packed_linear") return f(PackedParams{});
+  if (kernel == "packed_rows") return f(PackedRowsParams{});
+  if (kernel == "lora") return f(LoraParams{});
   if (kernel == "norm") return f(NormParams{});
   if (kernel == "rope") return f(RopeParams{});
   if (kernel == "gate") return f(GateParams{});

@@ -3,6 +3,7 @@
 // The linker keeps one copy of an inline function, which might be the one compiled here with instructions that the CPU
 // lacks. So whatever this file uses outside its own namespace must be TLLM_INLINE or compiled elsewhere.
 #include "kernels/gemm/linear_task.h"
+#include "kernels/gemm/lora_task.h"
 #include "kernels/gemm/packed_task.h"
 #include "kernels/indexer/index_tasks.h"
 #include "kernels/kernels.h"
@@ -17,10 +18,10 @@
 
 namespace tllm::TLLM_PATH {
 
-extern const Kernels kKernels{TLLM_PATH_NAME, append,      decode,          merge,          prefill,
-                              widen_inputs,   linear,      stream_linear,   widen_block,    packed_linear,
-                              gather_row,     norm_row,    cos_sin_row,     rope_row,       gate_row,
-                              route_row,      combine_row, attend_chosen,   gated_norm_row, head_linear,
-                              conv,           scan,        store_index_key, score_entries};
+extern const Kernels kKernels{TLLM_PATH_NAME, append,        decode,      merge,         prefill,         widen_inputs,
+                              linear,         stream_linear, widen_block, packed_linear, gather_row,      norm_row,
+                              cos_sin_row,    rope_row,      gate_row,    route_row,     combine_row,     attend_chosen,
+                              gated_norm_row, head_linear,   conv,        scan,          store_index_key, score_entries,
+                              packed_row,     lora};
 
 }  // namespace tllm::TLLM_PATH

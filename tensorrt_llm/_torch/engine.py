@@ -18,6 +18,7 @@ from tensorrt_llm._torch.distributed.commands import Followers
 from tensorrt_llm._torch.distributed.leader import LeadingPool, LeadingRunner, for_followers
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.loading import speed_ups
+from tensorrt_llm._torch.loading.adapters import Adapters, with_lora_config
 from tensorrt_llm._torch.loading.assembly import assemble
 from tensorrt_llm._torch.loading.device import choose_device, device_of_rank
 from tensorrt_llm._torch.loading.model import Model, load_weights, prepare
@@ -42,6 +43,7 @@ class Engine:
     executor: Executor
     guides: Guides
     transfers: Transfers | None  # With a cache_transceiver_config.
+    adapters: Adapters | None  # With a lora_config.
 
     def submit(self, requests: list[Request]) -> None:
         if self.transfers:
@@ -125,6 +127,10 @@ class Engine:
         return self.pool.geometry.bytes_per_token * self.args.tensor_parallel_size
 
     @property
+    def longest_chunk(self) -> int:
+        return min(self.args.max_num_tokens, self.pool.geometry.lookahead)
+
+    @property
     def longest_cached_sequence(self) -> int:
         return self.pool.geometry.tokens_in(self.pool.num_pages)
 
@@ -143,7 +149,10 @@ def load_model(args: LlmArgs) -> Model:
     followers = launch.start_followers(size, follower.__name__, on_cpu) if rank is None else launch.torchrun_followers()
     _all_followers.add(followers)
     number = next(followers.numbers)
-    with followers.command("load", number, for_followers(args, first) | {"revision": prepared.checkpoint.revision}):
+    base = {"revision": prepared.checkpoint.revision} | (
+        {"model": prepared.checkpoint.source} if prepared.adapter else {}
+    )
+    with followers.command("load", number, for_followers(args, first) | base):
         model = replace(load_weights(prepared, followers.ranks), followers=followers, number=number)
     # The ranks of torchrun stay for the program's next model.
     release = weakref.finalize(model.decoder, followers.close if rank is None else partial(followers.drop, number))
@@ -153,7 +162,7 @@ def load_model(args: LlmArgs) -> Model:
 
 def load_engine(args: LlmArgs, model: Model) -> Engine:
     """`model` was loaded with the same arguments, but for those of the cache and of running a step."""
-    decoder, transfers = model.decoder, None
+    decoder, transfers, args = model.decoder, None, with_lora_config(args, model)
     if (followers := model.followers) is None:
         settled, pool, runner = assemble(args, model)
     else:
@@ -161,6 +170,11 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
         with followers.command("assemble", number, model.number, for_followers(args, decoder.device)):
             settled, pool, runner = assemble(args, model, partial(LeadingPool, followers, number), LeadingRunner)
         weakref.finalize(pool, followers.drop, number)
+    try:
+        adapters = Adapters(model, settled, runner.lora.layers) if runner.lora else None
+    except ValueError:
+        runner.release_capture()
+        raise
     guides = Guides(model.tokenizer, decoder.vocab_size)
     executor = Executor(runner, pool, model.tokenizer, guides, settled, speed_ups.overlaps(settled, model))
     weakref.finalize(executor, guides.close).atexit = False  # At exit a step may still run, and the workers end anyway.
@@ -169,7 +183,7 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
         transceiver = Transceiver(config, identity_of(decoder, pool, settled.kv_cache_config.state_dtype))
         transfers = Transfers(transceiver, pool.geometry, pool.num_pages, decoder.ranks.size, decoder.vocab_size)
         weakref.finalize(executor, transfers.close)
-    return Engine(settled, model, pool, runner, executor, guides, transfers)
+    return Engine(settled, model, pool, runner, executor, guides, transfers, adapters)
 
 
 _all_followers: weakref.WeakSet[Followers] = weakref.WeakSet()

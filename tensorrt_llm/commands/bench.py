@@ -123,10 +123,10 @@ def compare(model: str, /, formats: str, rounds: int, plot: Path, report_json: P
 @click.pass_obj
 def prepare_dataset(model: str, /, output: Path, seed: int, trust_remote_code: bool, **shape: int) -> None:
     """Writes requests of random tokens, with normally distributed lengths."""
-    from tensorrt_llm._torch.loading.checkpoint import open_checkpoint
+    from tensorrt_llm._torch.loading.opening import open_model
     from tensorrt_llm.config.llm_args import LlmArgs
 
-    vocab_size = open_checkpoint(LlmArgs(model=model, trust_remote_code=trust_remote_code)).text_config.vocab_size
+    vocab_size = open_model(LlmArgs(model=model, trust_remote_code=trust_remote_code))[0].text_config.vocab_size
     write_dataset(output, make_dataset(Shape(**shape), vocab_size, seed))
 
 

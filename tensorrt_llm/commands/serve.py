@@ -34,6 +34,13 @@ def _not_empty(_: object, __: object, key: str | None) -> str | None:
     return key
 
 
+def _named_paths(_: object, __: object, given: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
+    pairs = tuple((name, path) for name, _, path in (each.partition("=") for each in given))
+    if not all(name and path for name, path in pairs):
+        raise click.BadParameter("write each as NAME=PATH")
+    return pairs
+
+
 _api_key_flag = click.option(
     "--api_key",
     envvar="TLLM_API_KEY",
@@ -78,6 +85,23 @@ def _connection_flags(function: Command) -> Command:
     type=_choice("auto", "none", "hermes", "qwen3", "deepseek-r1"),
     help="Whether text in <think> becomes reasoning_content.",
 )
+@click.option(
+    "--lora_modules",
+    multiple=True,
+    callback=_named_paths,
+    metavar="NAME=PATH",
+    help="A LoRA adapter to offer as a model. May be repeated.",
+)
+@click.option(
+    "--allowed_media_domains", multiple=True, metavar="HOST[:PORT]", help="To fetch images from. May be repeated."
+)
+@click.option(
+    "--allowed_local_media_path",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="A folder whose images file: URLs may name.",
+)
+@_limit_flag("max_images", "In one request. Beyond it, 400.")
+@_limit_flag("max_image_pixels", "Of one image. Beyond it, 400.")
 @_limit_flag("max_n", "Answers to one request. Beyond it, 400.")
 @_limit_flag("max_reply_tokens", "Tokens that one reply lists, with echo or logprobs. Beyond it, 400.")
 @_limit_flag("max_queue_size", "Waiting prompts. Beyond it, 429.")
@@ -88,13 +112,14 @@ def _connection_flags(function: Command) -> Command:
 @llm_flags
 @log_level_flag
 def command(model: str, num_replicas: int | None, ray_address: str | None, routing: str | None, **flags: Any) -> None:
-    """Serves MODEL, a Hugging Face model id or a folder, on OpenAI's routes."""
+    """Serves MODEL, a Hugging Face model id, a folder or a GGUF file, on OpenAI's routes."""
     own = {field.name: flags.pop(field.name) for field in fields(ServerSettings)}
     if num_replicas is None and (ray_address or routing):
         raise click.UsageError("--ray_address and --routing are for replicas; give --num_replicas too")
     with plain_errors():
         own["chat_template"] = own["chat_template"] and _read_template(own["chat_template"])
         options, settings = llm_options(model, flags), ServerSettings(**own)
+        options |= {"enable_lora": True} if settings.lora_modules else {}
         if num_replicas is None:
             from tensorrt_llm.serve.server import serve
 

@@ -13,6 +13,7 @@ from tensorrt_llm._torch.attention_backend.utils import get_attention_backend
 from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.disaggregation import CacheTransceiverConfig
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name
+from tensorrt_llm.config.lora import LoraConfig
 from tensorrt_llm.config.torch_compile import TorchCompileConfig
 from tensorrt_llm.config.without_effect import LlmTuning
 from tensorrt_llm.errors import choose
@@ -44,6 +45,8 @@ class LlmArgs(LlmTuning):
     attn_backend: str = "TRTLLM"
     kv_cache_config: KvCacheConfig = Field(default_factory=lambda: KvCacheConfig())
     cache_transceiver_config: CacheTransceiverConfig | None = None
+    lora_config: LoraConfig | None = None
+    enable_lora: bool = False  # For a `lora_config` at its defaults.
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = False
     guided_decoding_backend: Literal["llguidance"] | None = None  # It is there either way.

@@ -34,6 +34,11 @@ class TorchCompileTuning(_WithoutEffect):
     max_num_streams: PositiveInt = 1
 
 
+class LoraTuning(_WithoutEffect):
+    overlap_lora_and_base: bool = False
+    cuda_graph_specialize_lora: bool = False
+
+
 class CacheTransceiverTuning(_WithoutEffect):
     max_tokens_in_buffer: NonNegativeInt | None = None
 

@@ -12,6 +12,8 @@ __all__ = [
     "DisaggregatedParams",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "LoRARequest",
+    "LoraConfig",
     "MambaStateConfig",
     "QuantAlgo",
     "QuantConfig",
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from tensorrt_llm.config.cuda_graph import CudaGraphConfig
     from tensorrt_llm.config.disaggregation import CacheTransceiverConfig, DisaggregatedParams
     from tensorrt_llm.config.kv_cache import KvCacheConfig, MambaStateConfig
+    from tensorrt_llm.config.lora import LoraConfig, LoRARequest
     from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
     from tensorrt_llm.config.torch_compile import TorchCompileConfig
     from tensorrt_llm.errors import RequestError
@@ -43,6 +46,8 @@ else:
             "GuidedDecodingParams": "tensorrt_llm.config.sampling_params",
             "KvCacheConfig": "tensorrt_llm.config.kv_cache",
             "MambaStateConfig": "tensorrt_llm.config.kv_cache",
+            "LoraConfig": "tensorrt_llm.config.lora",
+            "LoRARequest": "tensorrt_llm.config.lora",
             "CudaGraphConfig": "tensorrt_llm.config.cuda_graph",
             "TorchCompileConfig": "tensorrt_llm.config.torch_compile",
             "CacheTransceiverConfig": "tensorrt_llm.config.disaggregation",

@@ -12,13 +12,17 @@ from typing import Any
 from tensorrt_llm._torch.disaggregated.transceiver import STATE_BYTES
 from tensorrt_llm._torch.disaggregated.transfer import Transfer
 from tensorrt_llm._torch.engine import Engine
+from tensorrt_llm._torch.loading.vision import Picture
+from tensorrt_llm._torch.modules.lora import Adapter
 from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm._torch.sampling.penalties import Penalties
 from tensorrt_llm._torch.sampling.stop_strings import StopStrings
 from tensorrt_llm.config.disaggregation import DisaggregatedParams, HeldParams
+from tensorrt_llm.config.lora import LoRARequest
 from tensorrt_llm.config.sampling_params import SamplingParams, as_list
 from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.llmapi import images
 from tensorrt_llm.llmapi.tokenizing import check_prompt_length, encode_text
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -37,6 +41,7 @@ def make_request(
     streaming: bool,
     salt: str | None,
     phase: DisaggregatedParams | None,
+    lora: LoRARequest | None,
 ) -> tuple[str | None, Request]:
     """Also returns the prompt's text, if it came as text."""
     if not isinstance(params, SamplingParams | None):
@@ -56,7 +61,9 @@ def make_request(
             "or None"
         )
 
-    text, token_ids = _read_prompt(prompt, params, engine)
+    adapter = _adapter(lora, engine)
+    pictures = images.pictures_of(prompt, engine, salt) if isinstance(prompt, Mapping) else []
+    text, token_ids = _read_prompt(prompt, params, engine, pictures)
     transfer = None if phase is None else _transfer(phase, request_id, params, engine)
     max_tokens = _output_limit(len(token_ids), 1 if transfer and transfer.sends else params.max_tokens, engine)
     end_ids = _end_ids(params, engine)
@@ -64,6 +71,7 @@ def make_request(
     stop_strings, detokenizer = _stop_strings(params, engine), _detokenizer(token_ids, params, engine)
     grammar_ends = end_ids | _special_stops(stop_ids, params, engine) if params.guided_decoding else frozenset()
     penalties = Penalties(params, token_ids, _bad_words(params, engine), end_ids | stop_ids | grammar_ends)
+    in_prompt = engine.model.vision.in_prompt(token_ids, pictures, engine.longest_chunk) if pictures else None
     guide = engine.guides.compile(params.guided_decoding, grammar_ends) if params.guided_decoding else None
     return text, Request(
         id=request_id,
@@ -79,7 +87,24 @@ def make_request(
         cache_salt=salt,
         guide=guide,
         connector=transfer,
+        adapter=adapter,
+        images=in_prompt,
     )
+
+
+def _adapter(lora: LoRARequest | None, engine: Engine) -> Adapter | None:
+    if lora is None:
+        return engine.adapters.default if engine.adapters else None
+    if not isinstance(lora, LoRARequest):
+        raise InvalidRequestError(f"lora_request is a {type(lora).__name__} but must be a LoRARequest")
+    if engine.adapters is None:
+        raise InvalidRequestError(
+            "a lora_request needs room for adapters; load the model with lora_config=LoraConfig()"
+        )
+    try:
+        return engine.adapters.of(lora)
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from error
 
 
 def _transfer(phase: DisaggregatedParams, request_id: int, params: SamplingParams, engine: Engine) -> Transfer | None:
@@ -130,13 +155,18 @@ def _token_ids(what: str, values: Iterable[Any], engine: Engine) -> list[int]:
     return token_ids
 
 
-def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tuple[str | None, list[int]]:
+def _read_prompt(
+    prompt: Prompt, params: SamplingParams, engine: Engine, pictures: list[Picture]
+) -> tuple[str | None, list[int]]:
     text, token_ids = None, None
     if isinstance(prompt, Mapping):
         text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        if prompt.keys() - {"prompt", "prompt_token_ids"} or (token_ids is None and not isinstance(text, str)):
+        if prompt.keys() - {"prompt", "prompt_token_ids", *images.KEYS} or (
+            token_ids is None and not isinstance(text, str)
+        ):
             raise InvalidRequestError(
-                f"a prompt dict takes 'prompt' (a string) or 'prompt_token_ids', but this one has {list(prompt)}"
+                f"a prompt dict takes 'prompt' (a string) or 'prompt_token_ids', and 'multi_modal_data' beside it, "
+                f"but this one has {list(prompt)}"
             )
     elif isinstance(prompt, str):
         text = prompt
@@ -146,9 +176,19 @@ def _read_prompt(prompt: Prompt, params: SamplingParams, engine: Engine) -> tupl
         raise InvalidRequestError(f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}")
 
     keep_last = params.truncate_prompt_tokens
+    if pictures and keep_last:
+        raise InvalidRequestError("truncate_prompt_tokens could cut an image in two; leave it out")
     if token_ids is None:
-        token_ids = encode_text(engine, text, params.add_special_tokens, keep_last) if text else []
+        whole = (
+            images.expanded_text([text or ""], pictures, engine.model.vision.processor.image_token)[0]
+            if pictures
+            else text
+        )
+        token_ids = encode_text(engine, whole, params.add_special_tokens, keep_last) if whole else []
     checked = _token_ids("the prompt", _kept_ids(token_ids, keep_last, engine), engine)
+    if pictures:
+        checked = images.expanded_ids(checked, pictures, engine)
+        check_prompt_length(len(checked), engine)
     if not checked:
         raise InvalidRequestError("the prompt is empty; give at least one token")
     return text, checked

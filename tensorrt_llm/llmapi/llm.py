@@ -13,6 +13,7 @@ from tensorrt_llm._torch.engine import Engine, load_engine, load_model
 from tensorrt_llm._torch.loading.model import Model
 from tensorrt_llm.config.disaggregation import DisaggregatedParams
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.config.lora import LoRARequest
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError, UnsupportedError
 from tensorrt_llm.llmapi.inputs import Prompt, is_batch, make_request
@@ -21,6 +22,7 @@ from tensorrt_llm.logger import logger
 
 _SECONDS_BEFORE_PROGRESS_BAR = 1.0
 BatchDisaggregatedParams = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
+BatchLoRARequest = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -82,6 +84,7 @@ class LLM:
         inputs: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        lora_request: BatchLoRARequest = None,
         *,
         cache_salt: str | Sequence[str | None] | None = None,
         disaggregated_params: BatchDisaggregatedParams = None,
@@ -95,7 +98,7 @@ class LLM:
         prompts: Any = inputs if is_batch(inputs) else [inputs]
         params = _for_each(prompts, "sampling_params", sampling_params)
         salts = _for_each(prompts, "cache_salt", cache_salt)
-        outputs = self._submit(prompts, params, salts, False, disaggregated_params, unsupported)
+        outputs = self._submit(prompts, params, salts, False, disaggregated_params, lora_request, unsupported)
         errors = []
         try:
             quiet = not use_tqdm or len(outputs) < 2
@@ -119,14 +122,14 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         streaming: bool = False,
         *,
+        lora_request: LoRARequest | None = None,
         cache_salt: str | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
         **unsupported: Any,
     ) -> RequestOutput:
         """Starts one request and returns at once. With `streaming`, iterating gives it token by token."""
-        return self._submit([inputs], [sampling_params], [cache_salt], streaming, [disaggregated_params], unsupported)[
-            0
-        ]
+        extras = [disaggregated_params], [lora_request], unsupported
+        return self._submit([inputs], [sampling_params], [cache_salt], streaming, *extras)[0]
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """One dict for each step since the last call, up to the latest 1,000."""
@@ -169,11 +172,12 @@ class LLM:
         salts: Sequence[str | None],
         streaming: bool,
         phases: BatchDisaggregatedParams,
+        loras: BatchLoRARequest,
         unsupported: dict[str, Any],
     ) -> list[RequestOutput]:
         if given := [name for name, value in unsupported.items() if value is not None]:
             raise UnsupportedError(f"{', '.join(given)} is not supported when generating; leave it out")
-        outputs, start = self.prepare_requests(prompts, params, salts, streaming, phases)
+        outputs, start = self.prepare_requests(prompts, params, salts, streaming, phases, loras)
         start()
         return outputs
 
@@ -184,14 +188,17 @@ class LLM:
         salts: Sequence[str | None],
         streaming: bool,
         phases: BatchDisaggregatedParams = None,
+        loras: BatchLoRARequest = None,
     ) -> tuple[list[RequestOutput], Callable[[], None]]:
         """Does all that takes time or can be refused. Returns the outputs, and what starts their requests."""
         engine = self.engine
         requests = []
-        rows = zip(prompts, params, salts, _for_each(prompts, "disaggregated_params", phases), strict=True)
-        for index, (prompt, each, salt, phase) in enumerate(rows):
+        extras = _for_each(prompts, "disaggregated_params", phases), _for_each(prompts, "lora_request", loras)
+        for index, (prompt, each, salt, phase, lora) in enumerate(zip(prompts, params, salts, *extras, strict=True)):
             try:
-                requests.append(make_request(engine, next(self._request_ids), prompt, each, streaming, salt, phase))
+                requests.append(
+                    make_request(engine, next(self._request_ids), prompt, each, streaming, salt, phase, lora)
+                )
             except InvalidRequestError as error:
                 if len(prompts) > 1:
                     error.args = (f"prompt {index} of the batch: {error}",)

@@ -57,7 +57,9 @@ def make_app(llm: LLM, settings: ServerSettings) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         model = {"id": service.model_name, "object": "model", "created": started, "owned_by": "tensorrt_llm"}
-        return {"object": "list", "data": [model | {"max_model_len": llm.args.max_seq_len}]}
+        model |= {"max_model_len": llm.args.max_seq_len}
+        adapters = [model | {"id": name, "parent": service.model_name} for name in service.adapters]
+        return {"object": "list", "data": [model, *adapters]}
 
     @app.get("/health")
     async def health() -> Response:

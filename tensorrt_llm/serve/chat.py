@@ -10,6 +10,7 @@ from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingPa
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.chat_template import ChatTemplate, text_of
 from tensorrt_llm.serve.logprobs import ContentTokens, chat_logprobs
+from tensorrt_llm.serve.media import load_image
 from tensorrt_llm.serve.protocol import ChatRequest, Function, NamedTool
 from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.reply_parser import END_THINK, THINK, Conventions, ReplyParser
@@ -24,7 +25,15 @@ class ChatReply(Reply):
 
     def __init__(self, service: Service, template: ChatTemplate, request: ChatRequest, body_bytes: int) -> None:
         super().__init__(service, request, body_bytes, 1, request.n)
-        self.has_grammar |= request.tool_choice not in ("none", "auto")
+        if images := len(request.image_urls):
+            if images > (limit := service.settings.max_images):
+                raise InvalidRequestError(
+                    f"the request has {images:,} images but the limit is {limit}; "
+                    "send fewer, or raise the server's --max_images"
+                )
+            self.preparers = service.image_threads
+        elif request.tool_choice not in ("none", "auto"):
+            self.preparers = service.grammar_threads
         self.top_logprobs = request.top_logprobs if request.logprobs else None
         self._template, self.request = template, request
         self._conventions = Conventions()
@@ -35,7 +44,11 @@ class ChatReply(Reply):
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
         request, engine = self.request, self._service.engine
-        text, token_ids = self._template.render(request)
+        vision, settings = engine.model.vision, self._service.settings
+        if request.image_urls:
+            _ = vision.processor  # A model that takes no images says so before any is fetched.
+        pictures = [vision.picture(load_image(url, settings), {}, request.cache_salt) for url in request.image_urls]
+        text, token_ids = self._template.render(request, pictures)
         own: dict[str, Any] = {"max_tokens": request.max_completion_tokens or request.max_tokens}
         functions, forced = _callable_functions(request)
         if forced:
@@ -51,7 +64,7 @@ class ChatReply(Reply):
             own["skip_special_tokens"] = False
         own |= {"logprobs": self.top_logprobs, "_starts_text": not request.continue_final_message}
         params = sampling_params(request, engine.vocab_size, **own)
-        return [token_ids], params
+        return [{"prompt_token_ids": token_ids, "multi_modal_data": {"image": pictures}}], params
 
     def _reasoning(self, prompt: str) -> Literal["off", "may open", "open"]:
         parser = self._service.settings.reasoning_parser

@@ -4,17 +4,19 @@ import inspect
 import re
 import uuid
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
 
 from tensorrt_llm._torch.engine import Engine
+from tensorrt_llm._torch.loading.vision import Picture
 from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.llmapi.images import expanded_text
 from tensorrt_llm.serve.bodies import Limits, count_values, parse_counted
 from tensorrt_llm.serve.chat_encoder import ChatEncoder
 from tensorrt_llm.serve.cpu_limit import cpu_limit
-from tensorrt_llm.serve.protocol import ChatRequest, Message
+from tensorrt_llm.serve.protocol import ChatRequest, Message, TextPart
 from tensorrt_llm.serve.reply_parser import any_of
 
 _RENDER_SECONDS = 3  # Some templates take time quadratic in the number of messages.
@@ -30,14 +32,20 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
         self.special_tokens = frozenset(token.content for token in added if token.special)
         self._special = any_of(self.special_tokens)
+        self._vision = engine.model.vision
+        if not override and tokenizer is not None:
+            self._override = self._vision.chat_template()
         own = getattr(tokenizer, "chat_template", None) or ""
-        self.text: str = override or ("\n".join(own.values()) if isinstance(own, dict) else own)
+        self.text: str = self._override or ("\n".join(own.values()) if isinstance(own, dict) else own)
 
-    def render(self, request: ChatRequest) -> tuple[str, Sequence[int]]:
+    def render(self, request: ChatRequest, pictures: Sequence[Picture] = ()) -> tuple[str, Sequence[int]]:
         """The prompt's text and its tokens, or those that the request gives in their place."""
         self._check(request)
         stand_ins = _StandIns(self._special)
-        given = {"conversation": [_as_dict(each) for each in request.messages], **request.chat_template_kwargs}
+        given = {
+            "conversation": [_as_dict(each, self._reads_only_parts) for each in request.messages],
+            **request.chat_template_kwargs,
+        }
         if request.tools:
             given["tools"] = [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools]
         given = stand_ins.put_into(given)
@@ -59,7 +67,23 @@ class ChatTemplate:
             raise InvalidRequestError(f"the chat template cannot take these messages: {error}") from error
         if request.prompt_token_ids:
             return text, request.prompt_token_ids
-        return text, self._encoder.encode(stand_ins.segments(text), request.truncate_prompt_tokens)
+        segments = stand_ins.segments(text)
+        if pictures:
+            own = ["" if is_spelled else piece for piece, is_spelled in segments]
+            expanded = expanded_text(own, pictures, self._vision.processor.image_token)
+            segments = [each if each[1] else (piece, False) for each, piece in zip(segments, expanded, strict=True)]
+        return text, self._encoder.encode(segments, request.truncate_prompt_tokens)
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """Some templates for images drop a message whose content is a string, or fail on it."""
+        if self._vision.family is None:
+            return False
+        word, chat = uuid.uuid4().hex, partial(self._tokenizer.apply_chat_template, chat_template=self._override)
+        try:
+            return word not in chat([{"role": "user", "content": word}], tokenize=False)
+        except _TEMPLATE_ERRORS:
+            return True
 
     def _check(self, request: ChatRequest) -> None:
         if self._tokenizer is None or not self.text:
@@ -124,7 +148,8 @@ class _StandIns:
 
 
 def text_of(message: Message) -> str:
-    return message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
+    content = message.content
+    return content if isinstance(content, str) else "\n".join(x.text for x in content if isinstance(x, TextPart))
 
 
 def _utf8(text: str) -> bytes:
@@ -132,10 +157,14 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _as_dict(message: Message) -> dict[str, Any]:
+def _as_dict(message: Message, in_parts: bool) -> dict[str, Any]:
     """As templates expect it, with a call's arguments parsed."""
     result = message.model_dump(exclude_none=True, exclude={"tool_calls"})
     result |= {"content": text_of(message), "role": "system" if message.role == "developer" else message.role}
+    if not isinstance(message.content, str) and not all(isinstance(part, TextPart) for part in message.content):
+        result["content"] = [x.model_dump() if isinstance(x, TextPart) else {"type": "image"} for x in message.content]
+    elif in_parts:
+        result["content"] = [{"type": "text", "text": result["content"]}]
     for call in message.tool_calls:
         text, what = _utf8(call.function.arguments or "{}"), f"the arguments field of tool call {call.id[:100]!r}"
         function = {"name": call.function.name, "arguments": parse_counted(text, what)}

@@ -59,6 +59,18 @@ def _has_a_prompt(value: object) -> object:
     return value
 
 
+def _no_path(path: str) -> str:
+    if path:
+        raise ValueError("a client cannot name a path; the server offers the adapters of its --lora_modules")
+    return path
+
+
+def _text_or_image(part: object) -> object:
+    if isinstance(part, dict) and any(word in str(part.get("type"))[:100] for word in ("audio", "video")):
+        raise ValueError(f"a part is of type {str(part['type'])[:100]!r}, but audio and video are not supported")
+    return part
+
+
 def _none_if_false(value: object) -> object:
     """pydantic would read false as 0, which asks for the chosen tokens' logprobs."""
     return None if value is False else value
@@ -148,6 +160,14 @@ class DisaggregatedFields(Body):
         return DisaggregatedParams(opaque_state=base64.b64decode(fields.pop("encoded_opaque_state")), **fields)
 
 
+class LoraFields(Body):
+    """Upstream's way to ask for an adapter. Here only its name counts."""
+
+    lora_name: str
+    lora_int_id: int = 0
+    lora_path: Annotated[str, AfterValidator(_no_path)] = ""
+
+
 class GenerationRequest(Body):
     """What completions and chat share."""
 
@@ -178,6 +198,7 @@ class GenerationRequest(Body):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Positive | None = None
     cache_salt: str | None = None
+    lora_request: LoraFields | None = None
     use_beam_search: Literal[False] = False
     disaggregated_params: Annotated[One[DisaggregatedFields] | Several[Items[DisaggregatedFields]], ByShape] | None = (
         None  # Or one for each prompt.
@@ -213,6 +234,23 @@ class TextPart(Body):
     text: str
 
 
+class ImageUrl(Body):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"  # The model's processor chooses the size.
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, BeforeValidator(lambda x: {"url": x} if isinstance(x, str) else x)]
+
+
+ContentPart = Annotated[
+    Annotated[TextPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image>")],
+    Discriminator(lambda x: "<image>" if isinstance(x, dict) and x.get("type") == "image_url" else "<text>"),
+    BeforeValidator(_text_or_image),
+]
+
+
 class FunctionCall(Body):
     name: str
     arguments: str
@@ -227,7 +265,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[One[str] | Several[Items[TextPart]], ByShape, _at_most(1024)] = ""
+    content: Annotated[One[str] | Several[Items[ContentPart]], ByShape, _at_most(1024)] = ""
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: Annotated[Items[ToolCall], _at_most(1024)] = []
@@ -278,6 +316,11 @@ class ChatRequest(GenerationRequest):
         if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
             raise ValueError("max_tokens and max_completion_tokens differ; give only one")
         return self
+
+    @property
+    def image_urls(self) -> list[str]:
+        parts = (part for each in self.messages if not isinstance(each.content, str) for part in each.content)
+        return [part.image_url.url for part in parts if isinstance(part, ImagePart)]
 
     def count_token_ids(self) -> int:
         return len(self.prompt_token_ids)

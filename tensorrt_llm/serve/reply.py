@@ -30,15 +30,16 @@ class Reply(PartsResponse):
         self, service: Service, request: GenerationRequest, body_bytes: int, prompts: int, answers_each: int
     ) -> None:
         super().__init__()
+        adapter = service.adapter_of(request)
         service.check(request, prompts * answers_each)
         self._service, self.fields, self.body_bytes, self.prompts = service, request, body_bytes, prompts
-        self.has_grammar = request.response_format.type != "text"
+        self.preparers = service.workers if request.response_format.type == "text" else service.grammar_threads
         self._stream = (request.stream_options or StreamOptions()) if request.stream else None
         self._head: dict[str, Any] = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.object_names[request.stream],
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": adapter.lora_name if adapter else service.model_name,
         }
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
@@ -61,8 +62,7 @@ class Reply(PartsResponse):
     async def parts(self) -> Parts:
         service, workers = self._service, self._service.workers
         with service.place_in_queue(self.prompts), Generation(service) as generation:
-            preparing = service.grammar_threads if self.has_grammar else workers
-            prepared = await preparing.run(self.body_bytes, lambda: service.prepare(*self.prepare(), self.fields))
+            prepared = await self.preparers.run(self.body_bytes, lambda: service.prepare(*self.prepare(), self.fields))
             service.limit_reply(prepared.results, self.echoes_prompt, self.top_logprobs)
             generation.start(prepared)
             if self._stream is None:

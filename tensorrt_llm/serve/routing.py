@@ -12,7 +12,7 @@ _KEPT_BLOCKS = 2**15  # For each server: half a million tokens of short prompts,
 _SLACK = 4  # How many more requests than the idlest a server may have, and still be chosen for its cache.
 # A quote inside a JSON string follows a backslash, so these find keys. A wrong find costs only a cache hit.
 _TEXT_KEY = re.compile(rb'"(?:prompt|messages|tools)"\s{0,8}:')
-_SALT = re.compile(rb'"cache_salt"\s{0,8}:\s{0,8}("[^"]{0,256})')
+_CONTEXT = [re.compile(rb'"%s"\s{0,8}:\s{0,8}("[^"]{0,256})' % key) for key in (b"cache_salt", b"model")]
 
 
 def prefix_names(body: bytes) -> list[int]:
@@ -22,8 +22,8 @@ def prefix_names(body: bytes) -> list[int]:
     """
     if not (key := _TEXT_KEY.search(body)):
         return []
-    salt, text = _SALT.search(body), memoryview(body)[key.start() :]
-    name, names, start = hash(salt and salt[1]), [], 0
+    text, found = memoryview(body)[key.start() :], (each.search(body) for each in _CONTEXT)
+    name, names, start = hash(tuple(each and each[1] for each in found)), [], 0
     while (end := start + max(_SHORTEST_BLOCK, start // 64)) <= len(text):
         names.append(name := hash((name, bytes(text[start:end]))))
         start = end

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 
 from tensorrt_llm._torch.sampling.logprobs import Position
+from tensorrt_llm.config.lora import LoRARequest
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError
 from tensorrt_llm.llmapi.llm import LLM
@@ -34,16 +35,41 @@ class Service:
     def __init__(self, llm: LLM, settings: ServerSettings) -> None:
         self.llm, self.engine, self.settings = llm, llm.engine, settings
         self.model_name = settings.served_model_name or llm.args.model
+        self.adapters = self._offer_adapters()
         self.metrics = Metrics(self.engine)
         self.workers = Workers()
         # These threads also wait for the engine to compile a grammar, which limits how many it does at once. Even a
         # small one may take seconds, so there are threads to spare where templating and tokenizing cost little.
         self.grammar_threads = Workers((64, 4, 2, 2))
+        self.image_threads = Workers((2, 1, 1, 1))  # A vision tower takes seconds, which text should not wait for.
         self._prompts = 0  # Accepted and not yet answered.
 
+    def _offer_adapters(self) -> dict[str, LoRARequest]:
+        """Those of `lora_dir` go by their folders' names. Each is read now, so that a bad one stops the start."""
+        config = self.llm.args.lora_config
+        offered: dict[str, LoRARequest] = {}
+        named = [(PurePath(path).name, path) for path in (config.lora_dir if config else ())]
+        for name, path in (*self.settings.lora_modules, *(x for x in named if x not in self.settings.lora_modules)):
+            if name in (*offered, self.model_name, PurePath(self.model_name).name):
+                raise ValueError(
+                    f"two models would be named {name!r}; give each adapter its own name in --lora_modules"
+                )
+            if self.engine.adapters is None:
+                raise ValueError("adapters need an LLM with a lora_config")
+            self.engine.adapters.at(path)
+            offered[name] = LoRARequest(name, len(offered), path)
+        return offered
+
+    def adapter_of(self, request: GenerationRequest) -> LoRARequest | None:
+        name = request.lora_request.lora_name if request.lora_request else request.model
+        own = None, self.model_name, PurePath(self.model_name).name
+        for each, others in ((request.model, own), (name, () if request.lora_request else own)):
+            if each not in self.adapters and each not in others:
+                offered = " or ".join(map(repr, (self.model_name, *self.adapters)))
+                raise HTTPException(404, f"the model {each!r} is not served here; ask for {offered}")
+        return self.adapters.get(name or "")
+
     def check(self, request: GenerationRequest, answers: int) -> None:
-        if request.model not in (None, self.model_name, PurePath(self.model_name).name):
-            raise HTTPException(404, f"the model {request.model!r} is not served here; ask for {self.model_name!r}")
         if answers > self.settings.max_n:
             raise InvalidRequestError(
                 f"the request asks for {answers:,} answers (prompts times n or best_of) but the limit is "
@@ -60,9 +86,8 @@ class Service:
         phases = (
             [phase.as_params() for phase in given] if isinstance(given, list) else given.as_params() if given else None
         )
-        return Prepared(
-            *self.llm.prepare_requests(prompts, [params] * count, [request.cache_salt] * count, streaming, phases)
-        )
+        salts, adapter = [request.cache_salt] * count, self.adapter_of(request)
+        return Prepared(*self.llm.prepare_requests(prompts, [params] * count, salts, streaming, phases, adapter))
 
     def limit_reply(self, results: Sequence[RequestOutput], echo: bool, top_logprobs: int | None) -> None:
         """Refuses a reply that could list too many tokens. With no max_tokens, answers end where the reply is full."""

@@ -1,6 +1,7 @@
 """The server's own settings, beside those of its `LLM`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,11 @@ class ServerSettings:
     chat_template: str | None = None  # Its text.
     tool_parser: str = "auto"
     reasoning_parser: str = "auto"
+    lora_modules: tuple[tuple[str, str], ...] = ()  # Each adapter's name and path.
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: Path | None = None
+    max_images: int = 16
+    max_image_pixels: int = 2**25
     max_body_bytes: int = 4 * 2**20
     max_total_body_bytes: int = 128 * 2**20
     max_n: int = 128

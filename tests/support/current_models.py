@@ -134,7 +134,7 @@ def current_config(name, **settings):
     return transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=vision, **tie)
 
 
-def random_model(config):
+def random_model(config, size=0.12):
     """Its weights are large enough to matter, no two norms are alike, and a state remembers dozens of tokens."""
     torch.manual_seed(0)
     is_wrapper = config.get_text_config() is not config
@@ -148,7 +148,7 @@ def random_model(config):
             elif "conv" in name.split(".")[-2] and x.ndim == 3:
                 x.normal_(0, 0.5)
             elif x.ndim > 1:
-                x.normal_(0, 0.12)
+                x.normal_(0, size)
             elif x.is_floating_point():
                 x += 0.1 * torch.randn_like(x)
     return model

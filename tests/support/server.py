@@ -32,15 +32,22 @@ TEMPLATE = (
 )
 
 
-def save_tiny_chat(folder):
-    """Each byte is a token, so its answers are full of broken characters."""
+def save_byte_tokenizer(folder, merges=()):
+    """Each byte is a token."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({text: i for i, text in enumerate(alphabet)}, []))
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({text: i for i, text in enumerate([*alphabet, *map("".join, merges)])}, list(merges))
+    )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder)
+
+
+def save_tiny_chat(folder):
+    """Its answers are full of broken characters."""
+    save_byte_tokenizer(folder)
     return save_tiny(folder, "llama", head_dim=32, vocab_size=264, eos_token_id=257, max_position_embeddings=2048)
 
 

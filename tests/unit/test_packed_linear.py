@@ -6,9 +6,13 @@ import pytest
 import torch
 
 from tensorrt_llm._torch.kernels.cpu.packed_linear import TiledWeights
+from tensorrt_llm.quantization.checkpoint import ggml
+from tensorrt_llm.quantization.checkpoint.shards import Shards
 from tensorrt_llm.quantization.weights.formats import WEIGHT_FORMATS
+from tensorrt_llm.quantization.weights.reordering import some_inputs, sorted_by_group
+from tests.support.gguf_files import dequantized, random_blocks
 from tests.support.reference import relative_rms
-from tests.support.weights import random_packed, reference_matrix
+from tests.support.weights import code_values, random_packed, reference_matrix
 
 FORMATS = {str(algo): each for algo, each in WEIGHT_FORMATS.items()} | {
     "W4A16-zero-points": replace(WEIGHT_FORMATS["W4A16"], group_size=48, has_zero_point=True),
@@ -101,3 +105,36 @@ def test_what_the_kernel_would_misread_is_refused():
         TiledWeights([weight, random_packed(FORMATS["MXFP4"], 8, 32)], None)
     with pytest.raises(ValueError, match="group size is 12"):
         TiledWeights([random_packed(replace(FORMATS["W4A16"], group_size=12), 8, 24)], None)
+
+
+@pytest.mark.parametrize("kind", ggml.TYPES)
+def test_ggufs_types_against_the_gguf_package(cpu_kernels, kind):
+    raw = random_blocks(kind, 41, 512)
+    matrix, shards = dequantized(raw, kind), Shards.holding({"it.weight": raw}, {})
+    weight = ggml.read_weight(shards, "it", ggml.TYPES[kind].format, 41, 512)
+    product = TiledWeights([weight], None)
+    assert torch.equal(weight.unpack(), matrix)
+    assert torch.equal(product.matrix(), matrix)
+    for span in (range(256, 512), range(96, 320)):
+        assert torch.equal(weight.some_columns(span).unpack(), matrix[:, span.start : span.stop])
+    for tokens in (1, 2, 4, 13):
+        x = torch.randn(tokens, 512)
+        assert relative_rms(product(x), x.double() @ matrix.double().T) < (1e-4 if tokens == 1 else 2e-6)
+    rows = torch.tensor([40, 0, 17, 17, 32])
+    torch.testing.assert_close(product.rows(rows, 3), 3 * matrix[rows])
+    with pytest.raises(ValueError, match="outside the tensor"):
+        product.rows(torch.tensor([41]), 1)
+
+
+@pytest.mark.parametrize("name", ["W4A16", "W4A16-zero-points", "W8A16-zero-points"])
+@pytest.mark.parametrize("is_even", [True, False])
+def test_scattered_groups_are_sorted_whole_and_for_a_rank(name, is_even):
+    weight = random_packed(FORMATS[name], 9, 384)
+    groups = torch.randperm(384) // weight.format.group_size if is_even else torch.randint(3, (384,))
+    zero_points = 0 if weight.zero_points is None else weight.zero_points[:, groups]
+    expected = (code_values(weight.format.element.name, weight.codes) - zero_points) * weight.scales[:, groups]
+    whole = sorted_by_group(weight, groups)
+    for (part, order), span in ((whole, range(384)), (some_inputs(*whole, range(100, 290)), range(100, 290))):
+        x = torch.randn(3, len(span))
+        product = x.double() @ (expected * weight.factors[:, None])[:, span.start : span.stop].T
+        assert relative_rms(TiledWeights([part], None)(x[:, order]), product) < 2e-6

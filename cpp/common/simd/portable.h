@@ -119,10 +119,14 @@ inline void transpose_codes(const uint8_t* from, uint8_t* to) {
 // Replaces the low (kShift = 0) or high (4) nibble of each byte by table[nibble].
 template <int kShift>
 inline Words lookup_nibbles(const int8_t* table, Words a) {
-  // The table is its first entry plus twice the E2M1 values, or plus the 4-bit integers. Without a byte shuffle,
-  // computing them is faster.
+  // Most tables are their first entry plus twice the E2M1 values, or plus the signed 4-bit integers. Without a byte
+  // shuffle, computing those is faster. No other table that is in use has such an entry 7 or 8.
   uint8_t bytes[sizeof a];
   memcpy(bytes, &a, sizeof a);
+  if (table[7] != table[0] + 12 && table[8] != table[0] - 8) {
+    for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(table[byte >> kShift & 15]);
+    return load_words(bytes);
+  }
   if (table[8] != table[0]) {
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(table[8] + ((byte >> kShift & 15) ^ 8));
     return load_words(bytes);

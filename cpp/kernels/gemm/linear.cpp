@@ -75,4 +75,26 @@ void run(const Kernels& kernels, const Threads& threads, const LinearParams& p) 
   }
 }
 
+void run(const Kernels& kernels, const Threads& threads, const LoraParams& p) {
+  require_indices(p.slots, p.tokens, p.num_slots + 1, "a token's adapter slot does not exist");
+  // Tokens of one slot follow each other, so that its matrices are read from memory once.
+  std::vector<int64_t> tokens;
+  for (int64_t token = 0; token < p.tokens; ++token) {
+    if (p.slots[token]) tokens.push_back(token);
+  }
+  std::stable_sort(tokens.begin(), tokens.end(), [&](int64_t a, int64_t b) { return p.slots[a] < p.slots[b]; });
+  std::vector<TokenBlock> blocks;
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const int64_t slot = p.slots[tokens[i]] - 1;
+    if (blocks.empty() || blocks.back().expert != slot || blocks.back().count == kLoraTokens) {
+      blocks.push_back({slot, static_cast<int64_t>(i), 0});
+    }
+    ++blocks.back().count;
+  }
+  run_tasks(threads, static_cast<int64_t>(blocks.size()) * p.parts, [&](int64_t i) {
+    const TokenBlock& block = blocks[i / p.parts];
+    kernels.lora(p, &tokens[block.first], block.count, i % p.parts);
+  });
+}
+
 }  // namespace tllm

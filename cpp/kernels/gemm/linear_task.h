@@ -77,7 +77,7 @@ inline void head_linear(const HeadLinearParams& p, int64_t head) {
       for (int64_t f = 0; f < p.out_features; f += 4) {
         const T* rows = static_cast<const T*>(p.weight) + (head * p.out_features + f) * dim;
         for_chunks<kTokensAtOnce>(tokens, [&](auto count, int t) {
-          dot_four_rows<count, false>(rows, dim, x + t * dim, dim, out + t * width + p.kept + f, width, rows);
+          dot_four_rows<count>(rows, dim, x + t * dim, dim, out + t * width + p.kept + f, width, rows + 16 * dim);
         });
       }
       for (int t = 0; t < tokens; ++t) {

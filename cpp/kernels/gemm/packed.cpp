@@ -26,4 +26,10 @@ void run(const Kernels& kernels, const Threads& threads, const PackedParams& p) 
   }
 }
 
+void run(const Kernels& kernels, const Threads& threads, const PackedRowsParams& p) {
+  require_indices(static_cast<const int64_t*>(p.x), p.tokens, p.out_features,
+                  "a row to gather lies outside the tensor");
+  run_tasks(threads, p.tokens, [&](int64_t token) { kernels.packed_row(p, token); });
+}
+
 }  // namespace tllm

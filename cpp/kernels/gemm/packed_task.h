@@ -19,7 +19,7 @@ void multiply_one(const WeightTile<Reader>& tile, const float* x, float* sums) {
     TLLM_UNROLL
     for (int v = 0; v < kTileVectors; ++v) part[v][0] = splat(0), part[v][kChains - 1] = splat(0);
     for (const int64_t end = lesser(k + group_size, columns); k < end; k += kStepColumns) {
-      const uint8_t* step = tile.step(k);
+      const auto step = tile.step(k);
       TLLM_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         Floats w[kStepColumns];
@@ -46,12 +46,9 @@ TLLM_INLINE void for_weights(const WeightTile<Reader>& tile, int64_t begin, int6
   for (int64_t k = begin, group = begin / tile.p.group_size; k < end; ++group) {
     Floats scale[kTileVectors], offset[kTileVectors];
     tile.scales(group, scale, tile.reader.unit);
-    TLLM_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      offset[v] = tile.p.zero_points ? splat(0) - tile.zero(group, v, tile.reader.unit) * scale[v] : splat(0);
-    }
+    tile.offsets(group, scale, tile.reader.unit, offset);
     for (const int64_t stop = lesser((group + 1) * tile.p.group_size, end); k < stop; k += kStepColumns) {
-      const uint8_t* step = tile.step(k);
+      const auto step = tile.step(k);
       TLLM_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         Floats w[kStepColumns];
@@ -123,12 +120,13 @@ inline void packed_linear(const PackedParams& p, const TokenBlock& block, const 
   const int64_t index = block.expert * ceil_div(p.out_features, kTileRows) + tile;
   with_reader(p.element, [&](auto reader) {
     const WeightTile<decltype(reader)> weights(p, reader, index);
-    if constexpr (std::is_same_v<decltype(reader), NibbleReader>) {
+    if constexpr (decltype(reader)::kBits < 8) {
       if (runs_in_integers(p, block)) {
-        const auto multiply = p.zero_points ? multiply_integers<true> : multiply_integers<false>;
-        return multiply(weights, reinterpret_cast<const FixedInputs*>(x), sums);
+        const auto* fixed = reinterpret_cast<const FixedInputs*>(x);
+        return weights.has_offsets() ? multiply_integers<true>(weights, fixed, sums)
+                                     : multiply_integers<false>(weights, fixed, sums);
       }
-    } else if (block.count == 1 && !p.zero_points) {
+    } else if (block.count == 1 && !weights.has_offsets()) {
       return multiply_one(weights, x, sums);
     }
     if (block.count <= 2) return multiply_few<2>(weights, x, block.count, sums);
@@ -146,6 +144,22 @@ inline void packed_linear(const PackedParams& p, const TokenBlock& block, const 
     }
     narrow(row, features, p.dtype, p.out, (block.first + t) * p.out_features + feature);
   }
+}
+
+inline void packed_row(const PackedRowsParams& p, int64_t token) {
+  const int64_t row = static_cast<const int64_t*>(p.x)[token];
+  const float factor = p.factors[row] * static_cast<float>(p.scale);
+  float* values = task_scratch().take<float>(p.in_features);
+  with_reader(p.element, [&](auto reader) {
+    const WeightTile<decltype(reader)> weights(p, reader, row / kTileRows);
+    for_weights(weights, 0, p.in_features, [&](int64_t column, int v, Floats w) {
+      if (v != row % kTileRows / kLanes) return;
+      float lanes[kLanes];
+      store(lanes, w);
+      values[column] = lanes[row % kLanes] * factor;
+    });
+  });
+  narrow(values, p.in_features, p.dtype, p.out, token * p.in_features);
 }
 
 }  // namespace tllm::TLLM_PATH

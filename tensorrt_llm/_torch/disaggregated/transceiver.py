@@ -23,7 +23,8 @@ STATE_BYTES = _ENGINE_BYTES + _TICKET_BYTES
 _BACKLOG = 4096  # Each prompt has a connection, and many come at once.
 _REFUSALS = {
     "gone": "it no longer has these pages: a ticket is good once, within its kv_transfer_timeout_ms",
-    "another prompt": "it has read another prompt or cache_salt; give both phases of a request the same",
+    "another prompt": "it has read another prompt or cache_salt, or with another image or adapter; "
+    "give both phases of a request the same",
 }
 
 

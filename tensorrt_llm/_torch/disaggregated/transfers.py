@@ -195,4 +195,4 @@ def _end_unstarted(request: Request, failure: BaseException | None) -> None:
 
 
 def _prompt_hash(request: Request) -> str:
-    return hashlib.sha256(ascii((request.cache_salt, request.prompt)).encode()).hexdigest()
+    return hashlib.sha256(ascii((request.cache_salt, request.prompt, *request.context)).encode()).hexdigest()

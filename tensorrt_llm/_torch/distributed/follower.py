@@ -54,8 +54,12 @@ class _Follower:
             self.drop(each)
 
     @torch.inference_mode()
-    def step(self, number: int, length: int) -> None:
-        self._plan.unpack(self._leader.ranks.of_leader(torch.empty(length, dtype=torch.int32)))
+    def step(self, number: int, length: int, float_bytes: int) -> None:
+        receive = self._leader.ranks.of_leader
+        self._plan.unpack(receive(torch.empty(length, dtype=torch.int32)))
+        self._plan.unpack_floats(
+            receive(torch.empty(float_bytes, dtype=torch.uint8)).numpy().tobytes() if float_bytes else b""
+        )
         self._engines[number][1].run(self._plan)
 
     def copy(self, number: int, kind: int, pairs: list[tuple[int, int]], from_host: bool, to_host: bool) -> None:

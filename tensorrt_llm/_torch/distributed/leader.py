@@ -51,7 +51,9 @@ class LeadingRunner(ModelRunner):
         return self._followers.failure
 
     def run(self, plan: StepPlan) -> Tensor:
-        packed = plan.pack()
-        with self._followers.command("step", self._number, len(packed)):
+        packed, floats = plan.pack(), plan.pack_floats()
+        with self._followers.command("step", self._number, len(packed), len(floats)):
             self._followers.ranks.of_leader(packed)
+            if floats:
+                self._followers.ranks.of_leader(torch.frombuffer(bytearray(floats), dtype=torch.uint8))
             return super().run(plan)

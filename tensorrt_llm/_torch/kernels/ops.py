@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from tensorrt_llm._torch.kernels.cpu import linear as cpu_linear
+from tensorrt_llm._torch.kernels.cpu import lora as cpu_lora
 from tensorrt_llm._torch.kernels.cpu import moe as cpu_moe
 from tensorrt_llm._torch.kernels.cpu import recurrent as cpu_recurrent
 from tensorrt_llm._torch.kernels.cpu import rows as cpu_rows
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.reference import moe, rows
+from tensorrt_llm._torch.kernels.reference import lora, moe, rows
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
@@ -58,6 +59,11 @@ def _recurrent_op(cpu: Op) -> Op:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def add_lora(out: Tensor, *args: Tensor) -> None:
+    """No compiler meets it, since it runs within `adapt`."""
+    (cpu_lora if runtime.gpu_index(out.device) is None else lora).add_lora(out, *args)
 
 
 linear = _op(_linear, cpu_linear.linear)

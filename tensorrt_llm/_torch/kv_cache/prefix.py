@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -23,10 +23,20 @@ class Key(NamedTuple):
 
 
 class BlockHashes:
-    """A block's hash covers the salt and all tokens up to its end, so the hashes form a prefix tree."""
+    """A block's hash covers the salt, and all tokens and context up to its end, so the hashes form a prefix tree."""
 
-    def __init__(self, token_ids: Sequence[int], tokens_per_block: int, salt: str | None = None) -> None:
-        """`token_ids` may grow."""
+    def __init__(
+        self,
+        token_ids: Sequence[int],
+        tokens_per_block: int,
+        salt: str | None = None,
+        context: Iterable[tuple[int, str]] = (),
+    ) -> None:
+        """`token_ids` may grow. `context` has digests, such as an image's, with the first token that each affects."""
+        self._context: dict[int, bytes] = {}  # By the start of that token's block.
+        for index, digest in context:
+            start = index - index % tokens_per_block
+            self._context[start] = self._context.get(start, b"") + f"{index}:{digest};".encode()
         self._token_ids, self._size = token_ids, tokens_per_block
         self._hashes = [hashlib.sha256(ascii(salt).encode()).digest()]
 
@@ -39,5 +49,7 @@ class BlockHashes:
     def __getitem__(self, block: int) -> bytes:
         for start in range((len(self._hashes) - 1) * self._size, (block + 1) * self._size, self._size):
             tokens = array("i", self._token_ids[start : start + self._size])
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + tokens.tobytes()).digest())
+            self._hashes.append(
+                hashlib.sha256(self._hashes[-1] + tokens.tobytes() + self._context.get(start, b"")).digest()
+            )
         return self._hashes[block + 1]

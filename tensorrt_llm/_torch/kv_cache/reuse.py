@@ -20,11 +20,14 @@ class ReusingPool(OffloadingPool):
     def reusable_pages(self) -> int:
         return self._tiers[PAGES].idle
 
-    def start(self, sequence_id: int, tokens: int, hashes: BlockHashes | None, reusable: int) -> Allocation | None:
+    def start(
+        self, sequence_id: int, tokens: int, hashes: BlockHashes | None, reusable: int, shared: int = 0
+    ) -> Allocation | None:
         """Makes room for a sequence of `tokens` that holds nothing on the device.
 
         A swapped sequence gets its own state back. Another takes over the longest known prefix within its first
-        `reusable` tokens. Without `hashes` it neither finds a prefix nor leaves one.
+        `reusable` tokens. Without `hashes` it neither finds a prefix nor leaves one. Later prompts are expected to
+        begin with its first `shared` tokens.
         """
         if sequence_id in self._swapped:
             return self._published(self.swap_in(sequence_id, tokens), hashes)
@@ -39,6 +42,7 @@ class ReusingPool(OffloadingPool):
         if hashes and (geometry.ring_pages or geometry.state_bytes):
             branch = min(max(known, default=0), near_end)  # Where this prompt parts from an earlier one.
             wanted = [near_end, *(geometry.snapshots.lengths(tokens, branch) if geometry.state_bytes else ())]
+            wanted += [shared] if geometry.state_bytes else []
             allocation.snapshot_lengths = tuple(
                 sorted({x // size * size for x in wanted if hit < x // size * size <= tokens})
             )
@@ -57,6 +61,10 @@ class ReusingPool(OffloadingPool):
         for child_id in list(children)[:forked]:
             self._allocations[child_id].hashes = children[child_id]
         return forked
+
+    def room_for_step(self, sequence_id: int) -> int:
+        """`longest_step`, for a chunk that may pass over snapshots."""
+        return super().longest_step(sequence_id)
 
     def longest_step(self, sequence_id: int) -> int:
         """A chunk ends at a snapshot, so a request that later starts from it computes the same chunks after it."""

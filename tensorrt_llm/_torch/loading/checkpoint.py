@@ -15,15 +15,23 @@ from tensorrt_llm._torch.loading.repository import Repository, open_repository, 
 from tensorrt_llm._torch.models.text_model import text_config
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.errors import CheckpointError
-from tensorrt_llm.quantization.checkpoint import modelopt
 from tensorrt_llm.quantization.checkpoint.configs import read_json, read_plan
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.checkpoint.shards import INDEX_FILE, SINGLE_FILE, Shards
 
-_ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_config.json"
 _PICKLED_FILE = "pytorch_model.bin"
 _INDEX_SUFFIX = ".index.json"
 _PARALLEL_DOWNLOADS = 8
+
+
+class HoldsAdapter(CheckpointError):
+    def __init__(self, files: Repository) -> None:
+        super().__init__(
+            f"{files.source} holds an adapter ({ADAPTER_FILE}), where a whole model is needed; merge it into its "
+            "base model with PEFT's merge_and_unload(), or remove that file to use the base weights alone"
+        )
+        self.files = files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +43,11 @@ class Checkpoint(Repository):
     @property
     def text_config(self) -> Any:
         return text_config(self.config)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether we read its matrices ourselves."""
+        return bool(self.plan and self.plan.quant_config.quant_algo)
 
     def skeleton(self, **options: Any) -> Any:
         """The model without weights. `options` are those of `from_config`."""
@@ -102,22 +115,21 @@ class Checkpoint(Repository):
         return path
 
 
-def open_checkpoint(args: LlmArgs) -> Checkpoint:
+def open_checkpoint(args: LlmArgs, beside_adapter: bool = False) -> Checkpoint:
     """Of a model that we can serve, as far as its configs tell. It fetches no weights."""
     source = source_of(args.model)
-    remedy = "give a Hugging Face model id, or a folder with config.json and the weights"
+    remedy = "give a Hugging Face model id, a folder with config.json and the weights, or a .gguf file"
     if not Path(source).is_dir() and (Path(source).is_absolute() or source.startswith(".") or Path(source).exists()):
         raise ValueError(f"the model {args.model!r} is not a folder; {remedy}")
     with reading("config", args.model, remedy):
         files = open_repository(source, args.revision, "config.json")
-        if files.has(_ADAPTER_FILE):
-            raise CheckpointError(
-                f"{args.model} holds an adapter ({_ADAPTER_FILE}), and adapters are not supported; merge it into its "
-                "base model with PEFT's merge_and_unload(), or remove that file to use the base weights alone"
-            )
+        if files.has(ADAPTER_FILE) and not beside_adapter:
+            raise HoldsAdapter(files)
         if (config_file := files.find("config.json")) is None:
             if files.has("model_index.json"):
                 raise ValueError("it is a diffusion model, and only causal language models are supported")
+            if found := sorted(name for name in files.names() if name.endswith(".gguf")):
+                raise ValueError(f"it has GGUF files, such as {found[0]}; add a colon and a type's name, as in :Q4_K_M")
             raise ValueError("it has no config.json")
         config = AutoConfig.from_pretrained(source, revision=files.revision, trust_remote_code=args.trust_remote_code)
         if args.trust_remote_code and (code := getattr(config, "auto_map", {}).get("AutoModelForCausalLM")):
@@ -126,7 +138,7 @@ def open_checkpoint(args: LlmArgs) -> Checkpoint:
             config.name_or_path = str(files.folder)
     check_architecture(config, args.trust_remote_code)
     check_task(config)
-    plan = read_plan(config_file, files.find(modelopt.FILE))
+    plan = read_plan(config_file, files.find)
     for each in (config, text_config(config)):
         vars(each).pop("quantization_config", None)
     return Checkpoint(**vars(files), config_file=config_file, config=config, plan=plan)

@@ -12,6 +12,7 @@ from tensorrt_llm._torch.loading.sources import Experts, Source
 from tensorrt_llm._torch.models import llama4
 from tensorrt_llm._torch.models.matrices import are_experts, is_linear
 from tensorrt_llm._torch.models.rope import FixedRope, depends_on_length
+from tensorrt_llm._torch.modules.embedding import PackedEmbedding
 from tensorrt_llm._torch.modules.fused_moe import ExpertLinear, FusedMoE
 from tensorrt_llm._torch.modules.linear import FusedLinear, Linear, Projection, can_fuse, fuse
 from tensorrt_llm.quantization.checkpoint.plan import config_for
@@ -37,6 +38,8 @@ class Installer:
     def install(self, max_seq_len: int) -> None:
         model = self._source.model
         self._replace_modules(max_seq_len)
+        while self._source.embeddings:
+            self._pack_embedding(*self._source.embeddings.popitem())
         for parameter in model.parameters():
             self._place(parameter)
         model.to(self._device)
@@ -45,6 +48,13 @@ class Installer:
 
     def _replace_modules(self, max_seq_len: int) -> None:
         self._visit(self._source.model, "", max_seq_len)
+
+    def _pack_embedding(self, name: str, weight: PackedWeight) -> None:
+        model = self._source.model
+        table = model.get_output_embeddings()
+        if name != self._source.tied_embedding or self._ranks.size > 1:
+            table = Linear(self._placed_projection(Projection(weight)), self._config(Projection(weight)))
+        model.set_submodule(name, PackedEmbedding(model.get_submodule(name), table, self._device))
 
     def _visit(self, parent: nn.Module, prefix: str, max_seq_len: int) -> None:
         linears = {}

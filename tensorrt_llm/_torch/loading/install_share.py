@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.loading.architectures import refusal
 from tensorrt_llm._torch.loading.install import Installer
-from tensorrt_llm._torch.loading.sharding import Cut, Sharding, even_span
+from tensorrt_llm._torch.loading.sharding import Sharding, even_span
 from tensorrt_llm._torch.loading.sources import Experts, Source
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.matrices import is_linear, matrix_of
 from tensorrt_llm._torch.modules.linear import Linear, Projection
-from tensorrt_llm._torch.modules.parallel import GatheredLinear, SplitEmbedding, SummedLinear
+from tensorrt_llm._torch.modules.parallel import Cut, GatheredLinear, SplitEmbedding, SummedLinear
+from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.reordering import some_inputs
 
 
 class ShareInstaller(Installer):
@@ -44,13 +46,16 @@ class ShareInstaller(Installer):
         ]
         if len(shares) != len(found):
             raise refusal(decoder.model.config, "its attention cannot be split over ranks")
-        return replace(decoder, ranks=self._ranks, shares=shares)
+        return replace(decoder, ranks=self._ranks, shares=shares, cuts=self._sharding.linears)
 
     def _replace_modules(self, max_seq_len: int) -> None:
         self._sharding.adapt_mixers()
         super()._replace_modules(max_seq_len)
-        split = SplitEmbedding(self._embedding, self._embedding_share, self._tokens, self._ranks)
-        self._source.model.set_input_embeddings(split)
+        model = self._source.model
+        if self._embedding not in map(model.get_submodule, self._source.embeddings):  # A packed one stays whole.
+            model.set_input_embeddings(
+                SplitEmbedding(self._embedding, self._embedding_share, self._tokens, self._ranks)
+            )
 
     def _projection(self, name: str, module: Any) -> Projection:
         whole = super()._projection(name, module)
@@ -60,6 +65,11 @@ class ShareInstaller(Installer):
 
     def _expert_projections(self, name: str, module: Any) -> Experts:
         (ups, downs), (up, down) = super()._expert_projections(name, module), self._sharding.experts[name]
+        if any(each.input_order is not None for each in downs):
+            raise UnsupportedError(
+                f"the groups of {name} are reordered (g_idx), and such experts cannot be split over ranks; "
+                "leave out tensor_parallel_size, or use a checkpoint without desc_act"
+            )
         return [self._cut(each, up) for each in ups], [self._cut(each, down) for each in downs]
 
     def _linear(self, name: str, projection: Projection) -> Linear:
@@ -71,17 +81,20 @@ class ShareInstaller(Installer):
         return Linear(placed, config)
 
     def _cut(self, whole: Projection, cut: Cut) -> Projection:
-        weight, bias, input_factors = whole
+        weight, bias, input_factors, order = whole
         if cut.rows:
             weight = (
                 _rows(weight, cut.rows) if isinstance(weight, Tensor) else weight.by_row(lambda x: _rows(x, cut.rows))
             )
             bias = None if bias is None else _rows(bias, cut.rows)
         elif span := cut.columns:
-            weight = weight[:, span.start : span.stop] if isinstance(weight, Tensor) else weight.some_columns(span)
+            if isinstance(weight, Tensor):
+                weight = weight[:, span.start : span.stop]
+            else:
+                weight, order = (weight.some_columns(span), None) if order is None else some_inputs(weight, order, span)
             bias = None if self._ranks.rank else bias  # The ranks' results are added.
             input_factors = None if input_factors is None else _rows(input_factors, (span,))
-        return Projection(weight, bias, input_factors)
+        return Projection(weight, bias, input_factors, order)
 
 
 def _rows(x: Tensor, spans: tuple[range, ...]) -> Tensor:

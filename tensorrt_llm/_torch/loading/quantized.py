@@ -1,6 +1,7 @@
 """Loads a quantized checkpoint. transformers gets the unquantized tensors, and the others stay packed."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from tensorrt_llm._torch.loading.stored import StoredSource
 from tensorrt_llm._torch.models.matrices import are_experts, expert_matrices, expert_parameters, is_linear, matrix_of
 from tensorrt_llm._torch.modules.linear import Projection, can_fuse, fuse
 from tensorrt_llm.logger import logger
-from tensorrt_llm.quantization.checkpoint import modelopt
+from tensorrt_llm.quantization.checkpoint import modelopt, mxfp4
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.checkpoint.shards import FLOATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
+from tensorrt_llm.quantization.weights.reordering import sorted_by_group
 
-_SIGNS_OF_QUANTIZATION = ("weight_packed", "weight_scale", "weight_scale_inv")
+_SIGNS_OF_QUANTIZATION = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
+_GROUP_INDICES = ("g_idx", "weight_g_idx")
 
 
 class QuantizedSource(StoredSource):
@@ -29,7 +32,17 @@ class QuantizedSource(StoredSource):
         self._linears: dict[str, str] = {}  # The checkpoint's names of the quantized layers, by the model's.
         self._experts: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)  # And by expert and role.
         self._unpacked: dict[str, str] = {}  # And of the quantized tensors that are no linear layers.
+        self._tables: dict[str, PackedWeight] = {}
         super().__init__(checkpoint, options)
+        self.embeddings = self._tables
+        self._head = next(
+            (x for x, each in self.model.named_modules() if each is self.model.get_output_embeddings()), ""
+        )
+        tied = self._skeleton.all_tied_weights_keys.get(f"{self._head}.weight", "").removesuffix(".weight")
+        if tied in self._tables and not any(
+            self._names.parameter(x) == f"{self._head}.weight" for x in self._shards.files
+        ):
+            self.tied_embedding = tied
 
     def _take_state(self) -> dict[str, Tensor]:
         self._embeddings = {name for name, each in self._skeleton.named_modules() if isinstance(each, nn.Embedding)}
@@ -46,17 +59,18 @@ class QuantizedSource(StoredSource):
             raise doubled(self._shards, self._parts[stored][0], self._parts[known[key]][0])
 
     def _split_stacked_experts(self) -> None:
-        """ModelOpt keeps gpt-oss's experts in one transposed tensor. This gives each expert its own."""
+        """gpt-oss keeps its experts in one tensor, which ModelOpt transposes. This gives each expert its own."""
         tensors = self._shards.tensors
-        for stacked in [name for name in tensors if f"{name}_weight_scale" in tensors]:
+        for first in [name for name in tensors if f"{name}_weight_scale" in tensors or name.endswith("proj_blocks")]:
+            stacked, count = first.removesuffix("_blocks"), len(tensors[first])
             experts, _, projection = stacked.rpartition(".")
-            count = len(tensors[stacked])
             for name in [name for name in tensors if name == stacked or name.startswith(f"{stacked}_")]:
-                whole, part = tensors.pop(name), name.removeprefix(stacked).removeprefix("_") or "weight"
+                whole, ending = tensors.pop(name), name.removeprefix(stacked)
+                part = mxfp4.STACKED_PARTS.get(ending) or ending.removeprefix("_") or "weight"
                 for index in range(count):
-                    own = whole[index].t() if whole.shape[:1] == (count,) else whole
+                    own = whole[index] if whole.shape[:1] == (count,) else whole
                     role = "down_proj" if projection == "down_proj" else "up_proj"
-                    self._shards.add(f"{experts}.{index}.{role}.{part}", own, name)
+                    self._shards.add(f"{experts}.{index}.{role}.{part}", own.t() if first == stacked else own, name)
 
     def _is_quantized(self, stored: str) -> bool:
         tensors = self._shards.tensors
@@ -84,11 +98,13 @@ class QuantizedSource(StoredSource):
                 projection = self._read(stored, owner, *self._skeleton.get_parameter(weight).shape)
                 if projection.input_factors is not None or not isinstance(projection.weight, PackedWeight):
                     raise unknown_tensors(self._shards, [f"{stored}.pre_quant_scale"])
-                ours[weight] = projection.weight.unpack(self._dtype)
+                if projection.input_order is not None:
+                    raise self._shards.error(names[0], "has reordered groups, but is no linear layer")
+                ours[weight] = self._table_or_floats(owner, projection.weight)
                 ours |= {} if projection.bias is None else {f"{owner}.bias": projection.bias}
             else:
                 state |= {name: tensors.pop(name) for name in names}
-        if unpacked := list(self._unpacked.values()):
+        if unpacked := [stored for name, stored in self._unpacked.items() if name not in self._tables]:
             logger.info(
                 "%d tensors that are no linear layers, such as %s, are kept unpacked", len(unpacked), unpacked[0]
             )
@@ -98,6 +114,15 @@ class QuantizedSource(StoredSource):
         if both := state.keys() & ours.keys():
             raise doubled(self._shards, min(both), "quantized tensors under another name")
         return state | ours
+
+    def _table_or_floats(self, name: str, weight: PackedWeight) -> Tensor:
+        """What transformers gets for it. A token embedding stays packed, unless its family does more than scale it."""
+        module = self._skeleton.get_submodule(name)
+        is_for_tokens = module is self._skeleton.get_input_embeddings() or name.endswith("embed_tokens_per_layer")
+        if not (is_for_tokens and (type(module) is nn.Embedding or hasattr(module, "embed_scale"))):
+            return weight.unpack(self._dtype)
+        self._tables[name] = replace(weight, format=replace(weight.format, quantizes_inputs=False))
+        return torch.zeros((), dtype=self._dtype).expand(weight.shape)
 
     def _turn_convolutions(self, state: dict[str, Tensor]) -> None:
         """ModelOpt stores GPT-2's unquantized layers as [out, in] too. A square one goes as the others do."""
@@ -115,13 +140,14 @@ class QuantizedSource(StoredSource):
     def _read(self, stored: str, name: str, rows: int, columns: int, has_bias: bool = False) -> Projection:
         shards = self._shards
         weight: Tensor | PackedWeight
+        order = None
         if not self._is_quantized(stored):
             weight = shards.take(f"{stored}.weight", FLOATS, rows, columns).to(self._dtype)
         elif weight_format := self._plan.format_of(stored, name, is_embedding=name in self._embeddings):
-            weight = self._plan.read_weight(shards, stored, weight_format, rows, columns)
+            weight, order = self._ordered(stored, self._plan.read_weight(shards, stored, weight_format, rows, columns))
         else:
             raise shards.error(
-                next(each for each in self._parts[stored] if ".weight" in each),
+                next(each for each in self._parts[stored] if "weight" in each.rpartition(".")[2]),
                 f"is quantized, but {self._plan.source} leaves its layer unquantized",
                 "check that the quantization config belongs to these weights",
             )
@@ -132,18 +158,35 @@ class QuantizedSource(StoredSource):
             shards.take_scales(input_factors, FLOATS, columns).to(self._dtype)
             if input_factors in shards.tensors
             else None,
+            order,
         )
         if left := [each for each in self._parts[stored] if each in shards.tensors]:
             raise unknown_tensors(shards, left)
         return projection
 
+    def _ordered(self, stored: str, weight: PackedWeight) -> tuple[PackedWeight, Tensor | None]:
+        shards = self._shards
+        if f"{stored}.input_order" in shards.tensors:  # No file has these. They come from undoing GGUF's changes.
+            return weight, shards.take(f"{stored}.input_order", [torch.long], weight.columns)
+        name = next((name for part in _GROUP_INDICES if (name := f"{stored}.{part}") in shards.tensors), None)
+        if name is None:
+            return weight, None
+        groups = shards.take(name, [torch.int32, torch.long], weight.columns).long()
+        if not 0 <= int(groups.min()) <= int(groups.max()) < weight.scales.shape[1]:
+            raise shards.error(name, f"names groups outside the {weight.scales.shape[1]} that have scales")
+        return sorted_by_group(weight, groups)
+
     def linear(self, name: str, module: Any) -> Projection:
+        if name == self._head and self.tied_embedding:
+            return Projection(self._tables[self.tied_embedding], module.bias)
         if name not in self._linears:
             return super().linear(name, module)
         rows, columns = matrix_of(module).shape
         projection = self._read(self._linears[name], name, rows, columns, module.bias is not None)
         if projection.bias is not None and module.bias is None:
-            raise unknown_tensors(self._shards, [f"{self._linears[name]}.bias"])
+            if projection.bias.any():
+                raise unknown_tensors(self._shards, [f"{self._linears[name]}.bias"])
+            return projection._replace(bias=None)  # AutoGPTQ gives every layer one.
         return projection
 
     def experts(self, name: str, module: Any) -> Experts:

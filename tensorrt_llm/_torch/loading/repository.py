@@ -47,6 +47,11 @@ class Repository:
     def has(self, name: str) -> bool:
         return name in self.listed or (self.folder / name).is_file() or (self.folder / name).is_symlink()
 
+    def names(self) -> set[str]:
+        """Of all its files."""
+        here = (each for each in self.folder.rglob("*") if each.is_file())
+        return set(self.listed) or {each.relative_to(self.folder).as_posix() for each in here}
+
     def find(self, name: str) -> Path | None:
         """None only if there is no such file. One that exists but cannot be had is an error."""
         path = self.folder / name

@@ -12,6 +12,7 @@ from tensorrt_llm._torch.loading.names import Names
 from tensorrt_llm._torch.models.decoder import OUTPUT_PROJECTIONS, HeadShare
 from tensorrt_llm._torch.models.matrices import are_experts, expert_matrices, is_linear, matrix_of
 from tensorrt_llm._torch.modules.mixers.recurrent_kinds import Division, recurrent_modules
+from tensorrt_llm._torch.modules.parallel import Cut
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 
@@ -28,13 +29,6 @@ _MLPS = (
 )
 _FUSED_PROJECTIONS = ("qkv_proj", "c_attn", "query_key_value")
 _FAST_COLUMNS = 16  # The kernels are fastest on a multiple of this.
-
-
-class Cut(NamedTuple):
-    """Some spans of a matrix's rows, or one of its columns."""
-
-    rows: tuple[range, ...] = ()
-    columns: range | None = None
 
 
 class _Heads(NamedTuple):
@@ -155,11 +149,11 @@ class Sharding:
         return even_span(heads, self._rank, self._size)
 
     def _group_size(self, name: str) -> int | None:
-        """The columns that share a scale."""
+        """The columns that share a scale, or are packed together."""
         if self._plan is None or self._names is None:
             return None
         weight_format = self._plan.format_of(name, self._names.stored_module(name))
-        return weight_format.group_size if weight_format else None
+        return weight_format.indivisible_columns if weight_format else None
 
     def _inner_span(self, narrowing: str, width: int) -> range:
         unit = self._group_size(narrowing) or (_FAST_COLUMNS if width >= _FAST_COLUMNS * self._size else 2)

@@ -12,6 +12,7 @@ from tensorrt_llm._torch.models.matrices import expert_matrices, expert_paramete
 from tensorrt_llm._torch.modules.linear import Projection
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScales
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
+from tensorrt_llm.quantization.weights.packed import PackedWeight
 from tensorrt_llm.quantization.weights.rounding import quantize_weight
 
 Experts = tuple[list[Projection], list[Projection]]  # Each one's gate and up projections together, and its down one.
@@ -23,6 +24,8 @@ class Source:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.kv_scales: KvScales = {}
+        self.embeddings: dict[str, PackedWeight] = {}  # The tables that stay packed, by their modules' names.
+        self.tied_embedding: str | None = None  # The one of them that is the head too.
 
     def fingerprint(self) -> str:
         return fingerprint.of_tensors(self.model.state_dict())

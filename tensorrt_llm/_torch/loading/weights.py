@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.loading.architectures import build_model, refusal
 from tensorrt_llm._torch.loading.checkpoint import Checkpoint
+from tensorrt_llm._torch.loading.gguf.checkpoint import GgufCheckpoint
 from tensorrt_llm._torch.loading.install import Installer
 from tensorrt_llm._torch.loading.install_share import ShareInstaller
 from tensorrt_llm._torch.loading.probe import PROBE, probe
@@ -41,9 +42,11 @@ def load_tokenizer(args: LlmArgs, checkpoint: Checkpoint) -> Any:
         return None
     if not isinstance(args.tokenizer, str | Path | None):
         return args.tokenizer
-    source = source_of(args.tokenizer or args.model)
+    source = source_of(args.tokenizer or checkpoint.source)
     with reading("tokenizer", source, "pass tokenizer=, or skip_tokenizer_init=True and prompts as token ids"):
         is_own = not args.tokenizer and not args.tokenizer_revision
+        if is_own and isinstance(checkpoint, GgufCheckpoint):
+            return checkpoint.tokenizer()
         files = checkpoint if is_own else open_repository(source, args.tokenizer_revision, _TOKENIZER_FILES[0])
         for name in _TOKENIZER_FILES:  # transformers takes one that it fails to fetch for one that does not exist.
             files.find(name)
@@ -110,6 +113,6 @@ def _load_weights(args: LlmArgs, checkpoint: Checkpoint, dtype: torch.dtype, dev
             model = build_model(config, **options)
         return RoundedSource(model, plan) if plan else Source(model)
     with reading("weights", args.model, "check that the checkpoint is whole"):
-        if plan and plan.quant_config.quant_algo:
+        if plan and checkpoint.is_packed:
             return QuantizedSource(checkpoint, plan, options)
         return StoredSource(checkpoint, options)

@@ -106,10 +106,11 @@ class LoweredModel:
 
     def begin(self, token_ids: Tensor, positions: Tensor) -> tuple[Tensor, StepValues]:
         residual = self.embed(token_ids)
+        return residual, self.step_values(token_ids, positions, residual)
+
+    def step_values(self, token_ids: Tensor, positions: Tensor, embeddings: Tensor) -> StepValues:
         cos_sin = [ops.cos_sin(positions, rope.frequencies, rope.scale) for rope in self.ropes]
-        return residual, StepValues(
-            cos_sin, self.per_layer_inputs(token_ids, residual) if self.per_layer_inputs else None
-        )
+        return StepValues(cos_sin, self.per_layer_inputs(token_ids, embeddings) if self.per_layer_inputs else None)
 
     def run(self, blocks: Sequence[Block], residual: Tensor, step: StepValues) -> tuple[Tensor, Tensor]:
         """The residual stream after these blocks, and its final norm. Each sum is fused with the norm after it."""

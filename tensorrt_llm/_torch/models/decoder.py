@@ -16,6 +16,7 @@ from tensorrt_llm._torch.modules.mixers.indexers import indexer_of
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, attend, running_with
 from tensorrt_llm._torch.modules.mixers.latent import OUR_IMPLEMENTATIONS, up_projections_of
 from tensorrt_llm._torch.modules.mixers.recurrent import RecurrentLayer
+from tensorrt_llm._torch.modules.parallel import Cut
 from tensorrt_llm.quantization.checkpoint.kv_scales import KvScale, KvScales
 
 IMPLEMENTATION = OUR_IMPLEMENTATIONS
@@ -53,6 +54,7 @@ class Decoder:
     kv_scales: KvScales = field(default_factory=dict)  # The checkpoint's.
     ranks: Ranks = ALONE  # Among several, the model and the shapes are this rank's part.
     shares: list[HeadShare] = field(default_factory=list)  # For each layer, among several ranks.
+    cuts: dict[str, Cut] = field(default_factory=dict)  # Likewise, this rank's part of each linear layer.
 
     @property
     def cached_layers(self) -> list[int]:
@@ -125,7 +127,8 @@ def output_projection(module: nn.Module) -> Any:
 
 
 def run_packed(model: Any, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-    inputs = {"input_ids": token_ids[None], "position_ids": positions[None]}
+    """positions: [tokens], or [axes, tokens]."""
+    inputs = {"input_ids": token_ids[None], "position_ids": positions.unsqueeze(-2)}
     logits: Tensor = model(**inputs, use_cache=False, logits_to_keep=rows, return_dict=True).logits[0].float()
     return logits
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tensorrt_llm._torch.kernels import ops
@@ -15,6 +14,7 @@ from tensorrt_llm._torch.models.feed_forward_blocks import FeedForwards, PerLaye
 from tensorrt_llm._torch.models.lowering_check import first_mismatch
 from tensorrt_llm._torch.models.rope import frequencies_of
 from tensorrt_llm._torch.models.text_model import text_model
+from tensorrt_llm._torch.modules.embedding import PackedEmbedding, scale_of
 from tensorrt_llm._torch.modules.linear import Layer
 from tensorrt_llm._torch.modules.mixers.recurrent import RecurrentLayer
 from tensorrt_llm.logger import logger
@@ -111,9 +111,9 @@ class _Lowering:
 
 
 def _embedding(module: Any, multiplier: float) -> Layer:
-    if not isinstance(module, nn.Embedding):  # It is split over ranks.
+    if not isinstance(module, nn.Embedding | PackedEmbedding):  # It is split over ranks.
         return lambda token_ids: module(token_ids).float() * multiplier
-    # Gemma's scale is rounded to the model's dtype, as it was in training.
-    own = getattr(module, "embed_scale", torch.ones(()))
-    table, scale = module.weight, multiplier * float(own.to(module.weight.dtype))
+    table, scale = module.weight, multiplier * scale_of(module)
+    if isinstance(module, PackedEmbedding):
+        return lambda token_ids: module.rows(token_ids, scale)
     return lambda token_ids: ops.embed(table, token_ids, scale)

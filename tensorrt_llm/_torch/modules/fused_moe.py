@@ -25,17 +25,23 @@ class ExpertLinear(nn.Module):
     def __init__(self, experts: Sequence[Projection], quant_config: QuantConfig, stacked: Tensor | None) -> None:
         """Float weights come `stacked`, as [experts, out_features, in_features]."""
         super().__init__()
-        weights, biases, input_factors = zip(*experts, strict=True)
+        weights, biases, input_factors, orders = zip(*experts, strict=True)
         self.quant_config = quant_config
         self.quant_method = choose_grouped_method(
             weights if stacked is None else stacked, _stacked(biases, 0), quant_config
         )
         self.input_factors = _stacked(input_factors, 1)
+        self.input_orders = None
+        if (given := next((each for each in orders if each is not None), None)) is not None:
+            unchanged = torch.arange(len(given), device=given.device)
+            self.input_orders = torch.stack([unchanged if each is None else each for each in orders])
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         """x: [rows, in_features], sorted by expert. ends: [experts], where each one's rows end."""
         if self.input_factors is not None:
             x = x * self.input_factors[expert_of_rows(ends, x.shape[0])]
+        if self.input_orders is not None:
+            x = x.gather(1, self.input_orders[expert_of_rows(ends, x.shape[0])])
         return self.quant_method(x, ends)
 
 

@@ -68,6 +68,10 @@ class _Opaque:
         out: Tensor = _GEMM(x, ends, self._handle, self._rows)
         return out
 
+    def rows(self, indices: Tensor, scale: float, columns: int) -> Tensor:
+        out: Tensor = _ROWS(indices, scale, self._handle, columns)
+        return out
+
 
 def choose_method(weight: Weight, bias: Tensor | None, config: QuantConfig) -> Gemm:
     gpu = _gpu_of(weight, config)
@@ -100,10 +104,18 @@ def _gpu_of(weight: Weight, config: QuantConfig) -> int | None:
 
 
 _handles = itertools.count()
-_gemms: WeakValueDictionary[int, Gemm] = WeakValueDictionary()
+_gemms: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 torch.library.define("trtllm::gemm", "(Tensor x, Tensor? ends, int handle, int rows) -> Tensor")
 _run_gemm = torch.compiler.disable(lambda x, ends, handle, rows: _gemms[handle](x, ends))
 torch.library.impl("trtllm::gemm", ("cpu", "cuda"), _run_gemm)
 torch.library.register_fake("trtllm::gemm", lambda x, ends, handle, rows: x.new_empty((*x.shape[:-1], rows)))
 _GEMM = torch.ops.trtllm.gemm.default
+
+torch.library.define("trtllm::packed_rows", "(Tensor x, float scale, int handle, int columns) -> Tensor")
+_look_up = torch.compiler.disable(lambda x, scale, handle, columns: _gemms[handle].rows(x, scale))
+torch.library.impl("trtllm::packed_rows", ("cpu", "cuda"), _look_up)
+torch.library.register_fake(
+    "trtllm::packed_rows", lambda x, *rest: x.new_empty(x.shape[0], rest[-1], dtype=torch.float32)
+)
+_ROWS = torch.ops.trtllm.packed_rows.default

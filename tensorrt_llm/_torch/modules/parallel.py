@@ -1,5 +1,7 @@
 """Layers of which each rank holds a part."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -7,6 +9,13 @@ from torch.nn.functional import pad
 from tensorrt_llm._torch.distributed.ranks import Ranks
 from tensorrt_llm._torch.modules.linear import Linear, Projection
 from tensorrt_llm.quantization.config import QuantConfig
+
+
+class Cut(NamedTuple):
+    """Some spans of a matrix's rows, or one of its columns."""
+
+    rows: tuple[range, ...] = ()
+    columns: range | None = None
 
 
 class SummedLinear(Linear):

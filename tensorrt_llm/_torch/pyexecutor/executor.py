@@ -59,8 +59,9 @@ class Executor:
         on_cpu = runtime.gpu_index(pool.memory.device) is None
         paces = on_cpu and args.enable_chunked_prefill and "max_num_tokens" not in args.model_fields_set
         self._pacer = Pacer() if paces else None
+        slots = args.lora_config.slots if args.lora_config else 0
         self._scheduler = Scheduler(
-            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill, self._pacer
+            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill, self._pacer, slots
         )
         self._submissions = itertools.count()
         self._sequence_ids = itertools.count()
@@ -122,7 +123,9 @@ class Executor:
         sequences = [Sequence(next(self._sequence_ids), request, index, submission) for index in range(count)]
         sequences[0].children = sequences[1:]
         if cache.enable_block_reuse:
-            sequences[0].hashes = BlockHashes(sequences[0].token_ids, cache.tokens_per_block, request.cache_salt)
+            sequences[0].hashes = BlockHashes(
+                sequences[0].token_ids, cache.tokens_per_block, request.cache_salt, request.context
+            )
         return sequences
 
     def _after_fork(self) -> None:

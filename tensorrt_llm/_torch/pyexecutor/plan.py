@@ -6,9 +6,12 @@ from itertools import repeat
 from typing import Protocol
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from tensorrt_llm._torch.kv_cache.allocation import UP_TO_DATE, Allocation
+from tensorrt_llm._torch.modules.lora import Matrices
+from tensorrt_llm._torch.pyexecutor.images import PromptImages
 from tensorrt_llm.quantization.recipes import EXACT_FIRST, EXACT_RECENT
 
 _HEADER = 3  # Numbers before the arrays' lengths in a packed plan.
@@ -30,6 +33,12 @@ class StepPlan:
         # For each token.
         self.token_ids, self.positions = array("i"), array("i")
         self.logit_rows = array("i")  # The tokens whose logits are wanted.
+        self.adapter_slots = array("i")  # If the engine has any.
+        # For each token of an image: its row, and with mRoPE its positions on the other two axes.
+        self.image_rows, self.heights, self.widths = array("i"), array("i"), array("i")
+        self.features: list[Tensor] = []  # Of those rows, in pieces.
+        self.new_adapters: dict[int, Matrices] = {}  # To be put in these slots first.
+        self.bidirectional = array("i")  # The sequences whose new tokens see each other.
         # For each sequence.
         self.table_rows = array("i")
         self.sequences = array("i")  # Five numbers, as in `BatchTables.sequences`.
@@ -40,12 +49,14 @@ class StepPlan:
         self.arrays = (
             *(self.token_ids, self.positions, self.logit_rows, self.table_rows, self.sequences, self.recurrent),
             *(self.groups, self.rows, self.columns, self.pages),
+            *(self.adapter_slots, self.image_rows, self.heights, self.widths, self.bidirectional),
         )
         self.clear()
 
     def clear(self) -> None:
         for each in self.arrays:
             del each[:]
+        self.features, self.new_adapters = [], {}
         self.longest = 0  # Of the sequences, with their new tokens.
         self.is_decode = True  # Only `add_decode` has been called.
         self.has_sampled_tokens = False
@@ -58,14 +69,32 @@ class StepPlan:
         self.logit_rows.extend(range(len(self.token_ids) - logits, len(self.token_ids)))
         self.is_decode = False
 
-    def add_decode(self, allocation: Allocation, table_row: int, token_id: int) -> None:
-        """`add`, for one token and its logits."""
+    def add_decode(self, allocation: Allocation, table_row: int, token_id: int, shift: int = 0) -> None:
+        """`add`, for one token and its logits. Its position is `shift` beyond its index."""
         self._add_sequence(allocation, table_row, 1)
         self.logit_rows.append(len(self.token_ids))
         self.token_ids.append(token_id)
-        self.positions.append(allocation.scheduled - 1)
+        self.positions.append(allocation.scheduled - 1 + shift)
         if token_id < 0:
             self.has_sampled_tokens = True
+
+    def add_images(self, images: PromptImages, start: int, tokens: int) -> None:
+        """For the tokens that `add` has just taken, which begin at that index of their sequence."""
+        offset, axes = len(self.token_ids) - tokens - start, images.positions
+        if axes is not None:
+            own = axes[0, start : start + tokens].tolist()
+            own += range(start + len(own) + images.shift, start + tokens + images.shift)
+            self.positions[-tokens:] = array("i", own)
+        for first, features in images.within(start, start + tokens):
+            rows = range(offset + first, offset + first + len(features))
+            self.token_ids[rows.start : rows.stop] = array("i", [images.filler]) * len(rows)
+            self.image_rows.extend(rows)
+            self.features.append(features)
+            if axes is not None:
+                self.heights.extend(axes[1, first : first + len(rows)].tolist())
+                self.widths.extend(axes[2, first : first + len(rows)].tolist())
+        if images.next_cut(start)[1]:
+            self.bidirectional.append(len(self.table_rows) - 1)
 
     def _add_sequence(self, allocation: Allocation, table_row: int, tokens: int) -> None:
         start, end = len(self.token_ids), allocation.scheduled
@@ -106,6 +135,22 @@ class StepPlan:
         for each, length in zip(self.arrays, numbers[_HEADER:at], strict=True):
             each[:] = array("i", numbers[at : at + length])
             at += length
+
+    def pack_floats(self) -> bytes:
+        """The features and the new adapters, for the other ranks. Most steps have none."""
+        tensors = {"features": torch.cat(self.features)} if self.features else {}
+        for slot, matrices in self.new_adapters.items():
+            tensors |= {f"{slot} {name} {side}": pair[side] for name, pair in matrices.items() for side in range(2)}
+        return save({name: x.contiguous() for name, x in tensors.items()}) if tensors else b""
+
+    def unpack_floats(self, packed: bytes) -> None:
+        tensors = load(packed) if packed else {}
+        self.features = [tensors.pop("features")] if "features" in tensors else []
+        layers = {tuple(key.split()[:2]) for key in tensors}
+        self.new_adapters = {
+            int(slot): {x: (tensors[f"{slot} {x} 0"], tensors[f"{slot} {x} 1"]) for own, x in layers if own == slot}
+            for slot in {slot for slot, _ in layers}
+        }
 
 
 class Runner(Protocol):

@@ -6,7 +6,9 @@ from typing import Literal
 
 from torch import Tensor
 
+from tensorrt_llm._torch.modules.lora import Adapter
 from tensorrt_llm._torch.pyexecutor.connector import KvConnector
+from tensorrt_llm._torch.pyexecutor.images import PromptImages
 from tensorrt_llm._torch.sampling.detokenizer import Detokenizer
 from tensorrt_llm._torch.sampling.guided.guide import Guide
 from tensorrt_llm._torch.sampling.logprobs import Position
@@ -56,4 +58,12 @@ class Request:
     cache_salt: str | None = None
     guide: Guide | None = None  # Each sequence follows a copy of it.
     connector: KvConnector | None = None
+    adapter: Adapter | None = None
+    images: PromptImages | None = None
     deliver: Callable[[Update], None] = field(init=False)  # Called from the engine's thread.
+
+    @property
+    def context(self) -> list[tuple[int, str]]:
+        """What shapes its keys and values besides the tokens, each with the first token that it affects."""
+        adapter = [(0, self.adapter.digest)] if self.adapter else []
+        return adapter + [(span.start, span.digest) for span in (self.images.spans if self.images else ())]

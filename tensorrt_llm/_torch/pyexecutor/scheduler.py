@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tensorrt_llm._torch.kv_cache.allocation import Allocation
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
+from tensorrt_llm._torch.pyexecutor.adapter_slots import AdapterSlots
 from tensorrt_llm._torch.pyexecutor.pacing import CHUNK_UNIT, PREFILL_SECONDS, Pacer, Span
 from tensorrt_llm._torch.pyexecutor.plan import StepPlan, sampled_token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
@@ -40,10 +41,17 @@ class Batch(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, pool: ReusingPool, max_batch_size: int, max_num_tokens: int, chunked_prefill: bool, pacer: Pacer | None
+        self,
+        pool: ReusingPool,
+        max_batch_size: int,
+        max_num_tokens: int,
+        chunked_prefill: bool,
+        pacer: Pacer | None,
+        adapter_slots: int = 0,
     ) -> None:
         self._pool = pool
         self._pacer = pacer
+        self._adapters = AdapterSlots(adapter_slots)
         self._max_num_tokens = max_num_tokens
         self._chunked_prefill = chunked_prefill
         self._free_rows = list(range(min(max_batch_size, max_num_tokens)))  # Of the runner's tables, as a heap.
@@ -83,6 +91,7 @@ class Scheduler:
 
     def launched(self, batch: Batch) -> None:
         """Once the runner has the plan."""
+        self._adapters.unloaded = {}
         due = batch.sequences if self._pool.geometry.state_bytes else [chunk.sequence for chunk in batch.chunks]
         if due:
             self._pool.snapshot(sequence.id for sequence in due)
@@ -96,7 +105,8 @@ class Scheduler:
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
         """They go on from the parent's pages. Those that find no room are next in line, as if preempted."""
-        hashes = {child.id: child.hashes for child in children[: len(self._free_rows)]}
+        has_slot = not parent.request.adapter or self._adapters.has_room(parent.request.adapter)
+        hashes = {child.id: child.hashes for child in children[: len(self._free_rows) * has_slot]}
         forked = self._pool.fork_with_hashes(parent.id, hashes) if hashes else 0
         for child in children[:forked]:
             self._start_running(child, self._pool.allocation(child.id))
@@ -141,9 +151,13 @@ class Scheduler:
                 tokens = min(tokens, max(self._pacer.tokens_within(span, seconds), owed, CHUNK_UNIT))
                 seconds = seconds - self._pacer.seconds_for(span) if tokens == span.tokens else 0
                 owed -= tokens
+            if (images := sequence.request.images) and (cut := images.next_cut(start))[0] is not None:
+                tokens = cut[0] - start if cut[1] else min(tokens, cut[0] - start)
+                if tokens > min(budget, self._pool.room_for_step(sequence.id)):
+                    break
             logits = max(0, start + tokens - sequence.scored) if sequence.scoring else int(tokens == left)
             batch.chunks.append(Chunk(sequence, Span(start, tokens, sequence.scoring), logits))
-            scoring_budget -= tokens * sequence.scoring
+            scoring_budget = max(0, scoring_budget - tokens * sequence.scoring)
             budget -= tokens
 
     def _fill_plan(self, batch: Batch) -> None:
@@ -151,21 +165,30 @@ class Scheduler:
         for sequence in batch.decodes:
             token_ids, row = sequence.token_ids, sequence.table_row
             reserve(sequence.id, 1)
-            add_decode(
-                sequence.allocation, row, token_ids[-1] if len(token_ids) == sequence.length else sampled_token(row)
-            )
+            token_id = token_ids[-1] if len(token_ids) == sequence.length else sampled_token(row)
+            add_decode(sequence.allocation, row, token_id, sequence.position_shift)
         for sequence, (start, tokens, _), logits in batch.chunks:
             reserve(sequence.id, tokens)
             self.plan.add(sequence.allocation, sequence.table_row, sequence.token_ids[start : start + tokens], logits)
+            if sequence.request.images:
+                self.plan.add_images(sequence.request.images, start, tokens)
+        if self._adapters.count:
+            self.plan.new_adapters = self._adapters.unloaded
+            self.plan.adapter_slots.extend(sequence.adapter_slot for sequence in batch.decodes)
+            for sequence, span, _ in batch.chunks:
+                self.plan.adapter_slots.extend([sequence.adapter_slot] * span.tokens)
 
     def _start_running(self, sequence: Sequence, allocation: Allocation) -> None:
         sequence.allocation, sequence.table_row = allocation, heapq.heappop(self._free_rows)
+        sequence.adapter_slot = self._adapters.hold(sequence.request.adapter) if sequence.request.adapter else 0
         self.running[sequence] = None
 
     def _stop_running(self, sequence: Sequence) -> None:
         if sequence in self.running:
             del self.running[sequence]
             heapq.heappush(self._free_rows, sequence.table_row)
+            if sequence.adapter_slot:
+                self._adapters.drop(sequence.adapter_slot)
 
     def _put_first(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -200,6 +223,8 @@ class Scheduler:
         sequence = next(iter(self.waiting))
         if sequence.scoring and not scoring_budget:
             return None
+        if sequence.request.adapter and not self._adapters.has_room(sequence.request.adapter):
+            return None
         tokens, connector = sequence.length, sequence.request.connector
         if saved := connector.saved if connector and not sequence.generated else None:
             allocation = self._pool.start_from(sequence.id, tokens, sequence.hashes, saved.state, saved.exact_from)
@@ -207,7 +232,8 @@ class Scheduler:
             return None
         else:
             reusable = sequence.scored if sequence.scoring else tokens
-            allocation = self._pool.start(sequence.id, tokens, sequence.hashes, reusable)
+            shared = images.spans[-1].end if (images := sequence.request.images) else 0
+            allocation = self._pool.start(sequence.id, tokens, sequence.hashes, reusable, shared)
         if allocation is None:
             return None
         del self.waiting[sequence]

@@ -16,6 +16,7 @@ class Sequence:
     # While it runs.
     allocation: Allocation
     table_row: int
+    adapter_slot: int
 
     def __init__(self, sequence_id: int, request: Request, index: int, submission: int) -> None:
         params = request.params
@@ -25,6 +26,7 @@ class Sequence:
         # Packed, since each of a request's sequences has a copy. The others make theirs in `inherit`.
         self.token_ids: MutableSequence[int] = array("i", request.prompt) if index == 0 else request.prompt
         self.prompt_length = len(request.prompt)
+        self.position_shift = request.images.shift if request.images else 0
         self.max_length = self.prompt_length + request.max_tokens
         # The tokens that the model is to read. It counts one that is still on the device, and never the very last.
         self.length = self.prompt_length

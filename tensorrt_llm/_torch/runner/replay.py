@@ -45,9 +45,10 @@ def _check_dataflow(inputs: StepInputs, launches: list[tuple[str, native.Fields]
         inputs.positions,
         inputs.logit_rows,
         inputs.recurrent,
+        inputs.adapter_slots,
         *(x for tables in inputs.tables for x in tables),
     )
-    written = {x.untyped_storage() for x in given}
+    written = {x.untyped_storage() for x in given if x is not None}
     for kernel, fields in launches:
         signature = native.KERNELS[kernel]
         if not written >= {x.untyped_storage() for x in native.tensors_among(fields, signature.inputs)}:

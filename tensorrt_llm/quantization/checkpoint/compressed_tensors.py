@@ -118,8 +118,6 @@ def _format(group: str, scheme: Mapping[str, Any], storage: str | None) -> Weigh
         raise ValueError(f"{described}; they must be one of: {', '.join(WEIGHT_FORMATS)}")
     if kind[0] == "float" and not is_symmetric:
         raise ValueError(f"{described}, with zero points, which only integers may have; quantize with symmetric=True")
-    if weights.get("actorder") in (True, "group", "dynamic"):
-        raise ValueError(f"{group} reorders the groups (actorder); quantize with actorder='weight' instead")
     found = WEIGHT_FORMATS[_ALGOS[*kind, strategy]]
     if strategy == "block":
         found = fp8_blocks(*weights["block_structure"])
@@ -151,8 +149,6 @@ def read_weight(shards: Shards, name: str, weight_format: WeightFormat, rows: in
         return f"{name}.{part}" in shards.tensors
 
     element = weight_format.element
-    if has("weight_g_idx"):
-        raise shards.error(f"{name}.weight_g_idx", "reorders the groups", "quantize with actorder='weight' instead")
     if has("weight") and shards.tensors[f"{name}.weight"].dtype in FLOATS:
         raise shards.error(f"{name}.weight", "is in floats beside its scales", "save it with save_compressed=True")
     if has("weight_shape") and shards.take(f"{name}.weight_shape", [torch.int64, torch.int32], 2).tolist() != [

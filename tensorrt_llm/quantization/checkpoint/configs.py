@@ -1,14 +1,14 @@
 """Finds out from its config files whether and how a checkpoint is quantized."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tensorrt_llm.errors import CheckpointError, choose
-from tensorrt_llm.quantization.checkpoint import compressed_tensors, fp8, modelopt
+from tensorrt_llm.quantization.checkpoint import compressed_tensors, fp8, gptq, modelopt, mxfp4
 from tensorrt_llm.quantization.checkpoint.plan import QuantPlan
 from tensorrt_llm.quantization.formats import FORMATS
 
@@ -17,6 +17,10 @@ STAMP = "trtllm_nvfp4_kv"
 STAMP_VERSION = 1
 STAMP_RECIPE = "calibrated"
 CALIBRATION_FILE = "kv_cache/calibration.safetensors"  # Beside the weights, other loaders would take it for some.
+_READERS: dict[str, Callable[[Mapping[str, Any], str], QuantPlan]] = {
+    **{each.METHOD: each.read_plan for each in (compressed_tensors, fp8, mxfp4)},
+    **dict.fromkeys(gptq.METHODS, gptq.read_plan),
+}
 
 
 @contextmanager
@@ -36,8 +40,9 @@ def read_json(path: Path) -> dict[str, Any]:
         return content
 
 
-def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None:
-    config = read_json(config_file)
+def read_plan(config_file: Path, find: Callable[[str], Path | None]) -> QuantPlan | None:
+    """`find` gives the checkpoint's other files."""
+    config, modelopt_file = read_json(config_file), find(modelopt.FILE)
     text = config.get("text_config") or config
     inline = config.get("quantization_config") or config.get("compression_config") or text.get("quantization_config")
     layers = text.get("num_hidden_layers") or text.get("n_layer")
@@ -46,6 +51,10 @@ def read_plan(config_file: Path, modelopt_file: Path | None) -> QuantPlan | None
     elif inline:
         with _reading(config_file):
             plan = _inline_plan(inline, str(config_file), layers)
+    elif older := next(filter(None, map(find, gptq.FILES)), None):
+        settings = {"quant_method": gptq.FILES[older.name]} | read_json(older)
+        with _reading(older):
+            plan = _inline_plan(settings, str(older), layers)
     else:
         return None
     with _reading(config_file):
@@ -85,13 +94,11 @@ def _method(config: Mapping[str, Any]) -> str:
 
 def _inline_plan(config: Mapping[str, Any], source: str, layers: int | None) -> QuantPlan:
     method = _method(config)
-    if method == compressed_tensors.METHOD:
-        return compressed_tensors.read_plan(config, source)
-    if method == fp8.METHOD:
-        return fp8.read_plan(config, source)
+    if method in _READERS:
+        return _READERS[method](config, source)
     if method != "modelopt":
         raise ValueError(
-            f"quant_method is {method!r} but must be one of: modelopt, compressed-tensors, fp8; "
+            f"quant_method is {method!r} but must be one of: modelopt, {', '.join(_READERS)}; "
             "use the unquantized model, which trtllm-quantize can convert"
         )
     return modelopt.read_plan(modelopt.settings_in(config), source, layers)

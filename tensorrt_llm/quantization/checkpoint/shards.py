@@ -39,6 +39,13 @@ class Shards:
                 raise CheckpointError(f"{path} lacks the tensor {name}, which the index puts there; {_REMEDY}")
         self.unlisted = self.tensors.keys() - index.keys() if index else set()
 
+    @classmethod
+    def holding(cls, tensors: dict[str, Tensor], files: dict[str, Path]) -> "Shards":
+        """For files that another reader has opened."""
+        shards = cls(())
+        shards.tensors, shards.files = tensors, files
+        return shards
+
     def equals(self, other: "Shards") -> bool:
         return self.tensors.keys() == other.tensors.keys() and all(
             x.dtype == other.tensors[name].dtype and x.equal(other.tensors[name]) for name, x in self.tensors.items()

@@ -1,4 +1,4 @@
-"""The weight formats. In each, a weight is (code - zero point) * its group's scale * its row's factor."""
+"""The weight formats. In each, a weight is ((code - zero point) * its group's scale + offset) * its row's factor."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,9 @@ from tensorrt_llm.quantization.mode import QuantAlgo
 E4M3_SCALES = torch.float8_e4m3fn
 E8M0_SCALES = torch.uint8  # 2 ** (byte - 127)
 E8M0_BIAS = 127
+BLOCK_SCALES = torch.int8  # Each is multiplied by a float16 that BLOCK_COLUMNS share, as in GGUF's K types.
+BLOCK_COLUMNS = 256
+WIDE_COLUMNS = 32  # Codes of 5 or 6 bits are packed so many at a time.
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,24 @@ class _E4m3(Element):
         return nvfp4.from_e4m3(codes)
 
 
+@dataclass(frozen=True)
+class _Biased(Element):
+    """Only read, never made."""
+
+    bias: int = 0
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.float() - self.bias
+
+
 INT4 = Element("INT4", 0, 4, 7)
 E2M1 = _E2m1("E2M1", 1, 4, nvfp4.E2M1_MAX)
 INT8 = Element("INT8", 2, 8, 127)
 E4M3 = _E4m3("E4M3", 3, 8, nvfp4.E4M3_MAX)
+UINT4 = _Biased("UINT4", 4, 4, 15)
+UINT5 = _Biased("UINT5", 5, 5, 31)
+INT5 = _Biased("INT5", 6, 5, 15, 16)
+INT6 = _Biased("INT6", 7, 6, 31, 32)
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,10 @@ class WeightFormat:
     scale_dtype: torch.dtype | None = None  # None is any float of 16 bits or more.
     has_zero_point: bool = False
     quantizes_inputs: bool = False  # Whether the checkpoint was made to run with them quantized too.
+
+    @property
+    def indivisible_columns(self) -> int | None:
+        return WIDE_COLUMNS if self.element.bits in (5, 6) else self.group_size
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return -(-rows // (self.group_rows or rows)), -(-columns // (self.group_size or columns))

@@ -83,7 +83,7 @@ class _ContextPhase(PartsResponse):
     async def parts(self) -> Parts:
         service = self._service
         with service.place_in_queue(self._reply.prompts), Generation(service) as generation:
-            prepared, ticket = await service.workers.run(self._reply.body_bytes, self._prepare)
+            prepared, ticket = await self._reply.preparers.run(self._reply.body_bytes, self._prepare)
             generation.start(prepared)
             yield event(str(ticket))
             try:

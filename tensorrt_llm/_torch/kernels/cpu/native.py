@@ -41,6 +41,8 @@ KERNELS = {
     "columns": Signature(("x",)),
     "linear": Signature(("x", "ends")),
     "packed_linear": Signature(("x", "ends")),
+    "packed_rows": Signature(("x",)),
+    "lora": Signature(("x", "slots", "out")),
     "embed": Signature(("rows",)),
     "gather": Signature(("x", "rows")),
     "norm": Signature(("residual", "x"), ("sum", "out")),

@@ -9,13 +9,14 @@ from torch.nn.functional import pad
 
 from tensorrt_llm._torch.kernels.cpu import native
 from tensorrt_llm.errors import UnsupportedError
-from tensorrt_llm.quantization.weights.formats import E4M3_SCALES, E8M0_SCALES
+from tensorrt_llm.quantization.weights.formats import BLOCK_SCALES, E4M3_SCALES, E8M0_SCALES
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 # These mirror cpp/kernels/gemm/params.h.
 _TILE_ROWS = 32
 _STEP_COLUMNS = 8
-_SCALE_TYPES = native.DTYPE_IDS | {E4M3_SCALES: 3, E8M0_SCALES: 4}
+_SCALE_TYPES = native.DTYPE_IDS | {E4M3_SCALES: 3, E8M0_SCALES: 4, BLOCK_SCALES: 5}
+_OPTIONAL = ("zero_points", "offsets", "block_scales")
 
 
 def _tiled(matrices: Sequence[Tensor]) -> Tensor:
@@ -51,18 +52,17 @@ class TiledWeights:
         self._spare_columns = -self._columns % _STEP_COLUMNS
         self._experts = len(weights)
         padded = self._columns + self._spare_columns
-        word = torch.int32 if element.bits == 4 else torch.uint8
+        word = torch.uint8 if element.bits == 8 else torch.int32
         spare_bytes = padded * element.bits // 8 - first.codes.shape[1]
         codes = [pad(each.codes, (0, spare_bytes)) if spare_bytes else each.codes for each in weights]
-        zero_points = [each.zero_points for each in weights if each.zero_points is not None]
         self._tensors = {
             "codes": _tiled([_as_words(each, word) for each in codes]),
             "scales": _tiled([each.scales for each in weights]),
             "factors": _tiled([each.factors[:, None] for each in weights]),
-            **({"zero_points": _tiled(zero_points)} if zero_points else {}),
+            **{x: _tiled([getattr(each, x) for each in weights]) for x in _OPTIONAL if getattr(first, x) is not None},
         }
         self._fields = {
-            "zero_points": None,
+            **dict.fromkeys(_OPTIONAL),
             **self._tensors,
             "bias": None if bias is None else _tiled(bias.float()[..., None].unbind()),
             "element": element.kernel_id,
@@ -83,7 +83,17 @@ class TiledWeights:
             scales=rows["scales"],
             factors=rows["factors"][:, 0],
             zero_points=rows.get("zero_points"),
+            offsets=rows.get("offsets"),
+            block_scales=rows.get("block_scales"),
         ).unpack()
+
+    def rows(self, indices: Tensor, scale: float) -> Tensor:
+        """indices: int64 [tokens] -> those rows times `scale`, as float32 [tokens, columns]."""
+        native.check_tensor("the rows", indices, torch.long, len(indices))
+        out = torch.empty(len(indices), self._columns + self._spare_columns)
+        inputs = {"x": indices, "ends": None, "out": out, "dtype": native.DTYPE_IDS[out.dtype], "tokens": len(indices)}
+        native.launch("packed_rows", {**self._fields, **inputs, "scale": scale})
+        return out[:, : self._columns].contiguous()
 
     def __call__(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         """x: [..., columns]. With experts it is sorted by them, and `ends` [experts] says where each one's rows end."""

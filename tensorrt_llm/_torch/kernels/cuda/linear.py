@@ -42,6 +42,11 @@ _RECIPES = {
 }
 
 
+def _some_rows(weight: PackedWeight, indices: Tensor) -> PackedWeight:
+    """Indexing is not implemented for every 8-bit float type."""
+    return weight.by_row(lambda x: x.view(torch.uint8)[indices].view(x.dtype) if x.itemsize == 1 else x[indices])
+
+
 class UnpackingGemm:
     description = "unpacked a layer at a time, which saves memory but not time; activations are not quantized"
 
@@ -50,6 +55,9 @@ class UnpackingGemm:
 
     def matrix(self) -> Tensor:
         return self._weight.unpack()
+
+    def rows(self, indices: Tensor, scale: float) -> Tensor:
+        return _some_rows(self._weight, indices).unpack() * scale
 
     def __call__(self, x: Tensor, ends: None = None) -> Tensor:
         return torch.nn.functional.linear(x, self._weight.unpack(x.dtype), self._bias)
@@ -70,8 +78,7 @@ class GroupedGemm:
     def _matrices(self, experts: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(self._weights, Tensor):
             return self._weights[experts]
-        # Indexing is not implemented for every 8-bit float type.
-        chosen = self._weights.by_row(lambda x: x.view(torch.uint8)[experts].view(x.dtype).flatten(0, 1))
+        chosen = _some_rows(self._weights, experts).by_row(lambda x: x.flatten(0, 1))
         return chosen.unpack(dtype).view(-1, *self._shape)
 
     def matrix(self) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from tensorrt_llm._torch.attention_backend.interface import AttentionBackend, AttentionMetadata
+from tensorrt_llm._torch.attention_backend.interface import AttentionBackend, AttentionMetadata, PredefinedAttentionMask
 from tensorrt_llm.quantization.config import QuantConfig
 from tensorrt_llm.quantization.spec import IndexSpec
 
@@ -56,13 +56,16 @@ class Attention(nn.Module):
             updates_ring=is_last_reader,
         )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None, metadata: AttentionMetadata) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, index: Tensor | None, metadata: AttentionMetadata, causal: bool = True
+    ) -> Tensor:
         """q, k, v: [tokens, their heads * dim], after RoPE -> [tokens, heads * value dim]."""
         return self.backend.forward(
             q,
             k,
             v,
             metadata,
+            attention_mask=PredefinedAttentionMask.CAUSAL if causal else PredefinedAttentionMask.FULL,
             attention_window_size=self.shape.window,
             attention_sinks=self.shape.sinks,
             indexer_inputs=index,

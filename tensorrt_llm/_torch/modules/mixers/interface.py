@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 Attend = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]
 # (layer, and the x, a and b of `RecurrentLayer.mix`) -> [tokens, outputs]
 Recur = Callable[[int, Tensor, Tensor | None, Tensor | None], Tensor]
+# (a linear layer's site, its output, its input) adds each token's adapter to the output.
+Adapt = Callable[[int, Tensor, Tensor], None]
 
 
 class Mixers(NamedTuple):
@@ -19,6 +21,7 @@ class Mixers(NamedTuple):
 
     attend: Attend | None
     recur: Recur | None = None
+    adapt: Adapt | None = None
 
 
 _current: ContextVar[Mixers] = ContextVar("mixers")
@@ -45,6 +48,23 @@ def recur(x: Tensor, a: Tensor | None, b: Tensor | None, layer: int, width: int)
     return out
 
 
+def adapt(out: Tensor, x: Tensor, site: int) -> Tensor:
+    """It may change `out` in place."""
+    if torch.compiler.is_compiling():
+        adapted: Tensor = _ADAPT(out, x, site)
+        return adapted
+    if (mixers := _current.get(None)) and mixers.adapt:
+        mixers.adapt(site, out, x)
+    return out
+
+
+def _adapt_a_copy(out: Tensor, x: Tensor, site: int) -> Tensor:
+    out = out.clone(memory_format=torch.contiguous_format)
+    if add := _current.get().adapt:
+        add(site, out, x)
+    return out
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, index: Tensor | None, layer: int, width: int) -> Tensor:
     attend = _current.get().attend
     assert attend is not None
@@ -57,13 +77,19 @@ def _recur(x: Tensor, a: Tensor | None, b: Tensor | None, layer: int, width: int
     return recur(layer, x, a, b)
 
 
-def _opaque(name: str, function: Callable[..., Tensor]) -> None:
+def _rows_of_width(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty((x.shape[0], rest[-1]))
+
+
+def _opaque(name: str, function: Callable[..., Tensor], fake: Callable[..., Tensor] = _rows_of_width) -> None:
     torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
     # After a graph break, the compiler would try to trace what the op does.
     torch.library.impl(name, ("cpu", "cuda"), torch.compiler.disable(function))
-    torch.library.register_fake(name, lambda x, *rest: x.new_empty((x.shape[0], rest[-1])))
+    torch.library.register_fake(name, fake)
 
 
 _opaque("trtllm::attend", _attend)
 _opaque("trtllm::recur", _recur)
+_opaque("trtllm::adapt", _adapt_a_copy, lambda out, *_: out.new_empty(out.shape))
+_ADAPT = torch.ops.trtllm.adapt.default
 _ATTEND, _RECUR = torch.ops.trtllm.attend.default, torch.ops.trtllm.recur.default
