@@ -36,7 +36,10 @@ stages:
       - tests/integration/test_compile.py
       - tests/integration/test_current_models.py
       - tests/integration/test_gpu_engine.py
+      - tests/integration/test_images.py
+      - tests/integration/test_lora.py
       - tests/integration/test_steps.py
+      - tests/weights/test_gguf.py
       - tests/weights/test_gpu_weights.py
   - {<<: *kernels, name: L40S, hardware: L40S}
   - {<<: *kernels, name: H100, hardware: H100}
@@ -59,6 +62,8 @@ stages:
       - tests/integration/test_compile.py
       - tests/integration/test_current_models.py
       - tests/integration/test_docs.py
+      - tests/integration/test_images.py
+      - tests/integration/test_lora.py
       - tests/integration/test_memory.py
       - tests/other_engines
       - tests/kernels

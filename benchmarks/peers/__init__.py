@@ -9,7 +9,6 @@ from typing import Any
 from benchmarks.peers.environments import ROOT, Environment
 
 _PACKAGES = ("llmcompressor", "torchao")
-AUTO_ROUND = ("auto-round",)
 
 
 def _run(*command: object, text: str = "") -> None:
@@ -19,7 +18,7 @@ def _run(*command: object, text: str = "") -> None:
 
 
 def _python(packages: tuple[str, ...]) -> Path:
-    """llmcompressor needs an older transformers. Its environment holds that, and borrows the rest from ours."""
+    """Their environment holds what they need otherwise, such as an older transformers, and borrows the rest."""
     pins = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line.split("==")[0] in packages]
 
     def install(environment: Environment) -> None:
@@ -30,10 +29,5 @@ def _python(packages: tuple[str, ...]) -> Path:
 
 
 def run_peer(script: str, jobs: list[dict[str, Any]], packages: tuple[str, ...] = _PACKAGES) -> None:
-    """`run_script`, in an environment with those packages."""
-    run_script(_python(packages), script, jobs)
-
-
-def run_script(python: Path, script: str, jobs: list[dict[str, Any]]) -> None:
     """Gives a script in this folder the keywords for each call of its `run`."""
-    _run(python, Path(__file__).with_name(f"{script}.py"), text=json.dumps(jobs, default=str))
+    _run(_python(packages), Path(__file__).with_name(f"{script}.py"), text=json.dumps(jobs, default=str))

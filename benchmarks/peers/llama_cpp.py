@@ -11,7 +11,7 @@ from pathlib import Path
 import gguf
 from filelock import FileLock
 
-from benchmarks.peers import run_script
+from benchmarks.peers import run_peer
 from benchmarks.peers.environments import ROOT
 
 _FOLDER = ROOT / "build" / "peers" / "llama.cpp"
@@ -39,7 +39,7 @@ def convert(jobs: list[dict[str, object]]) -> None:
     """Runs its converter. with_llama_converter.py says what a job is."""
     with FileLock(f"{_FOLDER}.lock"):
         source = _fetch()
-    run_script(Path(sys.executable), "with_llama_converter", [job | {"checkout": source} for job in jobs])
+    run_peer("with_llama_converter", [job | {"checkout": source} for job in jobs], ("sentencepiece",))
 
 
 def quantize(source: Path, target: Path, file_type: str) -> Path:

@@ -15,12 +15,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 def run(source: str, output: str, floats: str, layout: str, **scheme: Any) -> None:
     """`floats` is a folder for the same weights, as auto-round itself has dequantized them."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")  # It wants one, but reads no text.
-    rounding = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **scheme)
-    deepcopy(rounding.quantize()[0]).float().save_pretrained(floats)
+
+    def rounding() -> Any:
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        return AutoRound(
+            model, tokenizer, iters=0, disable_opt_rtn=True, amp=False, device_map="cpu", **deepcopy(scheme)
+        )
+
+    rounding().quantize()[0].float().save_pretrained(floats)
     with TemporaryDirectory() as folder:
-        rounding.save_quantized(folder, format=layout)
+        rounding().quantize_and_save(folder, format=layout)
         shutil.copytree(next(Path(folder).rglob("config.json")).parent, output)
 
 

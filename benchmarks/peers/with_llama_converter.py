@@ -9,10 +9,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 
-def run(checkout: str, source: str, output: str, dtype: str, is_tiny: bool = False) -> None:
+def run(
+    checkout: str, source: str, output: str, dtype: str, is_tiny: bool = False, flags: tuple[str, ...] = ()
+) -> None:
     """The converter knows each family's real tokenizer only, so a tiny model's is declared to be of GPT-2's kind."""
     sys.path[:0] = [checkout, f"{checkout}/gguf-py"]
-    arguments = ["convert", source, "--outfile", output, "--outtype", dtype]
+    arguments = ["convert", source, "--outfile", output, "--outtype", dtype, *flags]
     with patch.object(sys, "argv", arguments), ExitStack() as patches:
         if is_tiny:
             conversion = import_module("conversion")

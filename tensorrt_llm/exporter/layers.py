@@ -124,7 +124,7 @@ class Selection:
         linears = [
             name
             for name, each in model.named_modules()
-            if isinstance(each, nn.Linear | Conv1D) or name.endswith(_ROUTERS)
+            if isinstance(each, nn.Linear | Conv1D) or name.rpartition(".")[2] in _ROUTERS
         ]
         left = {
             *linears,

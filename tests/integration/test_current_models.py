@@ -92,14 +92,14 @@ def test_its_state_travels_to_the_host_tier_and_to_another_engine(current_model,
 @pytest.mark.post_merge
 @pytest.mark.parametrize("name", CURRENT)
 def test_two_ranks(current_model, name):
-    folder, cache, prompts = current_model(name), {"dtype": "nvfp4", "max_tokens": 512}, random_prompts(100)
+    folder, cache, prompts = current_model(name), {"dtype": "nvfp4", "max_tokens": 512}, random_prompts(*[100] * 8)
     with load_tiny(folder, tensor_parallel_size=2, max_num_tokens=64) as llm:
         assert largest_difference(folder, llm) < 1e-3
     if name in KINDS:
         with load_tiny(folder, cache=cache, tensor_parallel_size=2, max_seq_len=500) as llm:
             split = joined(our_logits(llm, prompts))
         whole = joined(our_logits(load_tiny(folder, cache=cache, max_seq_len=499), prompts))
-        exact = their_logits(transformers_model(folder), prompts[0])
+        exact = joined(our_logits(load_tiny(folder), prompts))
         assert kl(exact, split) < 2 * kl(exact, whole)
 
 

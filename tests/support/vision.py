@@ -78,7 +78,9 @@ def _tokenizer(special, placeholder):
         "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
         f"{{{{ '{placeholder}' if part.type == 'image' else part.text }}}}{{% endfor %}};{{% endfor %}}"
     )
-    return transformers.TokenizersBackend(tokenizer_object=core, extra_special_tokens=special, chat_template=template, pad_token="<pad>")
+    return transformers.TokenizersBackend(
+        tokenizer_object=core, extra_special_tokens=special, chat_template=template, pad_token="<pad>"
+    )
 
 
 def save_vision(folder, name):

@@ -117,6 +117,7 @@ def test_a_file_that_is_cut_short(file, tmp_path, length):
         (lambda x: x.add_tensor("blk.2.ffn_up.weight", numpy.zeros(4, numpy.float32)), "ffn_up.weight has no meaning"),
         (lambda x: x.add_max_alibi_bias(8.0), "sets attention.max_alibi_bias=8"),
         (lambda x: x.add_string("general.architecture", "mamba"), "architecture is 'mamba'"),
+        (lambda x: x.add_uint32("prism.hadamard.version", 1), "rotations at run time"),
         (lambda x: x.add_tokenizer_pre("unheard-of"), "splits text in a way.*unheard-of"),
         (
             lambda x: x.add_rope_scaling_type(gguf.RopeScalingType.YARN) or x.add_rope_scaling_yarn_log_mul(0.1),

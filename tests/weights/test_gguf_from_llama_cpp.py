@@ -2,6 +2,7 @@
 
 import gguf
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -34,7 +35,6 @@ _GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
-_WIDE_DELTA = {"linear_value_head_dim": 64, "moe_intermediate_size": 256}
 # The settings on top of the family's tiny ones.
 ARCHITECTURES = {
     "llama3": {},
@@ -54,20 +54,22 @@ ARCHITECTURES = {
     "gpt_oss": {},
     "gemma4": {"vocab_size_per_layer_input": 260, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0},
     "gemma4_moe": {},
-    "qwen3_5": {"linear_value_head_dim": 64, "layer_types": None, "full_attention_interval": 2},
-    "qwen3_5_moe": {**_WIDE_DELTA, "layer_types": None, "full_attention_interval": 2},
+    "qwen3_5": {"linear_value_head_dim": 64},
+    "qwen3_5_moe": {"linear_value_head_dim": 64, "moe_intermediate_size": 256},
     "lfm2": {"conv_bias": False},
 }
+FLAGS = {"qwen3_5": ["--no-mtp"], "qwen3_5_moe": ["--no-mtp", "--fuse-gate-up-exps"], "qwen2": ["--fuse-qkv"]}
 
 
 def save_converted(folder):
     jobs = []
     for name, own in ARCHITECTURES.items():
         model_type, settings, *_ = FAMILIES.get(name) or CURRENT[name]
-        sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 260}
+        sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 264 if "qwen" in name else 260}
         random_model(tiny_config(model_type, **settings | sizes | own), 0.06).save_pretrained(folder / name)
         save_byte_tokenizer(folder / name, [("a", "b")])
         jobs.append({"source": folder / name, "output": folder / f"{name}.gguf", "dtype": "f32", "is_tiny": True})
+        jobs[-1]["flags"] = FLAGS.get(name, [])
     llama_cpp.convert([*jobs, {"source": local_copy(SMOL), "output": folder / "smol.gguf", "dtype": "bf16"}])
 
 
@@ -94,7 +96,7 @@ def test_a_real_model(converted, kind, prose, tmp_path):
     text = llm.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     assert text == original.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     mixed = f"{text}{prose}   1234\t\n  5.6e-7 naïve 你好"
-    assert llm.tokenizer.encode(mixed) == original.encode(mixed)
+    assert llm.tokenizer.encode(mixed) == tokenizers.Tokenizer.from_pretrained(SMOL).encode(mixed).ids
     answer = llm.generate(text, SamplingParams(max_tokens=40)).outputs[0]
     assert ("Paris" in answer.text, answer.finish_reason) == (True, "stop")
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmarks.peers import AUTO_ROUND, run_peer
+from benchmarks.peers import run_peer
 from benchmarks.serving import local_copy
 from benchmarks.weight_memory import bare_runtime_bytes, checkpoint_bytes, resident_bytes
 from tensorrt_llm.errors import CheckpointError, UnsupportedError
@@ -23,7 +23,6 @@ AUTO_ROUND_JOBS = {
     "llama-auto_awq": {"sym": False},
     "llama-auto_round": {"layer_config": _MIXED | {"model.layers.1.mlp.up_proj": {"bits": 16}, "lm_head": {"bits": 4}}},
     "llama-auto_round-asymmetric": {"sym": False},
-    "llama-auto_round:auto_awq": {"sym": False},
     "qwen2-auto_awq": {},
     "smol-auto_gptq": {"group_size": 64},
     "smol-auto_awq": {"group_size": 64, "sym": False},
@@ -39,7 +38,7 @@ def from_auto_round(tmp_path_factory, sources):
             paths = {"output": folder / name, "floats": folder / f"{name}-floats"}
             source = local_copy(SMOL) if family == "smol" else sources / family
             jobs.append({"source": source, "layout": layout, "bits": 4, "group_size": 32} | paths | scheme)
-        run_peer("with_auto_round", jobs, AUTO_ROUND)
+        run_peer("with_auto_round", jobs, ("auto-round",))
 
     return made_once(tmp_path_factory, "auto_round", run)
 

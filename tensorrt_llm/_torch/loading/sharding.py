@@ -167,6 +167,8 @@ class Sharding:
         others = (x for key, x in module.named_parameters() if key.partition(".")[0] not in (*widening, narrowing))
         if any(width in x.shape for x in others) or any(count not in (width, 2 * width) for count in rows.values()):
             return  # Something else reads the wide vector, such as a norm.
+        if getattr(module, "activation_sparsity", 0):
+            return  # Gemma 3n keeps only its largest channels.
         span = self._inner_span(f"{name}.{narrowing}", width)
         self.linears[f"{name}.{narrowing}"] = Cut(columns=span)
         for key, count in rows.items():

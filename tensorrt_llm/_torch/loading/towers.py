@@ -3,12 +3,12 @@
 import sys
 from copy import deepcopy
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoImageProcessor
-from importlib.util import find_spec
 
 from tensorrt_llm._torch.loading.accounting import check_report, check_state
 from tensorrt_llm._torch.loading.architectures import whole_class

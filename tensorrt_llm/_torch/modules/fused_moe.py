@@ -38,10 +38,10 @@ class ExpertLinear(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         """x: [rows, in_features], sorted by expert. ends: [experts], where each one's rows end."""
-        if self.input_factors is not None:
-            x = x * self.input_factors[expert_of_rows(ends, x.shape[0])]
-        if self.input_orders is not None:
-            x = x.gather(1, self.input_orders[expert_of_rows(ends, x.shape[0])])
+        if self.input_factors is not None or self.input_orders is not None:
+            experts = expert_of_rows(ends[:-1], x.shape[0])
+            x = x if self.input_factors is None else x * self.input_factors[experts]
+            x = x if self.input_orders is None else x.gather(1, self.input_orders[experts])
         return self.quant_method(x, ends)
 
 

@@ -66,11 +66,12 @@ class RunningSoftmax {
     if (mean == nullptr) return static_cast<void>(memset(shifts_, 0, sizeof shifts_));
     const int dim = rows_.key_dim;
     for_chunks<4>(rows_.count, [&](auto count, int first) {
+      constexpr int kCount = count;
       Floats totals[4] = {};
       for (int d = 0; d < dim; d += kLanes) {
         const Floats x = load(mean + d);
         TLLM_UNROLL
-        for (int h = 0; h < count; ++h) totals[h] = fma(x, load(rows_.queries + (first + h) * dim + d), totals[h]);
+        for (int h = 0; h < kCount; ++h) totals[h] = fma(x, load(rows_.queries + (first + h) * dim + d), totals[h]);
       }
       store_sums(shifts_ + first, totals[0], totals[1], totals[2], totals[3]);
     });

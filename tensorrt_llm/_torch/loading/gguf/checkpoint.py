@@ -73,7 +73,7 @@ def open_gguf(args: LlmArgs) -> GgufCheckpoint:
     headers = list(map(read_header, paths))
     metadata, entries = headers[0][0], {name: each for _, some in headers for name, each in some.items()}
     with reading("config", str(paths[0]), "use the model's safetensors checkpoint instead"):
-        config = read_config(paths[0], metadata, entries)
+        config = read_config(metadata, entries)
     checkpoint = GgufCheckpoint(
         **vars(repository),
         config_file=paths[0],
@@ -83,10 +83,12 @@ def open_gguf(args: LlmArgs) -> GgufCheckpoint:
         entries=entries,
         targets={},
     )
-    targets = targets_in(checkpoint.skeleton(), metadata["general.architecture"], entries)
+    entries, targets = targets_in(checkpoint.skeleton(), metadata["general.architecture"], entries)
     modules: dict[WeightFormat, set[str]] = defaultdict(set)
     for name, target in targets.items():
         if kind := ggml.TYPES.get(entries[name].type):
             modules[kind.format] |= {each.removesuffix(".weight") for each in names_of(target, entries[name])}
     rules = [Rule(names.__contains__, weight_format) for weight_format, names in modules.items()]
-    return replace(checkpoint, targets=targets, plan=QuantPlan(str(paths[0]), ggml.read_weight, rules, [], None))
+    return replace(
+        checkpoint, entries=entries, targets=targets, plan=QuantPlan(str(paths[0]), ggml.read_weight, rules, [], None)
+    )

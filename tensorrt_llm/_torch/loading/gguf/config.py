@@ -1,11 +1,12 @@
-"""A GGUF file's config. transformers reads the sizes, and this adds what it overlooks, such as RoPE's scaling."""
+"""A GGUF file's config. transformers' tables give the sizes, and this adds what they lack, such as RoPE's scaling."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig
+from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
+from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
 
 from tensorrt_llm._torch.loading.gguf.files import Entry, mapped
 from tensorrt_llm.errors import choose
@@ -136,7 +137,9 @@ def _gemma4(facts: _Facts) -> Settings:
         "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in facts.entries,
         "num_kv_shared_layers": facts.take("attention.shared_kv_layers", 0),
         "hidden_size_per_layer_input": facts.take("embedding_length_per_layer_input", 0),
-        "vocab_size_per_layer_input": facts.entries["token_embd.weight"].shape[0],
+        "vocab_size_per_layer_input": facts.entries.get(
+            "per_layer_token_embd.weight", facts.entries["token_embd.weight"]
+        ).shape[0],
         "final_logit_softcapping": facts.take("final_logit_softcapping", None),
     }
 
@@ -149,10 +152,12 @@ def _gpt_oss(facts: _Facts) -> Settings:
 
 
 def _hybrid(facts: _Facts) -> Settings:
-    """transformers reads all of these but the scaling of RoPE, which is therefore left unread and refused."""
-    for name in [each for each in facts.unread if not each.startswith("rope.scaling")]:
+    """transformers reads these families' own keys. It does not read RoPE's scaling, which is therefore refused."""
+    own = ("ssm.", "shortconv.", "expert_", "rope.dimension", "rope.freq", "attention.key", "full_attention_", "nextn_")
+    for name in [each for each in facts.unread if each.startswith(own)]:
         facts.take(name)
-    return {}
+    recurrent = facts.take("attention.recurrent_layers", ())[: facts.settings["num_hidden_layers"]]
+    return {"layer_types": ["linear_attention" if x else "full_attention" for x in recurrent]} if recurrent else {}
 
 
 # By `general.architecture`.
@@ -172,15 +177,33 @@ _ARCHITECTURES: dict[str, Callable[[_Facts], Settings]] = {
 }
 
 
-def read_config(path: Path, metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> Any:
+_RENAMED = {"qwen3moe": "qwen3_moe", "gpt-oss": "gpt_oss"}
+
+
+def _sizes(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> Settings:
+    """`from_pretrained` would parse the file once more for these, which takes seconds, and fails on gpt-oss."""
+    architecture, vocabulary = metadata["general.architecture"], entries["token_embd.weight"].shape[0]
+    if architecture in GGUF_CONFIG_ARCHS:
+        return dict(get_gguf_config({**metadata, "tokenizer.ggml.tokens": vocabulary}, tuple(entries)))
+    family = _RENAMED.get(architecture, architecture)
+    keys: Any = GGUF_CONFIG_MAPPING[family]
+    sizes = {name: metadata.get(f"{architecture}.{key}") for key, name in keys.items() if name and name != "rope_theta"}
+    return {
+        **GGUF_CONFIG_DEFAULTS_MAPPING.get(family, {}),
+        **{name: x for name, x in sizes.items() if x is not None},
+        "model_type": f"{family}_text" if family in ("gemma3", "gemma4") else family,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": "output.weight" not in entries,
+    }
+
+
+def read_config(metadata: Mapping[str, Any], entries: Mapping[str, Entry]) -> Any:
     complete = choose("its architecture", metadata.get("general.architecture", ""), _ARCHITECTURES)
-    settings, _ = PreTrainedConfig.get_config_dict(str(path.parent), gguf_file=path.name)
-    facts = _Facts(metadata, entries, settings)
+    if rotated := [name for name in metadata if "hadamard" in name]:
+        raise ValueError(f"it sets {rotated[0]}, and rotations at run time are not supported")
     try:
-        settings = {name: x for name, x in settings.items() if name not in ("rope_theta", "rope_scaling")} | complete(
-            facts
-        )
-        settings["vocab_size"] = entries["token_embd.weight"].shape[0]
+        facts = _Facts(metadata, entries, _sizes(metadata, entries))
+        settings = facts.settings | complete(facts)
     except KeyError as error:
         raise ValueError(f"it lacks {error}") from error
     if unread := [f"{name}={x!r:.40}" for name, x in facts.unread.items() if x and name not in _KNOWN.split()]:
@@ -188,7 +211,6 @@ def read_config(path: Path, metadata: Mapping[str, Any], entries: Mapping[str, E
     if longest := settings.get("rope_parameters", {}).get("original_max_position_embeddings"):
         settings["original_max_position_embeddings"] = longest  # Phi-3 has a default of its own.
     tokens: Settings = {f"{kind}_token_id": metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("bos", "eos")}
-    settings.pop("_model_name_or_path", None)
     settings |= {"pad_token_id": 0, "dtype": _dtype(entries)}
     return AutoConfig.for_model(**tokens | settings)
 

@@ -24,6 +24,12 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]  # In torch's order.
     span: slice  # Of the file's bytes.
 
+    def some_rows(self, start: int, stop: int) -> "Entry":
+        first, size = self.span.start, (self.span.stop - self.span.start) // self.shape[0]
+        return self._replace(
+            shape=(stop - start, *self.shape[1:]), span=slice(first + start * size, first + stop * size)
+        )
+
     def read(self, file: Tensor) -> Tensor:
         """Its floats, or its rows' bytes."""
         return file[self.span].view(FLOAT_TYPES.get(self.type, torch.uint8)).view(*self.shape[:-1], -1)

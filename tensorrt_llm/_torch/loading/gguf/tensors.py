@@ -5,6 +5,7 @@ A quantized tensor is its rows' bytes, so rows can be reordered without touching
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,11 @@ _NAMES = {
     "router.per_expert_scale": "ffn_down_exps.scale",
     "mlp.gate_up_proj.weight": "ffn_up.weight",
 }
+_JOINED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 _EXPERTS = re.compile(r"ffn_(gate|up|gate_up|down)_exps\.(weight|bias)")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
@@ -37,8 +43,13 @@ class Target(NamedTuple):
     shape: torch.Size | None = None
 
 
-def targets_in(model: Any, architecture: str, entries: Mapping[str, Entry]) -> dict[str, Target]:
-    """A tensor that the model has no place for keeps its name, by which loading then refuses it."""
+def targets_in(
+    model: Any, architecture: str, entries: Mapping[str, Entry]
+) -> tuple[dict[str, Entry], dict[str, Target]]:
+    """Also returns the entries, with those split that the file has joined and the model has not.
+
+    A tensor that the model has no place for keeps its name, by which loading then refuses it.
+    """
     import gguf
 
     layers = model.config.num_hidden_layers
@@ -51,6 +62,7 @@ def targets_in(model: Any, architecture: str, entries: Mapping[str, Entry]) -> d
         own, layer = next((each for ending, each in _NAMES.items() if name.endswith(ending)), None), _LAYER.search(name)
         theirs = f"blk.{layer[1]}.{own}" if own and layer else table.get_name(name, (".weight", ".bias"))
         known[theirs] = Target(name, x.shape)
+    entries = dict(part for name, entry in entries.items() for part in _parts(name, entry, known))
     targets = {}
     for name in entries:
         number, _, rest = name.removeprefix("blk.").partition(".")
@@ -58,7 +70,16 @@ def targets_in(model: Any, architecture: str, entries: Mapping[str, Entry]) -> d
             targets[name] = Target(f"{experts[number]}.{{}}.{part[1]}_proj.{part[2]}")
         elif name in known or not (name in ROPE_TENSORS or _is_unused(number, rest, model.config)):
             targets[name] = known.get(name, Target(name))
-    return targets
+    return entries, targets
+
+
+def _parts(name: str, entry: Entry, known: Mapping[str, Target]) -> Iterator[tuple[str, Entry]]:
+    stem = name.rpartition(".")[0].rpartition(".")[2]
+    names = [name.replace(stem, part) for part in _JOINED.get(stem, ())]
+    rows = [shape[0] for each in names if each in known and (shape := known[each].shape)]
+    if name in known or not rows or (len(rows), sum(rows)) != (len(names), entry.shape[0]):
+        return iter([(name, entry)])
+    return zip(names, starmap(entry.some_rows, pairwise(accumulate(rows, initial=0))), strict=True)
 
 
 def _is_unused(layer: str, part: str, config: Any) -> bool:
