@@ -61,7 +61,7 @@ def test_nvfp4_loses_at_most_half_of_what_plain_fp8_does_on_answers_about_images
     reference = on_answers(dtype="float32")
     ours, theirs = kl(reference, on_answers(dtype="nvfp4")), kl(reference, on_answers(dtype="fp8", recipe="plain"))
     print(
-        f"Over {len(reference)} tokens of {len(prompts)} answers: KL {ours:.3g} against {theirs:.3g}, or {ours / theirs:.2f}"
+        f"{len(reference)} tokens of {len(prompts)} answers: KL {ours:.3g} against {theirs:.3g}, or {ours / theirs:.2f}"
     )
     assert ours <= theirs / 2
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 from transformers.integrations.ggml import GGUF_CONFIG_DEFAULTS_MAPPING, GGUF_CONFIG_MAPPING
-from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
+from transformers.integrations.gguf.gguf_config_mapping import GGUF_CONFIG_ARCHS, get_gguf_config
 
 from tensorrt_llm._torch.loading.gguf.files import Entry, mapped
 from tensorrt_llm.errors import choose

@@ -61,7 +61,7 @@ def targets_in(
     for name, x in model.state_dict().items():
         own, layer = next((each for ending, each in _NAMES.items() if name.endswith(ending)), None), _LAYER.search(name)
         theirs = f"blk.{layer[1]}.{own}" if own and layer else table.get_name(name, (".weight", ".bias"))
-        known[theirs] = Target(name, x.shape)
+        known[theirs or name] = Target(name, x.shape)
     entries = dict(part for name, entry in entries.items() for part in _parts(name, entry, known))
     targets = {}
     for name in entries:
