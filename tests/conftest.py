@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
             return not config.getoption("--gpu")
         kind = params.get("kind", "nvfp4" if item.path.parent.name == "kernels" or "NVFP4" in item.name else "")
         if target.emulated_gpu == "sm120":  # It differs only in how it reads NVFP4.
-            return kind.startswith("nvfp4")
+            return kind.startswith("nvfp4") and "triton_ops" not in item.fixturenames
         return not (target.is_cuda and kind == "float32")  # It is refused, which has a test.
 
     items[:] = filter(applies, items)
@@ -79,6 +79,15 @@ cpu_kernels = _target_fixture("cpu_kernels", "Runs the test on every path of the
 backend = _target_fixture("backend", "Runs the test on every kernel path, and on the VANILLA backend.")
 in_process = _target_fixture("in_process", "Runs the test on the best CPU path, the CUDA kernels and VANILLA.")
 gpu = _target_fixture("gpu", "Runs the test on the CUDA kernels, emulated or with --gpu real.")
+
+
+@pytest.fixture
+def triton_ops(gpu, monkeypatch):
+    """The device of `gpu`, with Triton's ops even if they must be interpreted."""
+    from tests.support.interpreter import use_triton
+
+    use_triton(monkeypatch)
+    return torch.device(targets.active.device)
 
 
 @pytest.fixture(autouse=True)

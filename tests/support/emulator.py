@@ -79,6 +79,8 @@ def emulate_driver(monkeypatch, sources=ROOT / "cpp"):
 
     monkeypatch.setattr(compiler, "image_of", lambda variant: build_kernels(sources, variant))
     monkeypatch.setattr(driver, "gpu", cache(driver.Gpu))
+    monkeypatch.setattr(runtime, "multiprocessors", lambda index: 4)
+    monkeypatch.setenv(runtime.GPU_OPS, "torch")  # Unless a test asks for `triton_ops`.
 
 
 def emulate(monkeypatch, gpu="sm90", sources=ROOT / "cpp"):

@@ -18,6 +18,7 @@ VALUES = {
     for name, values in {
         "INT4": [*range(8), *range(-8, 0)],
         "INT8": [*range(128), *range(-128, 0)],
+        "UINT4": range(16),
         "E2M1": _small_floats(2, 1),
         "E4M3": _small_floats(4, 3),
     }.items()

@@ -1,7 +1,7 @@
 """The op table: what a lowered block is made of, apart from attention and GEMMs on packed weights.
 
-An op's reference documents it. Most return new tensors and change none. For those a GPU runs the reference, which
-`torch.compile` can fuse there. The recurrent ops update their `states`, and have Triton kernels.
+An op's reference documents it. Most return new tensors and change none, but the recurrent ops update their `states`.
+A GPU runs a Triton kernel, or the reference where that is a launch or two.
 """
 
 from collections.abc import Callable
@@ -18,26 +18,42 @@ from tensorrt_llm._torch.kernels.cpu import moe as cpu_moe
 from tensorrt_llm._torch.kernels.cpu import recurrent as cpu_recurrent
 from tensorrt_llm._torch.kernels.cpu import rows as cpu_rows
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kernels.reference import lora, moe, rows
+from tensorrt_llm._torch.kernels.cuda.triton_ops import triton_op
+from tensorrt_llm._torch.kernels.reference import activations, lora, moe, rows
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
 
-def _op(reference: Op, cpu: Op) -> Op:
+def _opaque(name: str, reference: Callable[..., Any], kernel: Callable[..., Any]) -> tuple[Any, Any]:
+    """A compiler cannot trace a kernel's addresses, so it gets the kernel as an op. Returns that, and the plain call."""
+
     def fake(*args: Any) -> Any:
         return tree_map(lambda x: x.new_empty(x.shape), reference(*args))
 
-    # A compiler cannot trace a kernel's addresses, so it gets the kernel as an opaque op.
-    name = f"trtllm::{cpu.__name__}"
-    torch.library.define(name, torch.library.infer_schema(cpu, mutates_args=()))
-    untraced = torch.compiler.disable(cpu)  # After a graph break, it would try to trace the kernel's launch.
-    torch.library.impl(name, "cpu", untraced)
-    torch.library.register_fake(name, fake)
-    opaque = getattr(torch.ops.trtllm, cpu.__name__).default
+    torch.library.define(f"trtllm::{name}", torch.library.infer_schema(reference, mutates_args=()))
+    untraced = torch.compiler.disable(kernel)  # After a graph break, it would try to trace the kernel's launch.
+    torch.library.impl(f"trtllm::{name}", ("cpu", "cuda"), untraced)
+    torch.library.register_fake(f"trtllm::{name}", fake)
+    return getattr(torch.ops.trtllm, name).default, untraced
+
+
+def _gpu_op(reference: Op, module: str) -> Op:
+    opaque, _ = _opaque(f"gpu_{reference.__name__}", reference, triton_op(module, reference))
+    return cast(Op, lambda *args: (opaque if _uses_triton() else reference)(*args))
+
+
+@torch.compiler.assume_constant_result
+def _uses_triton() -> bool:
+    return runtime.uses_triton()
+
+
+def _op(reference: Op, cpu: Op, triton_module: str | None = None) -> Op:
+    opaque, untraced = _opaque(cpu.__name__, reference, cpu)
+    gpu = reference if triton_module is None else _gpu_op(reference, triton_module)
 
     def call(x: Tensor, *args: Any) -> Any:
         if runtime.gpu_index(x.device) is not None:
-            return reference(x, *args)
+            return gpu(x, *args)
         return opaque(x, *args) if torch.compiler.is_compiling() else untraced(x, *args)
 
     return cast(Op, call)
@@ -67,17 +83,22 @@ def add_lora(out: Tensor, *args: Tensor) -> None:
 
 
 linear = _op(_linear, cpu_linear.linear)
-embed = _op(rows.embed, cpu_rows.embed)
-gather_rows = _op(rows.gather_rows, cpu_rows.gather_rows)
-add_norm = _op(rows.add_norm, cpu_rows.add_norm)
-cos_sin = _op(rows.cos_sin, cpu_rows.cos_sin)
-rope = _op(rows.rope, cpu_rows.rope)
-gated_activation = _op(rows.gated_activation, cpu_rows.gated_activation)
-gated_norm = _op(rows.gated_norm, cpu_rows.gated_norm)
+embed = _op(rows.embed, cpu_rows.embed, "rows")
+gather_rows = _op(rows.gather_rows, cpu_rows.gather_rows, "rows")
+add_norm = _op(rows.add_norm, cpu_rows.add_norm, "rows")
+cos_sin = _op(rows.cos_sin, cpu_rows.cos_sin, "rows")
+rope = _op(rows.rope, cpu_rows.rope, "rows")
+gated_activation = _op(rows.gated_activation, cpu_rows.gated_activation, "rows")
+gated_norm = _op(rows.gated_norm, cpu_rows.gated_norm, "rows")
 gather_columns = _op(rows.gather_columns, cpu_rows.gather_columns)
 head_linear = _op(rows.head_linear, cpu_linear.head_linear)
-route = _op(moe.route, cpu_moe.route)
-sort_by_expert = _op(moe.sort_by_expert, cpu_moe.sort_by_expert)
-combine = _op(moe.combine, cpu_moe.combine)
+route = _op(moe.route, cpu_moe.route, "moe")
+sort_by_expert = _op(moe.sort_by_expert, cpu_moe.sort_by_expert, "moe")
+combine = _op(moe.combine, cpu_moe.combine, "moe")
 causal_conv = _recurrent_op(cpu_recurrent.causal_conv)
 scan = _recurrent_op(cpu_recurrent.scan)
+# Only a GPU quantizes a GEMM's inputs.
+quantize = _gpu_op(activations.quantize, "rows")
+add_norm_quantized = _gpu_op(activations.add_norm_quantized, "rows")
+gated_activation_quantized = _gpu_op(activations.gated_activation_quantized, "rows")
+rescale = _gpu_op(activations.rescale, "rows")

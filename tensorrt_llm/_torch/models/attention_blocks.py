@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels import ops
+from tensorrt_llm._torch.kernels.reference.activations import InputFormat, Quantized
 from tensorrt_llm._torch.kernels.reference.rows import Activation
 from tensorrt_llm._torch.models.blocks import Body, Norm, StepValues, gated
 from tensorrt_llm._torch.models.decoder import Decoder, output_projection
 from tensorrt_llm._torch.models.families import Family
-from tensorrt_llm._torch.modules.linear import Layer, joined
+from tensorrt_llm._torch.modules.linear import Layer, apply, input_format_of, joined
 from tensorrt_llm._torch.modules.mixers.attention import AttentionShape
 from tensorrt_llm._torch.modules.mixers.interface import attend
 from tensorrt_llm._torch.modules.mixers.latent import UpProjections, up_projections_of
@@ -29,9 +30,10 @@ class SelfAttention:
     norms: tuple[Tensor | None, Tensor | None, Tensor | None]  # Of q, k and v.
     epsilon: float
     is_shared: bool
+    input_format: InputFormat | None
 
-    def __call__(self, x: Tensor, step: StepValues) -> Tensor:
-        shape, projected = self.shape, self.qkv(x)
+    def __call__(self, x: Tensor, step: StepValues, quantized: Quantized | None = None) -> Tensor:
+        shape, projected = self.shape, apply(self.qkv, x, quantized)
         qkv = projected if self.columns is None else ops.gather_columns(projected, self.columns)
         angles, kv_heads = (
             None if self.rope is None else step.cos_sin[self.rope],
@@ -104,7 +106,17 @@ def lower_attention(module: Any, decoder: Decoder, family: Family, rope: int | N
     norms = (norm("q"), norm("k"), norm("v")) if shape.source is None else (norm("q"), norm("q"), None)
     qkv, is_shared = getattr(module, "qkv_proj", None) or joined(module, names), len(decoder.readers(layer)) > 1
     return SelfAttention(
-        layer, shape, qkv, columns, gate_columns, output_projection(module), rope, norms, epsilon, is_shared
+        layer,
+        shape,
+        qkv,
+        columns,
+        gate_columns,
+        output_projection(module),
+        rope,
+        norms,
+        epsilon,
+        is_shared,
+        input_format_of(qkv),
     )
 
 

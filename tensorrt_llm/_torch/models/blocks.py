@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels import ops
+from tensorrt_llm._torch.kernels.reference.activations import Quantized
 from tensorrt_llm._torch.kernels.reference.rows import Activation
 from tensorrt_llm._torch.modules.linear import Layer
 
@@ -20,7 +22,8 @@ class StepValues:
     shared_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # By the attention layer that made them.
 
 
-Body = Callable[[Tensor, StepValues], Tensor]  # A mixer or a feed-forward.
+# A mixer or a feed-forward: (x, StepValues) -> its update. One with an `input_format` may get a `Quantized` x third.
+Body = Callable[..., Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,16 +120,20 @@ class LoweredModel:
         update = last = None
         for block in blocks:
             for branch in block:
-                residual, x = self._add_norm(residual, update, last, branch.norm_before)
-                update, last = branch.body(x, step), branch
-        return self._add_norm(residual, update, last, self.final_norm)
+                arguments = self._sum_and_norm(residual, update, last, branch.norm_before)
+                if (input_format := getattr(branch.body, "input_format", None)) is None:
+                    residual, x = ops.add_norm(*arguments)
+                    update, last = branch.body(x, step), branch
+                else:
+                    residual, x, *quantized = ops.add_norm_quantized(*arguments, *input_format)
+                    update, last = branch.body(x, step, Quantized(*quantized)), branch
+        return ops.add_norm(*self._sum_and_norm(residual, update, last, self.final_norm))
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         logits = self.lm_head(ops.gather_rows(hidden, rows, 1.0, 0.0, self.dtype))
         return ops.gather_rows(logits, None, self.logit_scale, self.logit_cap, torch.float32)
 
-    def _add_norm(
-        self, residual: Tensor, update: Tensor | None, of: Branch | None, norm: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _sum_and_norm(self, residual: Tensor, update: Tensor | None, of: Branch | None, norm: Tensor | None) -> Any:
+        """The arguments of `add_norm`."""
         update_norm, scale = (None, 1.0) if of is None else (of.norm_after, of.scale)
-        return ops.add_norm(residual, update, update_norm, self.residual_scale, scale, norm, self.epsilon, self.dtype)
+        return residual, update, update_norm, self.residual_scale, scale, norm, self.epsilon, self.dtype

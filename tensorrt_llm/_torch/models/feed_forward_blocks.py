@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm._torch.kernels import ops
+from tensorrt_llm._torch.kernels.reference.activations import InputFormat, Quantized
 from tensorrt_llm._torch.kernels.reference.rows import Activation
 from tensorrt_llm._torch.models.blocks import Body, Norm, StepValues, gated
 from tensorrt_llm._torch.models.families import CannotLower, Family
 from tensorrt_llm._torch.modules.fused_moe import FusedMoE
-from tensorrt_llm._torch.modules.linear import Layer, Linear, joined
+from tensorrt_llm._torch.modules.linear import Layer, Linear, apply, input_format_of, joined
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -41,15 +42,23 @@ class GatedActivation:
             return gated(x, x, self.kind)
         return ops.gated_activation(x, self.kind, self.alpha, self.limit)
 
+    def quantized(self, x: Tensor, input_format: InputFormat | None) -> tuple[Tensor, Quantized | None]:
+        if input_format is None or self.kind == Activation.RELU.value:
+            return self(x), None
+        out, *quantized = ops.gated_activation_quantized(x, self.kind, self.alpha, self.limit, *input_format)
+        return out, Quantized(*quantized)
+
 
 @dataclass(frozen=True, eq=False)
 class GatedMlp:
     gate_up: Layer
     activation: GatedActivation
     down: Layer
+    input_format: InputFormat | None
+    down_format: InputFormat | None
 
-    def __call__(self, x: Tensor, step: StepValues) -> Tensor:
-        return self.down(self.activation(self.gate_up(x)))
+    def __call__(self, x: Tensor, step: StepValues, quantized: Quantized | None = None) -> Tensor:
+        return apply(self.down, *self.activation.quantized(apply(self.gate_up, x, quantized), self.down_format))
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +195,8 @@ class FeedForwards:
             if all(hasattr(module, each) for each in (*widening, narrowing)):
                 activation = self.activation(module)
                 if (activation.kind == Activation.RELU) == (widening == ("up_proj",)):
-                    return GatedMlp(joined(module, widening), activation, getattr(module, narrowing))
+                    gate_up, down = joined(module, widening), getattr(module, narrowing)
+                    return GatedMlp(gate_up, activation, down, input_format_of(gate_up), input_format_of(down))
         raise CannotLower(f"the op table has no MLP like {type(module).__name__} with this activation")
 
     def _router(self, module: Any) -> Router:

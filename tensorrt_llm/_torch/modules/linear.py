@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorrt_llm._torch.kernels import ops
+from tensorrt_llm._torch.kernels.reference.activations import InputFormat, Quantized
 from tensorrt_llm._torch.modules.linear_methods import Weight, choose_method
 from tensorrt_llm._torch.modules.mixers.interface import adapt
 from tensorrt_llm.quantization.config import QuantConfig
@@ -75,12 +76,14 @@ class Linear(nn.Module):
             matrix = matrix.new_zeros(self.out_features, self.in_features).index_add_(1, self.input_order, matrix)
         return matrix if self.input_factors is None else matrix * self.input_factors
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, quantized: Quantized | None = None) -> Tensor:
+        """`quantized` is x in the layer's `input_format_of`."""
         inputs = x if self.input_factors is None else x * self.input_factors
         if self.input_order is not None:
             rows = ops.gather_columns(inputs.reshape(-1, self.in_features).contiguous(), self.input_order)
             inputs = rows.view(*x.shape[:-1], len(self.input_order))
-        out = self.quant_method(inputs)
+        method: Any = self.quant_method
+        out: Tensor = method(inputs) if quantized is None else method.multiply(inputs, quantized)
         return out if self.lora_site is None else adapt(out, x, self.lora_site)
 
 
@@ -114,6 +117,18 @@ class FusedPart(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.whole.part(self.index, x)
+
+
+def input_format_of(layer: Layer) -> InputFormat | None:
+    """The format that a layer would quantize its input to, if the op before it can do that in its place."""
+    linear = getattr(layer, "__self__", layer)
+    if not isinstance(linear, Linear) or linear.input_factors is not None or linear.input_order is not None:
+        return None
+    return getattr(linear.quant_method, "input_format", None)
+
+
+def apply(layer: Callable[..., Tensor], x: Tensor, quantized: Quantized | None) -> Tensor:
+    return layer(x) if quantized is None else layer(x, quantized)
 
 
 def joined(module: Any, names: Sequence[str]) -> Layer:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from tensorrt_llm._torch.distributed.ranks import Ranks
+from tensorrt_llm._torch.kernels.reference.activations import Quantized
 from tensorrt_llm._torch.modules.linear import Linear, Projection
 from tensorrt_llm.quantization.config import QuantConfig
 
@@ -25,8 +26,8 @@ class SummedLinear(Linear):
         super().__init__(projection, quant_config)
         self._ranks = ranks
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._ranks.sum(super().forward(x))
+    def forward(self, x: Tensor, quantized: Quantized | None = None) -> Tensor:
+        return self._ranks.sum(super().forward(x, quantized))
 
 
 class GatheredLinear(Linear):
@@ -36,8 +37,8 @@ class GatheredLinear(Linear):
         super().__init__(projection, quant_config)
         self._ranks, self._widths = ranks, widths
 
-    def forward(self, x: Tensor) -> Tensor:
-        parts = self._ranks.gather(pad(super().forward(x), (0, max(self._widths) - self.out_features)))
+    def forward(self, x: Tensor, quantized: Quantized | None = None) -> Tensor:
+        parts = self._ranks.gather(pad(super().forward(x, quantized), (0, max(self._widths) - self.out_features)))
         return torch.cat([parts[rank, ..., :width] for rank, width in enumerate(self._widths)], -1)
 
 

@@ -1,4 +1,4 @@
-"""GEMMs on quantized weights on a GPU: torch's scaled matmul where the hardware has one, else unpacking."""
+"""GEMMs by torch on a GPU: its scaled matmul where the hardware has one, and the references of gemm.py."""
 
 import math
 import os
@@ -8,21 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType, SwizzleType, pad
+from torch.nn.functional import ScalingType, SwizzleType
 
+from tensorrt_llm._torch.kernels import ops
 from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kernels.reference.activations import InputFormat, Quantized, swizzled, unswizzled
 from tensorrt_llm._torch.kernels.reference.moe import expert_of_rows, grouped_gemm
 from tensorrt_llm.errors import GpuError
-from tensorrt_llm.quantization import nvfp4
 from tensorrt_llm.quantization.mode import QuantAlgo
-from tensorrt_llm.quantization.weights.formats import E4M3, E4M3_SCALES, E8M0_SCALES, scale_values
-from tensorrt_llm.quantization.weights.packed import PackedWeight, in_groups, join, pack_codes
-from tensorrt_llm.quantization.weights.rounding import nearest_scales
+from tensorrt_llm.quantization.weights.formats import E4M3, E4M3_SCALES
+from tensorrt_llm.quantization.weights.packed import PackedWeight, join
 
 WEIGHT_ONLY = "TLLM_WEIGHT_ONLY"
-_TINY = torch.finfo(torch.float32).tiny
 _GATHERED_WEIGHTS = 2**26  # At a time, which bounds the temporaries of a grouped GEMM.
-_TOKEN_MULTIPLE = 4  # What the GEMM with scales for each 128 columns asks.
 
 
 class _Recipe(NamedTuple):
@@ -114,11 +112,12 @@ class ScaledGemm:
         if weight.format.group_size and weight.format.scale_dtype != E4M3_SCALES:
             weight = replace(weight, input_scale=None)  # Each group of inputs finds its own.
         self._weight, self._bias = weight.by_row(Tensor.contiguous), bias
+        self.input_format = InputFormat(weight.format.algo.value, float(weight.input_scale or 0))
         self._scaling = _RECIPES[weight.format.algo].scaling
         self._element = torch.float8_e4m3fn if weight.format.element is E4M3 else torch.float4_e2m1fn_x2
         self._swizzle = SwizzleType.SWIZZLE_32_4_4 if weight.format.scale_dtype else SwizzleType.NO_SWIZZLE
         if weight.format.scale_dtype:
-            self._scales = _swizzled(weight.scales)
+            self._scales = self._typed(swizzled(weight.scales))
             self._weight = replace(self._weight, scales=weight.scales.new_empty(0))
         else:
             scales = weight.scales.float() * weight.factors[:, None]
@@ -127,56 +126,50 @@ class ScaledGemm:
         if self._scaling == ScalingType.RowWise and _row_scales_ignore_the_stream(weight.codes.device):
             self._scaling, self._one = ScalingType.TensorWise, self._scales.new_ones(())
 
+    def _typed(self, scales: Tensor) -> Tensor:
+        return scales.view(E4M3_SCALES if self._weight.format.scale_dtype == E4M3_SCALES else torch.float8_e8m0fnu)
+
     def matrix(self) -> Tensor:
         weight = self._weight
         if dtype := weight.format.scale_dtype:
-            rows, groups = weight.format.scale_shape(*weight.shape)
-            tiles = self._scales.view(torch.uint8).view(-(-rows // 128), -1, 32, 4, 4).permute(0, 3, 2, 1, 4)
-            weight = replace(weight, scales=tiles.flatten(0, 2).flatten(1)[:rows, :groups].view(dtype))
+            scales = unswizzled(self._scales.view(torch.uint8), *weight.format.scale_shape(*weight.shape))
+            weight = replace(weight, scales=scales.view(dtype))
         return weight.unpack()
 
     def __call__(self, x: Tensor, ends: None = None) -> Tensor:
         shape = (*x.shape[:-1], self._weight.shape[0])
         if not x.numel():
             return x.new_empty(shape)
-        out = self._multiply(x.reshape(-1, x.shape[-1]))
-        return (out if self._bias is None else out + self._bias).to(x.dtype).view(shape)
+        rows = x.reshape(-1, x.shape[-1])
+        return self.multiply(rows, Quantized(*ops.quantize(rows, *self.input_format))).view(shape)
 
-    def _multiply(self, x: Tensor) -> Tensor:
-        weight = self._weight
-        codes, scales, factor = self._quantize(pad(x, (0, 0, 0, -len(x) % _TOKEN_MULTIPLE)).float())
-        options: dict[str, Any] = {
-            "swizzle_a": self._swizzle,
-            "swizzle_b": self._swizzle,
-            "output_dtype": torch.bfloat16,
-        }
-        operands = codes.view(self._element), weight.codes.view(self._element).T
+    def multiply(self, x: Tensor, quantized: Quantized) -> Tensor:
+        """x [tokens, columns] has been quantized already."""
+        return self._multiply(quantized, len(x), self._bias, x.dtype)
+
+    def _multiply(self, quantized: Quantized, tokens: int, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        weight, (codes, scales, factors) = self._weight, quantized
+        ours, theirs = self._typed(scales) if weight.format.scale_dtype else scales.T, self._scales
+        by_token, by_column = (factors[:tokens], weight.factors) if len(factors) else (None, None)
         if self._one is not None:
-            out = runtime.scaled_mm(*operands, self._one, self._scaling, self._one, self._scaling, **options)
-            return (out * scales * self._scales)[: len(x)]
-        out = runtime.scaled_mm(*operands, scales, self._scaling, self._scales, self._scaling, **options)
-        return (out if factor is None else out * (factor * weight.factors))[: len(x)]
-
-    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | float | None]:
-        """The codes, their scales as torch takes them, and NVFP4's scale of the tensor.
-
-        Without a static scale each token has its own, so that no request changes another's answer.
-        """
-        weight_format, static = self._weight.format, self._weight.input_scale
-        element, groups = weight_format.element, in_groups(x, weight_format.group_size or x.shape[1])
-        amax = groups.abs().amax(-1)
-        factor: Tensor | float | None = None
-        if weight_format.scale_dtype == E4M3_SCALES:
-            factor = static or (amax.amax(1, keepdim=True) / (nvfp4.E2M1_MAX * nvfp4.E4M3_MAX)).clamp(min=_TINY * 64)
-        if weight_format.scale_dtype:
-            stored = nearest_scales(amax, weight_format, 1.0 if factor is None else factor)
-            steps, scales = scale_values(stored) * (1.0 if factor is None else factor), _swizzled(stored)
-        elif static:
-            steps = scales = torch.full_like(amax, static)
-        else:
-            steps = (amax / element.largest).clamp(min=_TINY)
-            scales = _by_column(steps) if weight_format.group_size else steps
-        return pack_codes(element.encode(groups / steps[..., None]).flatten(1), element), scales, factor
+            ours, theirs, by_token, by_column = self._one, self._one, scales[0, :tokens], self._scales[0]
+        elif self._scaling == ScalingType.RowWise:
+            ours = scales.view(-1, 1)
+        out = runtime.scaled_mm(
+            *(
+                codes.view(self._element),
+                weight.codes.view(self._element).T,
+                ours,
+                self._scaling,
+                theirs,
+                self._scaling,
+            ),
+            swizzle_a=self._swizzle,
+            swizzle_b=self._swizzle,
+            output_dtype=torch.bfloat16,
+        )[:tokens]
+        is_finished = by_token is None and bias is None and dtype == out.dtype
+        return out if is_finished else ops.rescale(out, by_token, by_column, bias, dtype)
 
     def check(self) -> None:
         """Compares it with the unpacked weight, on inputs that every format holds exactly."""
@@ -184,9 +177,9 @@ class ScaledGemm:
         size = 384 * (weight.input_scale or 1)
         signs = torch.randint(2, (3, weight.columns), generator=generator) * 2.0 - 1
         x = (signs * size).to(weight.codes.device)
-        expected = x @ self.matrix().T
+        expected, quantized = x @ self.matrix().T, Quantized(*ops.quantize(x, *self.input_format))
         try:
-            out = self._multiply(x).float()
+            out = self._multiply(quantized, len(x), None, x.dtype)
         except (RuntimeError, ValueError, NotImplementedError) as error:
             raise GpuError(
                 f"torch's scaled matmul fails on {weight.format.algo} weights; set {WEIGHT_ONLY}=1. The cause: {error}"
@@ -199,11 +192,3 @@ class ScaledGemm:
 
 def _by_column(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[::-1]).T.copy_(x)
-
-
-def _swizzled(scales: Tensor) -> Tensor:
-    """[rows, groups] -> tiles of 128 rows by 4 groups, in which row r's are at byte r % 32 * 16 + r // 32 * 4."""
-    rows, groups = scales.shape
-    padded = pad(scales.view(torch.uint8), (0, -groups % 4, 0, -rows % 128))
-    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
-    return tiles.flatten().view(torch.float8_e8m0fnu if scales.dtype == E8M0_SCALES else scales.dtype)

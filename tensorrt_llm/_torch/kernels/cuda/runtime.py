@@ -1,6 +1,7 @@
 """Every call into torch.cuda. Tests replace these few functions to run the rest of the GPU's path on a CPU."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from tensorrt_llm.errors import UnsupportedError
+
+GPU_OPS = "TLLM_GPU_OPS"
 
 
 def gpu_index(device: torch.device) -> int | None:
@@ -31,12 +34,33 @@ def require_cuda_extra() -> None:
 
 
 @cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
 def require_triton() -> None:
-    if find_spec("triton") is None:
+    if not _has_triton():
         raise UnsupportedError(
             "recurrent layers, latent attention and sparse attention need Triton on a GPU; install it "
             "(CUDA builds of torch for Linux bring it), or pass device='cpu'"
         )
+
+
+def uses_triton() -> bool:
+    """Whether Triton kernels run the row ops, routing and GEMMs, in place of their references."""
+    choice = os.environ.get(GPU_OPS) or "triton"
+    if choice not in ("triton", "torch"):
+        raise ValueError(f"{GPU_OPS} is {choice!r} but must be triton or torch")
+    if choice == "triton" and not _has_triton():
+        raise UnsupportedError(
+            f"a GPU's fast ops need Triton; install it (CUDA builds of torch for Linux bring it), or set {GPU_OPS}=torch"
+        )
+    return choice == "triton"
+
+
+def multiprocessors(index: int) -> int:
+    count: int = torch.cuda.get_device_properties(index).multi_processor_count
+    return count
 
 
 def capability(index: int) -> tuple[int, int]:
