@@ -1,6 +1,7 @@
 """The kernel tests must also run on a bare GPU host, so whatever needs more than torch is imported where it is used."""
 
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -9,14 +10,12 @@ import torch
 
 from tests.support import targets
 
+if "--gpu" not in sys.argv:  # Triton reads it as it is imported, which other conftest files do before any hook runs.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the kernel tests on the real GPU, and nowhere else")
-
-
-def pytest_configure(config):
-    if not config.getoption("--gpu"):  # Triton reads it as it is imported.
-        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_generate_tests(metafunc):

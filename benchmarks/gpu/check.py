@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.gpu.build import SITE
-from benchmarks.gpu.stages import PREPARATION, Group, Stage, plan
+from benchmarks.gpu.stages import ON_REQUEST, PREPARATION, Group, Stage, plan
 from benchmarks.gpu.wheels import ROOT, WHEELS
 
 SECONDS = 560  # With Python's own start, under ten minutes.
@@ -90,7 +90,7 @@ def choose(groups: list[Group], names: list[str]) -> list[Group]:
     known = dict.fromkeys(stage.name for group in groups for stage in group.stages)
     if unknown := [name for name in names if name not in known]:
         sys.exit(f"no stage is called {', '.join(unknown)}; there are: {', '.join(known)}")
-    wanted = {*names, *PREPARATION} if names else known
+    wanted = {*names, *PREPARATION} if names else known.keys() - ON_REQUEST
     chosen = (group._replace(stages=[each for each in group.stages if each.name in wanted]) for group in groups)
     return [group for group in chosen if group.stages]
 

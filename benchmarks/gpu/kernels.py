@@ -30,6 +30,12 @@ def event_seconds(run: Callable[[], object]) -> float:
     return start.elapsed_time(end) / 1e3
 
 
+def rated_bandwidth() -> float:
+    """In bytes a second."""
+    gpu = torch.cuda.get_device_properties(0)
+    return 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
+
+
 @dataclass(frozen=True)
 class Bench:
     reference: Case
@@ -122,8 +128,7 @@ def main() -> None:
     parser.add_argument("--small", action="store_true", help="sizes that the emulator can run")
     small = parser.parse_args().small
     torch.manual_seed(0)
-    gpu = torch.cuda.get_device_properties(0)
-    rated = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
+    rated = rated_bandwidth()
     case = Case(2, 1, dim=64, tokens=128, device="cuda") if small else Case(32, scattered=True, device="cuda")
     print(f"{case.kv_heads} KV heads of {case.dim} channels, each with {case.group} query heads.")
     print(f"The memory is rated at {rated / 1e9:,.0f} GB/s.")

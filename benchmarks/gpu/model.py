@@ -1,6 +1,6 @@
 """Prefill and decode on a GPU, with random weights in the shape of an 8B model.
 
-python -m benchmarks.gpu.model [--small]
+python -m benchmarks.gpu.model [--small] [--long]
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 from torch.autograd import DeviceType
 from transformers import LlamaConfig
 
+from benchmarks.gpu.kernels import rated_bandwidth
 from benchmarks.stepping import STEPS, Stepping
 from benchmarks.timing import alternate, print_columns, print_row, ratio
 from tensorrt_llm._torch.engine import load_model
@@ -31,6 +32,8 @@ _CACHES = {
     "FP8": ("nvfp4", "fp8/plain", "fp8"),
     "W4A16": ("nvfp4", "fp8/plain"),
 }
+_BITS = {"BF16": 16, "FP8": 8, "W4A16": 4.125}
+_LONG_CONTEXTS, _LONG_BYTES_PER_LAYER = {32: 16384}, 2.2e9
 _SPARE_TOKENS = 96  # For each sequence's answer. It has room for its ring besides.
 _RING_TOKENS = 160  # What a ring's pages could hold in nvfp4.
 _BYTES_BESIDE_LAYERS, _BYTES_PER_LAYER = 10e9, 2e9  # With its weights and its part of all four caches.
@@ -116,9 +119,17 @@ def _random_prompts(sizes: Sizes, batch: int, tokens: int) -> list[list[int]]:
     return torch.randint(sizes.config["vocab_size"], (batch, tokens)).tolist()
 
 
-def measure(sizes: Sizes, weights: str) -> None:
+def _bytes_read(sizes: Sizes, weights: str, context: int) -> float:
+    """By a step of one sequence on nvfp4: the layers, the BF16 head, and the cache."""
+    config = LlamaConfig(**sizes.config)
+    hidden, keys = config.hidden_size, config.num_key_value_heads * config.head_dim
+    layer = hidden * (2 * hidden + 2 * keys + 3 * config.intermediate_size) * _BITS[weights] + context * 2 * keys * 4.5
+    return sizes.layers * layer / 8 + 2 * hidden * config.vocab_size
+
+
+def measure(sizes: Sizes, weights: str, caches: Sequence[str]) -> None:
     with ExitStack() as stack:
-        engines = _open_engines(stack, sizes, weights, _CACHES[weights])
+        engines, shares = _open_engines(stack, sizes, weights, caches), []
         print(f"\n### {weights} weights\n")
         print_columns("Step", "Cache", "Tokens a second", "Speed of nvfp4 over it")
         (prompt,), one_token = _random_prompts(sizes, 1, sizes.prompt), SamplingParams(max_tokens=1)
@@ -134,6 +145,12 @@ def measure(sizes: Sizes, weights: str) -> None:
                 steps = {name: each.seconds_per_step for name, each in running.items()}
                 seconds = alternate(steps, sizes.rounds, measure=lambda run: run())
             _print_speeds(f"Decode, batch {batch} at {context:,}", batch, seconds)
+            if batch == 1:
+                shares.append(
+                    _bytes_read(sizes, weights, context) / statistics.median(seconds["nvfp4"]) / rated_bandwidth()
+                )
+        for share in shares:
+            print(f"\nAt batch 1 on nvfp4, a step reaches {share:.0%} of the memory's rated bandwidth.")
 
 
 def profile(sizes: Sizes, weights: str) -> None:
@@ -150,21 +167,29 @@ def profile(sizes: Sizes, weights: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="sizes that the emulator can run")
-    if parser.parse_args().small:
+    parser.add_argument("--long", action="store_true", help="only batch 32 at 16,384 tokens, beside fp8/plain")
+    args = parser.parse_args()
+    if args.small:
         sizes = _SMALL
     else:
         free = torch.cuda.mem_get_info()[0]
-        if (layers := int((free - _BYTES_BESIDE_LAYERS) / _BYTES_PER_LAYER)) < 1:
+        if (
+            layers := int((free - _BYTES_BESIDE_LAYERS) / (_LONG_BYTES_PER_LAYER if args.long else _BYTES_PER_LAYER))
+        ) < 1:
             raise SystemExit(
                 f"this needs {(_BYTES_BESIDE_LAYERS + _BYTES_PER_LAYER) / 1e9:.0f} GB, and {free / 1e9:.0f} are free"
             )
         sizes = replace(_EIGHT_BILLION, layers=min(layers, _EIGHT_BILLION.layers))
+        sizes = replace(sizes, contexts=_LONG_CONTEXTS) if args.long else sizes
     print(f"Random weights in {sizes.layers} layers; the 8B model has {_EIGHT_BILLION.layers}.")
     torch.manual_seed(0)
-    for weights in _CACHES:
-        measure(sizes, weights)
+    if args.long:
+        return measure(sizes, "BF16", ("nvfp4", "fp8/plain"))
+    for weights, caches in _CACHES.items():
+        measure(sizes, weights, caches)
     for weights in _CACHES:  # Last, since launches stay slower once the profiler has been on.
         profile(sizes, weights)
+    return None
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "wheels"
 # What the engine and its build need beyond an ordinary image with torch and transformers.
-_PACKAGES = ("pydantic", "llguidance", "scikit-build-core", "nanobind")
+_PACKAGES = ("pydantic", "llguidance", "pillow", "scikit-build-core", "nanobind")
 _OLDEST_GLIBC, _NEWEST_GLIBC = 17, 31
 
 

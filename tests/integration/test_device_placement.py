@@ -9,7 +9,7 @@ import torch
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
 from tensorrt_llm._torch.calibration import samples
 from tensorrt_llm._torch.kernels.cuda import runtime
-from tensorrt_llm._torch.kv_cache.tier import Tier
+from tensorrt_llm._torch.kv_cache.tier import HostTier, Tier
 from tensorrt_llm._torch.loading.install import Installer
 from tensorrt_llm._torch.sampling import draw
 from tensorrt_llm.llmapi import CudaGraphConfig, GuidedDecodingParams, RequestError
@@ -63,10 +63,8 @@ def test_no_tensor_is_on_the_wrong_side(tiny_chat, monkeypatch):
     load_calibrate_step_sample_and_swap(tiny_chat, monkeypatch)
 
 
-def _swap_without_moving(target, source, pairs):
-    for theirs, ours in pairs:
-        for their_slab, our_slab in zip(source.slabs, target.slabs, strict=True):
-            our_slab[:, torch.tensor([ours])] = their_slab[:, [theirs]]
+def _gather_without_moving(host, pages):
+    return host.memory.view(torch.int64).view(host.num_pages, -1)[list(pages)]
 
 
 _DRAW, _BATCH, _MOVE = draw._draw, samples._DenseCache.__init__, Transform.to
@@ -83,7 +81,7 @@ PLANTED = {
     ),
     "a kernel gets the host's mean": (Transform, "to", lambda x, device: replace(_MOVE(x, device), mean=x.mean)),
     "sampling draws on the host": (draw, "_draw", lambda *a: _DRAW(*a[:3], a[3].cpu(), *a[4:])),
-    "swapping does not move the pages": (Tier, "copy_from", _swap_without_moving),
+    "swapping does not move the pages": (HostTier, "_gather", _gather_without_moving),
 }
 
 

@@ -46,12 +46,14 @@ def without_wheels(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("without_wheels")
 @pytest.mark.post_merge
 def test_the_smoke_test_and_the_model_benchmark(tmp_path):
-    groups = [each for each in stages.plan(emulated=True) if each.stages[0].name in ("smoke", "model")]
+    groups = [each for each in stages.plan(emulated=True) if each.stages[0].name in ("smoke", "model", "tune", "long")]
     passed = check.check("A GPU", groups, tmp_path / "report.md", 800)
     report = (tmp_path / "report.md").read_text()
     assert passed, report
     assert "LLM.generate on nvfp4 gives 8 tokens" in report
-    assert len(re.findall(RATIO, report)) == 4 * (4 + 3 + 2)  # Prefill and three batches, on each of nine engines.
+    # Prefill and three batches, on each of eleven engines. Then three tiles, and unpacking.
+    assert len(re.findall(RATIO, report)) == 4 * (4 + 3 + 2 + 2) + 3 * 2 + 1
+    assert "GEMM_TILES = (GemmTile(tokens=16" in report
     assert report.count("| `decode` |") == 3
 
 
@@ -91,7 +93,8 @@ def test_the_report_is_written_after_every_stage(tmp_path):
 
 def test_chosen_stages_run_alone_after_the_preparation():
     chosen = check.choose(stages.plan(emulated=False), ["model", "engine"])
-    assert [each.name for group in chosen for each in group.stages] == ["build", "compile", "engine", "model"]
+    assert [each.name for group in chosen for each in group.stages] == ["build", "compile", "engine", "engine", "model"]
+    assert not {each.stages[0].name for each in check.choose(stages.plan(emulated=False), [])} & {"tune", "long"}
     with pytest.raises(SystemExit, match=r"no stage is called speed; there are: .*kernel-speed"):
         check.choose(stages.plan(emulated=False), ["speed"])
 

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from functools import cache
 from random import Random
+from types import SimpleNamespace as Fields
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, LayerCache
 from tensorrt_llm.integrations.vllm.batches import Batches
 from tensorrt_llm.integrations.vllm.rings import FirstPages, RingTable, Row, ring_pages_for
+from tensorrt_llm.integrations.vllm.schedule import Schedule, Scheduled
 from tests.support import reference, targets
 from tests.support.cache import Cache, joined, make_spec, on_device, tolerance
 
@@ -81,12 +83,10 @@ class Engine:
 
     def attend(self, rows, q, k, v, is_dummy=False):
         """The last row is padding."""
-        starts = torch.tensor([0, *(end - request.past for request, end in rows), 0]).cumsum(0)
-        lengths = torch.tensor([*(end for _, end in rows), 0])
         blocks = torch.tensor([[*each, *[0] * BLOCKS][:BLOCKS] for each in (*(r.blocks for r, _ in rows), [])])
-        slots = torch.tensor([r.blocks[i // BLOCK] * BLOCK + i % BLOCK for r, end in rows for i in range(r.past, end)])
-        tables = starts.int(), lengths.int(), blocks.int(), slots.fill_(-1) if is_dummy else slots
-        batch = self.batches.make(*map(on_device, tables), decode_only=int(starts.diff().max()) == 1)
+        scheduled = [Scheduled(end - request.past, request.past, request.blocks) for request, end in rows]
+        new = [each.new for each in scheduled]
+        batch = self.batches.make([] if is_dummy else scheduled, on_device(blocks.int()), sum(new), max(new) == 1)
         self.seen.update(early=batch.early is not None, copies=batch.copies is not None)
         out = batch.attend(joined(q), joined(k), joined(v), self.layer, AttentionOptions(DIM**-0.5))
         return out.cpu().split(list(map(len, q))), batch.tables.sequences[:, 3].tolist()
@@ -188,3 +188,40 @@ def test_the_first_pages_that_are_kept_do_not_depend_on_a_steps_order_or_on_a_wa
         pages = [in_worker.get(block) for block in range(1, 12) if in_scheduler.get(block)]
         assert None not in pages
         assert 3 <= len(set(pages)) == len(pages)
+
+
+@pytest.mark.parametrize("second_runner", [False, True])
+def test_the_schedule_follows_new_grown_and_resumed_requests(second_runner):
+    groups = [Fields(layer_names=["full"]), Fields(layer_names=["window"])]
+    order = (
+        {"req_states": Fields(index_to_req_id={7: "b", 2: "a"})}
+        if second_runner
+        else {"input_batch": Fields(req_ids=["b", "a"])}
+    )
+    schedule = Schedule(Fields(kv_cache_config=Fields(kv_cache_groups=groups), **order))
+
+    def rows(tokens, lengths, new=(), resumed=(), **known):
+        fields = {"req_ids": [], "num_computed_tokens": [], "new_block_ids": [], "resumed_req_ids": resumed} | known
+        step = Fields(
+            finished_req_ids=[],
+            scheduled_new_reqs=new,
+            scheduled_cached_reqs=Fields(**fields),
+            num_scheduled_tokens=tokens,
+        )
+        metadata = Fields(
+            req_idx=[7, 2] if second_runner else None,
+            query_start_loc_cpu=torch.tensor([0, tokens["b"], tokens["a"], 0]).cumsum(0),
+            seq_lens_cpu_upper_bound=torch.tensor([*lengths, 0]),
+        )
+        assert schedule.rows("window", metadata) == []  # As in a dummy run.
+        with schedule.running(step):
+            return schedule.rows("window", metadata)
+
+    new = [Fields(req_id=x, num_computed_tokens=0, block_ids=([n], [n + 1])) for x, n in (("a", 1), ("b", 3))]
+    assert rows({"a": 16, "b": 5}, [5, 16], new) == [(5, 0, [4]), (16, 0, [2])]
+    known = {"req_ids": ["a", "b"], "num_computed_tokens": [16, 5], "new_block_ids": [([5], [6]), None]}
+    assert rows({"a": 1, "b": 1}, [6, 17], **known) == [(1, 5, [4]), (1, 16, [2, 6])]
+    known |= {"num_computed_tokens": [17, 0], "new_block_ids": [None, ([8], [9])], "resumed": {"b"}}
+    assert rows({"a": 1, "b": 7}, [7, 18], **known) == [(7, 0, [9]), (1, 17, [2, 6])]
+    with pytest.raises(RuntimeError, match="not what its scheduler has sent"):
+        rows({"a": 1, "b": 7}, [7, 19], **known)

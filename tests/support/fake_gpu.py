@@ -3,12 +3,16 @@
 `python -m tests.support.fake_gpu MODULE ARGUMENTS` runs a module as if this machine had one.
 """
 
+import os
 import runpy
 import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+
+if __name__ == "__main__":  # Triton reads it as torch's compiler imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import pytest
 import torch
@@ -19,6 +23,7 @@ from torch.overrides import _pop_mode_temporarily
 from tensorrt_llm._torch.kernels.cpu import native
 from tests.support import emulator
 from tests.support.graphs import Recording
+from tests.support.interpreter import use_triton
 from tests.support.placement import GPU, MixUpError, Placement
 from tests.support.scaled_mm import scaled_mm
 
@@ -81,6 +86,11 @@ def _torch_cuda(placement, capacity):
         "memory_reserved": lambda index: placement.allocated,
         "max_memory_reserved": lambda index: placement.peak,
         "reset_peak_memory_stats": lambda index: setattr(placement, "peak", placement.allocated),
+        "device": lambda device: nullcontext(),
+        "cudart": lambda: SimpleNamespace(
+            cudaHostRegister=lambda address, size, flags: placement.registered.add(address) or 0,
+            cudaHostUnregister=lambda address: placement.registered.remove(address) or 0,
+        ),
         "Stream": _Stream,
         "current_stream": _Stream,
         "stream": nullcontext,
@@ -139,9 +149,9 @@ def _profile(activities):
 
 
 @contextmanager
-def fake_gpu(capacity=2**28):
+def fake_gpu(capacity=2**28, placement=None):
     """For this thread, and those that start meanwhile."""
-    placement, run = Placement(), threading.Thread.run
+    placement, run = placement or Placement(), threading.Thread.run
 
     def run_placed(thread):
         with placement:
@@ -160,5 +170,7 @@ def fake_gpu(capacity=2**28):
 
 if __name__ == "__main__":
     sys.argv = sys.argv[1:]
-    with fake_gpu():
+    with fake_gpu(), pytest.MonkeyPatch.context() as patch:
+        if sys.argv[0] == "benchmarks.gpu.tune":
+            use_triton(patch)
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils._pytree import tree_leaves
 
-_HOST_READS = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
+HOST_READS = ("tolist", "item", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
 CALL_OTHER_OPS = ("trtllm::attend", "trtllm::recur")
 
 
@@ -40,7 +40,7 @@ class Recording(TorchDispatchMode):
 
     def __enter__(self):
         self._patch = pytest.MonkeyPatch()
-        for method in _HOST_READS:
+        for method in HOST_READS:
             self._patch.setattr(torch.Tensor, method, partialmethod(_refuse, method), raising=False)
         if "triton" in sys.modules:
             self._let_triton_interpret()
@@ -52,7 +52,7 @@ class Recording(TorchDispatchMode):
 
         def run_unwatched(executor, *args, launch=GridExecutor.__call__, **kwargs):
             with pytest.MonkeyPatch.context() as patch:
-                for method in _HOST_READS:
+                for method in HOST_READS:
                     patch.setattr(torch.Tensor, method, getattr(torch._C.TensorBase, method))
                 return launch(executor, *args, **kwargs)
 
@@ -67,9 +67,7 @@ class Recording(TorchDispatchMode):
             with ExitStack() as stack:
                 stack.callback(TorchDispatchMode.__exit__, TorchDispatchMode.__enter__(self), None, None, None)
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
-        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags)
-        gathers = op is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
-        if (waits and not gathers) or op is torch.ops.aten.lift_fresh.default:  # The latter is torch.tensor(...).
+        if waits_for_data(op, args) or op is torch.ops.aten.lift_fresh.default:  # The latter is torch.tensor(...).
             _refuse(None, op)
         result = op(*args, **kwargs or {})
         self._calls.append((op, args, kwargs or {}, result))
@@ -89,6 +87,12 @@ class Recording(TorchDispatchMode):
 
     def reset(self):
         self._calls = None
+
+
+def waits_for_data(op, args):
+    """Whether a GPU must have finished before the op can return."""
+    gathers = op is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
+    return not gathers and bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(op.tags))
 
 
 def _refuse(_, operation, *arguments):

@@ -1,7 +1,11 @@
 """Packed weights of random bytes, and their meaning in float64, written from the formats' definitions alone."""
 
+from dataclasses import replace
+
 import torch
 
+from tensorrt_llm.quantization.checkpoint import ggml
+from tensorrt_llm.quantization.weights.formats import BLOCK_SCALES, WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 
@@ -18,7 +22,6 @@ VALUES = {
     for name, values in {
         "INT4": [*range(8), *range(-8, 0)],
         "INT8": [*range(128), *range(-128, 0)],
-        "UINT4": range(16),
         "E2M1": _small_floats(2, 1),
         "E4M3": _small_floats(4, 3),
     }.items()
@@ -58,3 +61,26 @@ def random_packed(weight_format, rows, columns, float_scales=torch.float32):
         scales = torch.randint(low, high, shape, dtype=torch.uint8).view(weight_format.scale_dtype)
     zero_points = torch.randint(-8, 8, shape, dtype=torch.int8) if weight_format.has_zero_point else None
     return PackedWeight(weight_format, columns, codes, scales, (torch.rand(rows) + 0.5) / element.largest, zero_points)
+
+
+def every_layout(rows, columns):
+    """A random weight of each kind that a checkpoint may hold, by name. GGUF's have whole blocks of columns."""
+    formats = {algo.value: each for algo, each in WEIGHT_FORMATS.items()}
+    formats["AWQ"] = replace(formats["W4A16"], group_size=24, has_zero_point=True)
+    formats["INT8 with zero points"] = replace(formats["W8A16"], has_zero_point=True)
+    weights = {name: random_packed(each, rows, columns, torch.float16) for name, each in formats.items()}
+    for name, kind in ggml.TYPES.items():
+        element, in_blocks = kind.format.element, kind.format.scale_dtype == BLOCK_SCALES
+        if name != "MXFP4":
+            width = columns + -columns % (256 if in_blocks else 32)
+            shape, codes = (
+                (rows, width // kind.format.group_size),
+                torch.randint(256, (rows, width * element.bits // 8)),
+            )
+            scales, offsets = torch.randint(-60, 60, (2, *shape)).to(torch.int8 if in_blocks else torch.float16)
+            weights[name] = PackedWeight(
+                *(kind.format, width, codes.byte(), scales, torch.full((rows,), 1e-3)),
+                offsets=offsets if element.name.startswith("UINT") else None,
+                block_scales=torch.randn(rows, width // 128).half() if in_blocks else None,
+            )
+    return weights

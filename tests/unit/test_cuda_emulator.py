@@ -44,6 +44,7 @@ FAULTS = {
     "missing barrier before a span": ("sources.h", "sync<kThreads>();  // Each thread", "//", formats()),
     "missing barrier after a span": ("sources.h", "sync<kThreads>();  // The next step", "//", formats("bfloat16")),
     "missing barrier in append": ("format_nvfp4.h", "sync_block();  // Other threads", "//", written_pages),
+    "missing barrier in combine": ("combine.h", "sync_block();  // Another warp", "//", formats()),
     "missing wait for copies": ("sources.h", "wait_copies<kStages - 1>", "wait_copies<kStages>", formats()),
     "unmasked tail in decode": ("decode.h", "source.holds(index, Span::token(m))", "true", formats()),
     "stale scales left in a tile": (

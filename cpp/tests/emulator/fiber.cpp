@@ -43,9 +43,9 @@ struct Place {
 };
 
 // Fibers take turns in these places, since the sanitizers are slow to make a stack or a thread. ThreadSanitizer then
-// sees races between a block and the next five or more, which covers the blocks that share memory in the tests.
+// sees races between a block and the next five (combine's: two), which covers those that share memory in the tests.
 Place next_place() {
-  static const size_t count = __tsan_create_fiber ? 1536 : 256;
+  static const size_t count = __tsan_create_fiber ? 1536 : 512;  // At least the threads of the largest block.
   static std::vector<Place> places;
   static size_t turn = 0;
   if (places.size() < count) {

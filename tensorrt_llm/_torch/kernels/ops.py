@@ -25,7 +25,7 @@ Op = TypeVar("Op", bound=Callable[..., Any])
 
 
 def _opaque(name: str, reference: Callable[..., Any], kernel: Callable[..., Any]) -> tuple[Any, Any]:
-    """A compiler cannot trace a kernel's addresses, so it gets the kernel as an op. Returns that, and the plain call."""
+    """A compiler cannot trace a kernel's addresses, so it gets the kernel as an op. Returns that, and itself."""
 
     def fake(*args: Any) -> Any:
         return tree_map(lambda x: x.new_empty(x.shape), reference(*args))
@@ -42,9 +42,7 @@ def _gpu_op(reference: Op, module: str) -> Op:
     return cast(Op, lambda *args: (opaque if _uses_triton() else reference)(*args))
 
 
-@torch.compiler.assume_constant_result
-def _uses_triton() -> bool:
-    return runtime.uses_triton()
+_uses_triton = torch.compiler.assume_constant_result(runtime.uses_triton)
 
 
 def _op(reference: Op, cpu: Op, triton_module: str | None = None) -> Op:

@@ -10,7 +10,7 @@ from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATE
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.kv_cache.scrub import scrub
-from tensorrt_llm._torch.kv_cache.tier import Tier
+from tensorrt_llm._torch.kv_cache.tier import HostTier, Tier
 from tensorrt_llm.quantization.spec import LayerSpec
 
 
@@ -27,7 +27,8 @@ class OffloadingPool(PagePool):
     ) -> None:
         """`host_size` is in pages and state slots."""
         super().__init__(specs, num_pages, device, max_seq_len, geometry, state_slots)
-        self._host_tiers = self._new_tiers(*host_size, torch.device("cpu"))
+        sizes = zip((self.geometry.layer_bytes, self.geometry.state_bytes), host_size, strict=True)
+        self._host_tiers = [HostTier(*each, self.memory.device) for each in sizes]
         self.host = self._host_tiers[PAGES]
         self._swapped: dict[int, Allocation] = {}  # With the host's unit numbers.
 

@@ -5,6 +5,7 @@ A slot of recurrent state is a page here too.
 
 import heapq
 import mmap
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -12,6 +13,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.prefix import Key
 from tensorrt_llm.logger import logger
 
@@ -127,13 +129,23 @@ class Tier:
         self._optional.pop(page, None)
 
     def copy_from(self, source: "Tier", pairs: Sequence[tuple[int, int]]) -> None:
-        """pairs: (a page of `source`, one of this tier)."""
+        """pairs: (a page of `source`, one of this tier). The host does not wait for a GPU."""
         for at in range(0, len(pairs), self._pages_at_once):
-            numbers = torch.tensor(pairs[at : at + self._pages_at_once]).T
-            theirs, ours = numbers[0].to(source.memory.device), numbers[1].to(self.memory.device)
-            for their_slab, our_slab in zip(source.slabs, self.slabs, strict=True):
-                words = their_slab.view(torch.int64).index_select(1, theirs)
-                our_slab.view(torch.int64).index_copy_(1, ours, words.to(our_slab.device))
+            theirs, ours = zip(*pairs[at : at + self._pages_at_once], strict=True)
+            self._scatter(ours, source._gather(theirs))
+
+    def _gather(self, pages: Sequence[int]) -> Tensor:
+        """int64 [pages, a page's words], on the device."""
+        numbers = runtime.upload(torch.tensor(pages), self.memory.device)
+        return torch.cat([slab.view(torch.int64).transpose(0, 1)[numbers].flatten(1) for slab in self.slabs], 1)
+
+    def _scatter(self, pages: Sequence[int], words: Tensor) -> None:
+        numbers, slabs = (
+            runtime.upload(torch.tensor(pages), self.memory.device),
+            [x.view(torch.int64) for x in self.slabs],
+        )
+        for slab, part in zip(slabs, words.split([x[:, 0].numel() for x in slabs], 1), strict=True):
+            slab.index_copy_(1, numbers, part.unflatten(1, (len(slab), -1)).transpose(0, 1))
 
     def read(self, pages: Sequence[int]) -> Tensor:
         """Their bytes on the CPU, layer by layer."""
@@ -154,6 +166,35 @@ class Tier:
             return
         for layer, part in zip(self.layers, data.split([count * size for size in self._layer_bytes]), strict=True):
             yield layer.view(torch.int64), part.view(torch.int64).view(count, -1)
+
+
+class HostTier(Tier):
+    """Keeps pages for a tier on `device`. Each lies in one piece, and beside a GPU the memory is pinned.
+
+    Only the GPU's copies touch it then, and those run in order.
+    """
+
+    def __init__(self, layer_bytes: Sequence[int], num_pages: int, device: torch.device) -> None:
+        super().__init__(layer_bytes, num_pages, torch.device("cpu"))
+        self._device, self.slabs = device, []
+        weakref.finalize(self, runtime.pin(self.memory, device)).atexit = False
+
+    def _runs(self, pages: Sequence[int], words: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each run of neighbouring pages, and its part of `words`."""
+        stored = self.memory.view(torch.int64).view(self.num_pages, -1)
+        for offset, run in groupby(range(len(pages)), lambda index: pages[index] - index):
+            first, count = next(run), 1 + sum(1 for _ in run)  # noqa: B031 - one pass.
+            yield stored[first + offset :][:count], words[first:][:count]
+
+    def _gather(self, pages: Sequence[int]) -> Tensor:
+        words = torch.empty(len(pages), self.unit_bytes // 8, dtype=torch.int64, device=self._device)
+        for stored, part in self._runs(pages, words):
+            part.copy_(stored, non_blocking=True)
+        return words
+
+    def _scatter(self, pages: Sequence[int], words: Tensor) -> None:
+        for stored, part in self._runs(pages, words):
+            stored.copy_(part, non_blocking=True)
 
 
 def _allocate(size: int, device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ from tensorrt_llm._torch.pyexecutor.sequence import Sequence
 from tensorrt_llm._torch.pyexecutor.stats import Load, step_stats
 from tensorrt_llm._torch.pyexecutor.step import Step
 from tensorrt_llm._torch.sampling.guided.guide import Guides
-from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, Sampled
+from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS
 from tensorrt_llm._torch.sampling.vocabulary import Vocabulary
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.errors import EngineError, RankError
@@ -219,7 +219,7 @@ class Executor:
             return error
 
     def _finish(self, step: Step, load: Load) -> None:
-        tokens, batch = step.samples.wait() if step.samples else Sampled([], {}, {}), step.batch
+        tokens, batch = step.wait(), step.batch
         if failure := self._runner.failure:  # On a GPU, an aborted collective gives wrong numbers and no error.
             raise RankError(failure)
         step.finish(self._scheduler, self._pool, tokens)

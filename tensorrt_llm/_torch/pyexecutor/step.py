@@ -1,7 +1,9 @@
 """A launched step, from its logits to its sequences' new tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,10 +12,20 @@ from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.connector import SavedPrompt
 from tensorrt_llm._torch.pyexecutor.scheduler import Batch, Chunk, Scheduler
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
-from tensorrt_llm._torch.sampling.logprobs import score_tokens
+from tensorrt_llm._torch.sampling.logprobs import positions_of, score_tokens
 from tensorrt_llm._torch.sampling.sampler import GPU_ERRORS, Sampled, Samples
+from tensorrt_llm._torch.sampling.transfer import Transfer
 
 Fail = Callable[[Sequence, BaseException], None]
+
+
+class _Scores(NamedTuple):
+    """What a request asks to know about a chunk of its prompt, on its way to the host."""
+
+    sequence: Sequence
+    first: int  # The position of the first logits.
+    table: Callable[[], Tensor] | None
+    logits: Callable[[], Tensor] | None
 
 
 class Step:
@@ -27,6 +39,8 @@ class Step:
         self.batch, self.started, self.ran, self._fail = batch, started, logits is not None, fail
         self.sampled = [each for each in batch.decodes if not each.finished]
         self._prefilled: list[tuple[Sequence, list[Sequence], Tensor]] = []  # With its children and its last logits.
+        self._transfer = Transfer()
+        self._scores: list[_Scores] = []
         rows = None  # Of each one's logits, unless those are the first.
         if batch.chunks or batch.loaded or len(self.sampled) < len(batch.decodes):
             logits, rows = self._add_prefills(logits, device)
@@ -36,7 +50,13 @@ class Step:
         self.samples = None
         if self.sampled:
             assert logits is not None
-            self.samples = Samples(logits, rows, [sequence.sampling for sequence in self.sampled])
+            self.samples = Samples(logits, rows, [sequence.sampling for sequence in self.sampled], self._transfer)
+        self._transfer.start()
+
+    def wait(self) -> Sampled:
+        """The one place where the host waits for the device."""
+        self._transfer.wait()
+        return self.samples.read() if self.samples else Sampled([], {}, {})
 
     @property
     def can_stay_in_flight(self) -> bool:
@@ -47,6 +67,10 @@ class Step:
     def finish(self, scheduler: Scheduler, pool: ReusingPool, tokens: Sampled) -> None:
         """Commits the step, and appends the `tokens` that its samples have given."""
         scheduler.commit(self.batch)
+        for scores in self._scores:
+            if not scores.sequence.finished:
+                with self._failing(scores.sequence):
+                    self._keep(scores)
         for parent, _, logits in self._prefilled:
             if parent.request.connector:
                 parent.request.connector.prefilled(partial(_save, pool, parent, logits))
@@ -103,18 +127,29 @@ class Step:
     def _score(self, chunk: Chunk, logits: Tensor) -> None:
         """The prompt's last position scores the first generated token, so each sequence does that one as it samples."""
         sequence, end = chunk.sequence, chunk.span.start + chunk.span.tokens
-        params = sequence.request.params
-        try:
-            if params.prompt_logprobs is not None:
-                targets = sequence.request.prompt[sequence.scored + 1 : end + 1]
-                sequence.update.prompt_logprobs += score_tokens(
-                    logits, targets, params.prompt_logprobs, params._packs_logprobs
-                )
-            if sequence.wants_context_logits and params._takes_context_logits:
-                params._takes_context_logits(sequence.scored, logits.cpu())
-            elif sequence.wants_context_logits:
-                sequence.update.context_logits.append(logits.to("cpu", copy=True))
+        top, targets = sequence.request.params.prompt_logprobs, sequence.request.prompt[sequence.scored + 1 : end + 1]
+        with self._failing(sequence):
+            table = None if top is None or not targets else self._transfer.add(score_tokens(logits, targets, top))
+            copy = self._transfer.add(logits) if sequence.wants_context_logits else None
+            self._scores.append(_Scores(sequence, sequence.scored, table, copy))
             sequence.scored = end
+
+    def _keep(self, scores: _Scores) -> None:
+        sequence, params = scores.sequence, scores.sequence.request.params
+        if scores.table:
+            positions = positions_of(scores.table(), params._packs_logprobs)
+            children = [each for parent, others, _ in self._prefilled if parent is sequence for each in others]
+            for each in (sequence, *children):
+                each.update.prompt_logprobs += positions
+        if scores.logits and params._takes_context_logits:
+            params._takes_context_logits(scores.first, scores.logits())
+        elif scores.logits:
+            sequence.update.context_logits.append(scores.logits().clone())
+
+    @contextmanager
+    def _failing(self, sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
         except GPU_ERRORS:
             raise
         except Exception as error:  # noqa: BLE001 - its request gets it.

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kernels.cuda import runtime
+
 
 class LogitBias:
     """It reads no token ids, so the sampler does not copy a sequence's whole history for it in every step."""
@@ -14,4 +16,5 @@ class LogitBias:
         self._values = torch.tensor(list(bias.values()), dtype=torch.float32)
 
     def __call__(self, _: int, logits: Tensor, *__: object) -> None:
-        logits[0, 0, self._token_ids] += self._values.to(logits.device)
+        token_ids, values = (runtime.upload(x, logits.device) for x in (self._token_ids, self._values))
+        logits[0, 0, token_ids] += values

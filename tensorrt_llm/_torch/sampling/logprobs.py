@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kernels.cuda import runtime
+
 _LOGITS_AT_ONCE = 2**23  # Bounds the memory of their copies, and of the float64 weights.
 
 
@@ -73,10 +75,8 @@ def positions_of(table: Tensor, packed: bool) -> list[Position]:
     return list(rows) if packed else [row.unpacked() for row in rows]
 
 
-def score_tokens(logits: Tensor, targets: list[int], top: int, packed: bool) -> list[Position]:
-    """A position for each target, from the first rows of logits. It waits for the device."""
-    positions: list[Position] = []
-    for at in range(0, len(targets), rows_at_once(logits)):
-        some = torch.tensor(targets[at : at + rows_at_once(logits)], device=logits.device)
-        positions += positions_of(logprob_table(logits[at : at + len(some)], some, top).cpu(), packed)
-    return positions
+def score_tokens(logits: Tensor, targets: list[int], top: int) -> Tensor:
+    """The `logprob_table` of the first rows of logits, a few rows at a time."""
+    size, on_device = rows_at_once(logits), runtime.upload(torch.tensor(targets), logits.device)
+    parts = zip(logits[: len(targets)].split(size), on_device.split(size), strict=True)
+    return torch.cat([logprob_table(rows, some, top) for rows, some in parts])

@@ -14,6 +14,7 @@ from tensorrt_llm._torch.sampling.logit_bias import LogitBias
 from tensorrt_llm._torch.sampling.logprobs import logprob_table, positions_of, rows_at_once
 from tensorrt_llm._torch.sampling.penalties import PenalizedRow, apply_penalties
 from tensorrt_llm._torch.sampling.state import SamplingState, TokenDetails
+from tensorrt_llm._torch.sampling.transfer import Transfer
 from tensorrt_llm.errors import GpuError, InvalidRequestError
 
 GPU_ERRORS = (GpuError, torch.AcceleratorError)  # A GPU stays in error, so these are no one request's.
@@ -28,26 +29,25 @@ class Sampled(NamedTuple):
 
 
 class Samples:
-    """Making it enqueues the work on the logits' device. `token_ids` stay there, and `wait` gives the host's copies."""
+    """Making it enqueues the work on the logits' device. `token_ids` stay there, and `read` gives the host's copies."""
 
-    def __init__(self, logits: Tensor, rows: list[int] | None, states: list[SamplingState]) -> None:
+    def __init__(self, logits: Tensor, rows: list[int] | None, states: list[SamplingState], transfer: Transfer) -> None:
         """Each state samples from its row of logits [rows, vocab], or with no `rows` from the first ones in turn."""
         self._parts: list[_Group | Exception] = []
         self._errors: dict[int, BaseException] = {}  # Of logits processors.
-        self._device, size = logits.device, rows_at_once(logits)
+        self._device, self._transfer, size = logits.device, transfer, rows_at_once(logits)
         for at in range(0, len(states), size):
             group = states[at : at + size]
             raw = logits[at : at + len(group)] if rows is None else _some_rows(logits, rows[at : at + size])
             self._add(raw, self._processed(raw, group, at), group)
-        self._wait = runtime.fence(logits.device)
 
     @property
     def token_ids(self) -> Tensor:
         failed = torch.zeros(1, dtype=torch.long, device=self._device)
         return torch.cat([part.token_ids if isinstance(part, _Group) else failed for part in self._parts])
 
-    def wait(self) -> Sampled:
-        self._wait()
+    def read(self) -> Sampled:
+        """Once the transfer has been waited for."""
         sampled = Sampled([], {}, {})
         for part in self._parts:
             if isinstance(part, _Group):
@@ -81,27 +81,30 @@ class Samples:
     def _add(self, raw: Tensor, processed: Tensor, states: list[SamplingState]) -> None:
         """All together, since each torch call waits for the GIL. If that fails, one at a time finds the fault."""
         draws = [Draw(row, state.params, state.random.random()) for row, state in enumerate(states) if state.random]
-        if isinstance(whole := _try_group(raw, processed, states, draws), _Group):
+        if isinstance(whole := self._try_group(raw, processed, states, draws), _Group):
             return self._parts.append(whole)
         for row, state in enumerate(states):
             own = [draw._replace(row=0) for draw in draws if draw.row == row]
-            self._parts.append(_try_group(raw[row : row + 1], processed[row : row + 1], [state], own))
+            self._parts.append(self._try_group(raw[row : row + 1], processed[row : row + 1], [state], own))
         return None
 
-
-def _try_group(raw: Tensor, processed: Tensor, states: list[SamplingState], draws: list[Draw]) -> "_Group | Exception":
-    try:
-        return _Group(raw, processed, states, draws)
-    except GPU_ERRORS:
-        raise
-    except Exception as error:  # noqa: BLE001 - the request that caused it gets it.
-        return error
+    def _try_group(
+        self, raw: Tensor, processed: Tensor, states: list[SamplingState], draws: list[Draw]
+    ) -> "_Group | Exception":
+        try:
+            return _Group(raw, processed, states, draws, self._transfer)
+        except GPU_ERRORS:
+            raise
+        except Exception as error:  # noqa: BLE001 - the request that caused it gets it.
+            return error
 
 
 class _Group:
     """Rows that are sampled together."""
 
-    def __init__(self, raw: Tensor, processed: Tensor, states: list[SamplingState], draws: list[Draw]) -> None:
+    def __init__(
+        self, raw: Tensor, processed: Tensor, states: list[SamplingState], draws: list[Draw], transfer: Transfer
+    ) -> None:
         self._states = states
         special = {row: state for row, state in enumerate(states) if not state.is_plain}
         self.token_ids, best = choose_tokens(_constrained(processed, special) if special else processed, draws)
@@ -109,7 +112,7 @@ class _Group:
         if forced:
             rows, token_ids = runtime.upload(torch.tensor(forced), raw.device).T
             self.token_ids[rows] = token_ids
-        self._chosen = runtime.download(self.token_ids), runtime.download(best)
+        self._chosen = transfer.add(self.token_ids), transfer.add(best)
 
         # A prompt's logprobs come from the logits before the processors.
         wanted: dict[tuple[bool, int, bool], list[int]] = defaultdict(list)
@@ -122,26 +125,27 @@ class _Group:
         self._logprobs = []
         for (of_prompt, top, packed), some in wanted.items():
             logits, targets = (_some_rows(x, some) for x in (raw if of_prompt else processed, self.token_ids))
-            self._logprobs.append((some, of_prompt, packed, runtime.download(logprob_table(logits, targets, top))))
+            self._logprobs.append((some, of_prompt, packed, transfer.add(logprob_table(logits, targets, top))))
         self._logit_rows = [row for row, state in special.items() if state.params.return_generation_logits]
-        self._logits = runtime.download(_some_rows(processed, self._logit_rows)) if self._logit_rows else ()
+        self._logits = transfer.add(_some_rows(processed, self._logit_rows)) if self._logit_rows else None
 
     def read_into(self, sampled: Sampled) -> None:
-        first, (token_ids, best) = len(sampled.token_ids), (each.tolist() for each in self._chosen)
+        first, (token_ids, best) = len(sampled.token_ids), (each().tolist() for each in self._chosen)
         sampled.token_ids.extend(token_ids)
         if not math.isfinite(sum(best)):
             sampled.errors.update(
                 {at: _error(score) for at, score in enumerate(best, first) if not math.isfinite(score)}
             )
         details: dict[int, TokenDetails] = defaultdict(TokenDetails)
-        for rows, of_prompt, packed, table in self._logprobs:
+        for rows, of_prompt, packed, copied in self._logprobs:
+            table = copied()
             for row, position, logprob in zip(rows, positions_of(table, packed), table[:, 1].tolist(), strict=True):
                 own = details[first + row]
                 if of_prompt:
                     own.prompt_logprobs = position
                 else:
                     own.logprob, own.logprobs = logprob, None if self._states[row].params.logprobs is None else position
-        for row, logits in zip(self._logit_rows, self._logits, strict=True):
+        for row, logits in zip(self._logit_rows, self._logits() if self._logits else (), strict=True):
             details[first + row].logits = logits.clone()  # A view would keep the other requests' logits.
         sampled.details.update(details)
 

@@ -19,14 +19,16 @@ from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.integrations.vllm.batches import Batch, Batches
 from tensorrt_llm.integrations.vllm.plugin import OPTION
 from tensorrt_llm.integrations.vllm.rings import RingTable
+from tensorrt_llm.integrations.vllm.schedule import Schedule
 from tensorrt_llm.quantization.formats import FORMATS, CacheFormat
 from tensorrt_llm.quantization.spec import TILE_TOKENS, LayerSpec, padded
 
 
 class PackedAttention(AttentionImpl):
-    """One layer. The worker gives it `spec` and `ring_pages` once the weights have loaded."""
+    """One layer. The worker gives it `spec`, `schedule` and `ring_pages` once the weights have loaded."""
 
     spec: LayerSpec
+    schedule: Schedule
     ring_pages: Tensor | None = None
 
     def __init__(
@@ -93,19 +95,15 @@ class BatchBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         compilation, sequences = vllm_config.compilation_config, vllm_config.scheduler_config.max_num_seqs
-        has_ring = compilation.static_forward_context[layer_names[0]].impl.spec.recipe.has_ring
+        impl = compilation.static_forward_context[layer_names[0]].impl
+        self._schedule, has_ring = impl.schedule, impl.spec.recipe.has_ring
         most_rows = max(sequences, compilation.max_cudagraph_capture_size or 0)
         self.batches = Batches(RingTable(sequences) if has_ring else None, kv_cache_spec.block_size, most_rows, device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
-        step, rows = common_attn_metadata, common_attn_metadata.num_reqs
-        return self.batches.make(
-            step.query_start_loc[: rows + 1],
-            step.seq_lens[:rows],
-            step.block_table_tensor[:rows],
-            step.slot_mapping[: step.num_actual_tokens],
-            decode_only=step.max_query_len <= 1,
-        )
+        step = common_attn_metadata
+        scheduled, blocks = self._schedule.rows(self.layer_names[0], step), step.block_table_tensor[: step.num_reqs]
+        return self.batches.make(scheduled, blocks, step.num_actual_tokens, decode_only=step.max_query_len <= 1)
 
 
 class PackedBackend(AttentionBackend):

@@ -1,5 +1,7 @@
 """Turns vLLM's description of a step into the kernels' tables, and runs a layer on them. It needs no vLLM."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from tensorrt_llm._torch.kernels.attention import AttentionOptions, BatchTables, LayerCache, append, paged_attention
 from tensorrt_llm._torch.kernels.cuda.runtime import upload
 from tensorrt_llm.integrations.vllm.rings import TAIL_PAGES, RingTable, Row
+from tensorrt_llm.integrations.vllm.schedule import Scheduled
 
 
 class Batch(NamedTuple):
@@ -33,33 +36,36 @@ class Batches:
         self._sequences = torch.zeros(most_rows, 5, dtype=torch.int32, device=device)
         self._ring_table = self._sequences.new_zeros(most_rows, 1 + TAIL_PAGES if rings else 0)
 
-    def make(self, starts: Tensor, lengths: Tensor, blocks: Tensor, slots: Tensor, decode_only: bool) -> Batch:
-        """starts: [rows + 1], into the step's tokens. lengths: [rows], with them. blocks: [rows, any]. slots: [tokens].
-
-        Negative slots mark the tokens of a dummy run, whose blocks may be a live request's.
-        """
-        rows, size = len(lengths), self._tokens_per_block
-        new = starts.diff() * (slots[starts[:-1].clamp(max=len(slots) - 1).long()] >= 0)
-        past = (lengths - new) * (new > 0)
-        sequences = self._sequences[:rows]
-        sequences[:, :3] = torch.stack([starts[:-1] * (new > 0), new, past], 1)
-        batch = Batch(BatchTables(sequences, blocks.contiguous(), self._ring_table[:rows]), len(slots), decode_only)
+    def make(self, scheduled: Sequence[Scheduled], blocks: Tensor, tokens: int, decode_only: bool) -> Batch:
+        """blocks: [rows, any], on the device. The rows after the `scheduled` ones are padding."""
+        rows = [*scheduled, *[Scheduled(0, 0, ())] * (len(blocks) - len(scheduled))]
+        tables = BatchTables(self._sequences[: len(rows)], blocks.contiguous(), self._ring_table[: len(rows)])
+        batch, starts = Batch(tables, tokens, decode_only), accumulate((row.new for row in rows), initial=0)
+        places = [(start * bool(new), new, past) for start, (new, past, _) in zip(starts, rows, strict=False)]
         if self.rings is None:
+            tables.sequences[:, :3] = self._on_device(places)
             return batch
-        ends = torch.stack([past - 1, past + new - 1], 1).clamp(min=0).long()
-        end_slots = blocks.gather(1, ends // size) * size + ends % size
-        fields = torch.cat([sequences[:, 1:3], blocks[:, :1], end_slots], 1).tolist()  # On a GPU, this waits.
-        return self._with_rings(batch, self.rings, [Row(*each) for each in fields], slots.tolist())
-
-    def _with_rings(self, batch: Batch, rings: RingTable, rows: list[Row], slots: list[int]) -> Batch:
-        step, tables = rings.step(rows, slots), batch.tables
-        tables.sequences[:, 3:] = self._on_device(step.exact)
-        tables.rings[:] = self._on_device(step.pages)
+        written = (self._slot(row, at) for row in scheduled for at in range(row.past, row.past + row.new))
+        step = self.rings.step([self._ring_row(row) for row in rows], written)
+        table = self._on_device([[*a, *b, *c] for a, b, c in zip(places, step.exact, step.pages, strict=True)])
+        tables.sequences[:], tables.rings[:] = table[:, :5], table[:, 5:]
         if any(step.early):
             early = tables.sequences.clone()
             early[:, 1] = self._on_device(step.early)
             batch = batch._replace(early=tables._replace(sequences=early))
         return batch._replace(copies=self._on_device(step.copies).T.long()) if step.copies else batch
+
+    def _slot(self, row: Scheduled, position: int) -> int:
+        block, offset = divmod(max(position, 0), self._tokens_per_block)
+        return row.blocks[block] * self._tokens_per_block + offset
+
+    def _ring_row(self, row: Scheduled) -> Row:
+        new, past, blocks = row
+        return (
+            Row(new, past, blocks[0], self._slot(row, past - 1), self._slot(row, past + new - 1))
+            if new
+            else Row(*[0] * 5)
+        )
 
     def _on_device(self, numbers: object) -> Tensor:
         return upload(torch.tensor(numbers, dtype=torch.int32, device="cpu"), self._device)

@@ -16,6 +16,8 @@ CACHE_HOOKS = (
     "vllm.platforms.interface:Platform.check_and_update_config",
     "vllm.v1.attention.backend:AttentionBackend.customize_spec",
     "vllm.v1.attention.backend:AttentionBackend.supported_kv_cache_layouts",
+    "vllm.v1.attention.backend:CommonAttentionMetadata.req_idx",
+    "vllm.v1.attention.backend:CommonAttentionMetadata.seq_lens_cpu_upper_bound",
     "vllm.v1.attention.backends.registry:register_backend",
     "vllm.v1.core.block_pool:BlockPool.evict_blocks",
     "vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator.find_longest_cache_hit",

@@ -18,6 +18,7 @@ from tensorrt_llm.integrations.vllm.decoder import VllmDecoder
 from tensorrt_llm.integrations.vllm.plugin import OPTION
 from tensorrt_llm.integrations.vllm.ranks import PlatformWorker, largest_on_any_rank
 from tensorrt_llm.integrations.vllm.rings import ring_pages_for
+from tensorrt_llm.integrations.vllm.schedule import Schedule
 from tensorrt_llm.logger import logger
 from tensorrt_llm.quantization.calibration_file import Calibration, load_calibration
 from tensorrt_llm.quantization.recipes import Transform
@@ -40,9 +41,10 @@ class PackedCacheWorker(PlatformWorker):
             specs = self._specs(decoder, config)
         check_gpu_kernels(specs, decoder.device)
 
+        self._schedule = Schedule(self.model_runner)
         pages, self._ring_bytes = ring_pages_for(self.scheduler_config.max_num_seqs), 0
         for layer, spec in zip(decoder.layers, specs, strict=True):
-            layer.impl.spec = spec
+            layer.impl.spec, layer.impl.schedule = spec, self._schedule
             if spec.recipe.has_ring:  # Zeros, so that vLLM counts them when it measures the free memory.
                 shape = pages, FOREIGN_RING_ROWS * spec.ring_row_bytes
                 layer.impl.ring_pages = torch.zeros(shape, dtype=torch.uint8, device=decoder.device)
@@ -54,6 +56,10 @@ class PackedCacheWorker(PlatformWorker):
             f"{sum(spec.bytes_per_token for spec in specs):,} bytes a token, and {self._ring_bytes / 2**20:,.1f} MiB "
             f"of rings for {self.scheduler_config.max_num_seqs} sequences"
         )
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        with self._schedule.running(scheduler_output):
+            return super().execute_model(scheduler_output)
 
     def determine_available_memory(self) -> int:
         available: int = super().determine_available_memory()

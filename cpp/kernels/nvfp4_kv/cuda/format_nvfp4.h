@@ -15,7 +15,8 @@ TLLM_INLINE float round_to_grid(float x) {
 
 class Nvfp4Writer {
   using Gain = SharedRows<kBlockChannels>;  // What rounding added to each value of the current block.
-  static constexpr int kCodes = Gain::kBytes + Aim::kBytes;
+  // The feedback within the current block, or zeros. Each thread fetches one entry, a block ahead.
+  static constexpr int kWithin = Gain::kBytes + Aim::kBytes, kCodes = kWithin + kAppendThreads * sizeof(float);
 
  public:
   static constexpr int kScratchBytes = kCodes + kRows * (kDim + 8);
@@ -25,11 +26,15 @@ class Nvfp4Writer {
 
   TLLM_INLINE void write() {
     const int blocks = rows_.dim / kBlockChannels;
+    store_shared(within_at(own_row(), own_channel()), fetch_within(0));
     if (rows_.query_map) aim_.find_queries();
+    sync_block();
     for (int block = 0; block < blocks; ++block) {
+      const float next = fetch_within(lesser(block + 1, blocks - 1));
       quantize(block);
       if (rows_.feedback == nullptr) continue;
       sync_block();
+      store_shared(within_at(own_row(), own_channel()), next);
       const float* feedback = rows_.feedback + block * kBlockChannels * rows_.dim;
       for (int later = block + 1 + warp_index(); later < blocks; later += kAppendWarps) {
         add_product(RowBlock::load(rows_.x, later), gain_, 1, feedback + later * kBlockChannels, rows_.dim)
@@ -43,6 +48,14 @@ class Nvfp4Writer {
 
  private:
   TLLM_INLINE int code_at(int row, int channel) const { return rows_.scratch + kCodes + row * (kDim + 8) + channel; }
+  TLLM_INLINE int within_at(int from, int to) const {
+    return rows_.scratch + kWithin + (from * kBlockChannels + to) * sizeof(float);
+  }
+
+  TLLM_INLINE float fetch_within(int block) const {
+    const int start = block * kBlockChannels;
+    return rows_.feedback ? rows_.feedback[(start + own_row()) * rows_.dim + start + own_channel()] : 0;
+  }
 
   // Rounds the row's block in steps of `step`, and returns the squared error. `scaled` gets what it rounded,
   // and `drift` the row's after this block.
@@ -65,15 +78,13 @@ class Nvfp4Writer {
       const float gain = round_to_grid(scaled[i / 4][i % 4]) - wanted;
       drift = fmaf(gain, aim.query, drift);
       squares = fmaf(gain, gain, squares);
-      if (rows_.feedback == nullptr) continue;
-      const auto* within = reinterpret_cast<const Floats<2>*>(rows_.feedback + (start + i) * rows_.dim + start);
       TLLM_UNROLL
-      for (int pair = i / 2; pair < kBlockChannels / 2; ++pair) {
-        const Floats<2> shares = load_constant(within + pair);
+      for (int quad = i / 4; quad < 4; ++quad) {
+        const auto shares = load_shared<Floats<4>>(within_at(i, 4 * quad));
         TLLM_UNROLL
-        for (int j = 2 * pair; j < 2 * pair + 2; ++j) {
-          if (j == i) squares = fmaf(gain * shares[j % 2], gain, squares);
-          if (j > i) scaled[j / 4][j % 4] = fmaf(gain, shares[j % 2], scaled[j / 4][j % 4]);
+        for (int j = 4 * quad; j < 4 * quad + 4; ++j) {
+          if (j == i) squares = fmaf(gain * shares[j % 4], gain, squares);
+          if (j > i) scaled[quad][j % 4] = fmaf(gain, shares[j % 4], scaled[quad][j % 4]);
         }
       }
     }

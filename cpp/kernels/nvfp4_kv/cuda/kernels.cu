@@ -11,7 +11,7 @@ constexpr int kDecodeWarpsPerSm = kDim <= 128 ? 16 : 8;
 TLLM_KERNEL(tllm_append, kAppendThreads, 2) { append(Call(params)); }
 TLLM_KERNEL(tllm_decode, kWarp, kDecodeWarpsPerSm) { decode<false>(Call(params)); }
 TLLM_KERNEL(tllm_decode_capped, kWarp, kDecodeWarpsPerSm) { decode<true>(Call(params)); }
-TLLM_KERNEL(tllm_combine, kCombineWarps* kWarp, 2) { combine(Call(params)); }
+TLLM_KERNEL(tllm_combine, kCombineWarps* kWarp, 1) { combine(Call(params)); }
 TLLM_KERNEL(tllm_prefill, kPrefillThreads, 2) { prefill(Call(params)); }
 
 // What the launcher reads when it loads the module.
@@ -24,7 +24,8 @@ struct ModuleShape {
 };
 
 constexpr int kSharedLimit = 99 * 1024;  // The least that a block may have from sm_80 on.
-static_assert(greater(greater(AppendMemory::kBytes, DecodeMemory::kBytes), PrefillMemory::kBytes) <= kSharedLimit);
+static_assert(greater(AppendMemory::kBytes, DecodeMemory::kBytes) <= kSharedLimit);
+static_assert(greater(CombineMemory::kBytes, PrefillMemory::kBytes) <= kSharedLimit);
 
 }  // namespace tllm::gpu
 

@@ -10,15 +10,19 @@ struct Aim {
   struct alignas(8) Channel {
     float query, share;
   };
-  // Shared memory: the current block's channels, and the leverage after each block.
+  // Shared memory: the current block's channels, the leverage after each block, and each channel's weight.
   static constexpr int kLeverages = kAppendThreads * sizeof(Channel);
-  static constexpr int kBytes = kLeverages + kRows * kBlocks * sizeof(float);
+  static constexpr int kWeights = kLeverages + kRows * kBlocks * sizeof(float);
+  static constexpr int kBytes = kWeights + kDim * sizeof(float);
 
   const NewRows& rows;
   int start;
 
   TLLM_INLINE void find_queries() const {
     const int blocks = rows.dim / kBlockChannels;
+    for (int d = thread_index(); d < rows.dim; d += kAppendThreads) {
+      store_shared(weight_at(d), 1 + rows.feedback[d * rows.dim + d]);
+    }
     sync_block();
     for (int block = warp_index(); block < blocks; block += kAppendWarps) {
       const float* columns = rows.query_map + block * kBlockChannels;
@@ -53,6 +57,7 @@ struct Aim {
 
  private:
   TLLM_INLINE int channel_at(int i) const { return start + (i * kRows + own_row()) * sizeof(Channel); }
+  TLLM_INLINE int weight_at(int channel) const { return start + kWeights + channel * sizeof(float); }
   TLLM_INLINE int leverage_at(int block) const {
     return start + kLeverages + (block * kRows + own_row()) * sizeof(float);
   }
@@ -61,7 +66,7 @@ struct Aim {
   TLLM_INLINE Channel weighed(int block) const {
     const int d = block * kBlockChannels + own_channel();
     const float query = rows.spare.get(own_row(), d);
-    return {query, query / (1 + rows.feedback[d * rows.dim + d])};
+    return {query, query / load_shared<float>(weight_at(d))};
   }
 };
 

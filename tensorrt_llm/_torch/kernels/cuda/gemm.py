@@ -23,6 +23,7 @@ from tensorrt_llm._torch.kernels.cuda.weight_tiles import (
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 _CHECKED_ROWS = 8
+_SMALLEST_ROW = 1e-3  # Below it, float16 has no digits left for the products.
 _MOST_SPLITS, _FEWEST_STEPS = 8, 4  # The latter in each split.
 _MOST_UNPACKED = 2**28  # Weights at a time, which bounds the temporary.
 _NO_LAYOUT = dict.fromkeys(("element", "bits", "zero", "run", "group", "piece", "scale_type"))
@@ -121,7 +122,12 @@ class TritonGemm:
         out = self._multiply(x, ends, tile, splits)[:, self._sampled].cpu()
         halves = zip((0, -1), x.cpu().float().tensor_split([middle]), strict=True)
         biases = torch.zeros(1, self._rows, device="cpu") if self._bias is None else self._bias.cpu().float()
-        return out, torch.cat([linear(y, self._sampled_rows(at), biases[at, self._sampled]) for at, y in halves])
+        expected, sizes = [], []  # Each row counts alike, so that one product that cancels cannot fail the check.
+        for expert, y in halves:
+            rows, bias = self._sampled_rows(expert), biases[expert, self._sampled]
+            expected.append(linear(y, rows, bias))
+            sizes.append((rows.norm(dim=1) + bias.abs() + _SMALLEST_ROW).expand(len(y), -1))
+        return out / torch.cat(sizes), torch.cat(expected) / torch.cat(sizes)
 
     def _sampled_rows(self, expert: int) -> Tensor:
         sample = self._sample[expert]

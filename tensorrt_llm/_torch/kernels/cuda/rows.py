@@ -41,7 +41,7 @@ def _map_rows(x: Tensor, rows: Tensor | None, *others: Any) -> Tensor:
         x.new_empty(len(x if rows is None else rows), x.shape[1], dtype=dtype),
         row_tile(x.shape[1], ROW_ELEMENTS),
     )
-    map_kernel[_grid(*out.shape, sizes)](
+    map_kernel[_grid(len(out), out.shape[1], sizes)](
         x, rows, *factors, out, len(out), x.stride(0), scale, soft_cap or None, x.shape[1], **sizes
     )
     return out
@@ -78,7 +78,7 @@ def _add_norm(
 
 def gated_activation(x: Tensor, activation: int, alpha: float, limit: float) -> Tensor:
     out, sizes = x.new_empty(len(x), x.shape[1] // 2), row_tile(x.shape[1] // 2, ROW_ELEMENTS)
-    gated_kernel[_grid(*out.shape, sizes)](
+    gated_kernel[_grid(len(out), out.shape[1], sizes)](
         x, out, len(x), x.stride(0), alpha, limit, int(activation), out.shape[1], **sizes, **NOT_QUANTIZED
     )
     return out

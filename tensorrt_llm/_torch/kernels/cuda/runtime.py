@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensorrt_llm.errors import UnsupportedError
+from tensorrt_llm.errors import GpuError, UnsupportedError
 
 GPU_OPS = "TLLM_GPU_OPS"
+_PORTABLE = 1  # cudaHostRegisterPortable
 
 
 def gpu_index(device: torch.device) -> int | None:
@@ -53,7 +54,7 @@ def uses_triton() -> bool:
         raise ValueError(f"{GPU_OPS} is {choice!r} but must be triton or torch")
     if choice == "triton" and not _has_triton():
         raise UnsupportedError(
-            f"a GPU's fast ops need Triton; install it (CUDA builds of torch for Linux bring it), or set {GPU_OPS}=torch"
+            f"a GPU's ops need Triton; install it (CUDA builds of torch for Linux bring it), or set {GPU_OPS}=torch"
         )
     return choice == "triton"
 
@@ -79,6 +80,29 @@ def current_stream(index: int) -> int:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor through pinned memory, so that the host does not wait for the GPU."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def pin(memory: Tensor, device: torch.device) -> Callable[[], None]:
+    """Lets the GPU copy to and from this host memory by itself. Returns what undoes that, before it is freed.
+
+    torch's own pinned memory would round the size up to a power of two, and never give it back.
+    """
+    if device.type != "cuda" or not memory.numel():
+        return lambda: None
+    cudart, synchronize = torch.cuda.cudart(), torch.cuda.synchronize
+    with torch.cuda.device(device):
+        if int(status := cudart.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):
+            raise GpuError(
+                f"{memory.nbytes:,} bytes of host memory cannot be pinned ({cudart.cudaGetErrorString(status)}); "
+                "lower host_cache_size"
+            )
+
+    def unpin() -> None:
+        synchronize(device)
+        if int(status := cudart.cudaHostUnregister(memory.data_ptr())):
+            raise GpuError(f"the host tier's memory stays pinned: {cudart.cudaGetErrorString(status)}")
+
+    return unpin
 
 
 def download(tensor: Tensor) -> Tensor:

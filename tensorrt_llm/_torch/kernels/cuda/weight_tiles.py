@@ -141,7 +141,7 @@ def read_tile(
     start = (tile * steps + step) * 64 + inner
     pairs = _read_pairs(weights.codes, start, 8 if bits == 8 else 4)
     if weights.high_codes is not None:
-        pairs = pairs & both * 15 | _read_pairs(weights.high_codes, start, bits - 4) << 4
+        pairs = pairs & both * 15 | _read_pairs(weights.high_codes, start, bits - 4) << 4 & ~(both * 15)
 
     # No number is converted: its bits move to their places in a 16-bit float, two at a time.
     if dtype == tl.bfloat16 and bits < 8:
