@@ -20,8 +20,10 @@ from tensorrt_llm._torch.loading.gguf.files import names_gguf
 from tensorrt_llm._torch.loading.repository import source_of
 from tensorrt_llm._torch.loading.stored import check_tensors
 from tensorrt_llm._torch.loading.weights import build_decoder, load_source, load_tokenizer, model_dtype
+from tensorrt_llm._torch.models.text_model import is_wrapper
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.documents import read_documents
+from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.exporter.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.exporter.folder import check_output, clear_killed_runs, staged
 from tensorrt_llm.exporter.for_transformers import experts_amax
@@ -124,6 +126,8 @@ def _loaded(args: LlmArgs, checkpoint: Checkpoint, options: QuantizeOptions, dev
             source.model, lambda text: measure(build_decoder(args, source, device, fuses=False), text), device
         )
         return
+    if is_wrapper(checkpoint.config):
+        raise UnsupportedError(f"{args.model} is a multimodal model; quantize it without --enable_vllm_loading")
     require_vllm(LOADER_HOOKS)
     check_tensors(checkpoint, options.trust_remote_code)
     from tensorrt_llm.exporter.vllm_loading import loaded_by_vllm

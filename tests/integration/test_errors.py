@@ -124,7 +124,7 @@ def test_limits_on_a_request(tiny_llama):
         llm.generate_async([5], SamplingParams(best_of=2, temperature=1), streaming=True)
     with pytest.raises(ValueError, match="2 prompts but 1 sampling_params"):
         llm.generate([[5], [6]], [SamplingParams()])
-    with pytest.raises(ValueError, match="lora_request is not supported"):
+    with pytest.raises(ValueError, match="lora_request is a str but must be a LoRARequest"):
         llm.generate([5], lora_request="adapter")
 
 

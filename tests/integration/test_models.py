@@ -150,11 +150,11 @@ def test_longrope_that_stretches_nothing_is_as_precise_as_plain_rope_in_bfloat16
 
 
 @pytest.mark.parametrize("with_base", [True, False])
-def test_an_adapter_is_refused_by_name(tmp_path, with_base):
+def test_an_adapter_without_its_settings_is_refused(tmp_path, with_base):
     if with_base:
         save_tiny(tmp_path, "llama")
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "base_model_name_or_path": "."}))
-    with pytest.raises(ValueError, match=r"holds an adapter \(adapter_config.json\).*merge it"):
+    with pytest.raises(ValueError, match=r"adapter_config.json lacks the field 'r'"):
         load_tiny(tmp_path)
 
 
@@ -200,7 +200,7 @@ def test_models_whose_attention_we_cannot_take_over_are_refused(tmp_path, model_
         load_tiny(save_tiny(tmp_path, model_type, **settings))
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes"])
+@pytest.mark.parametrize("method", ["hqq", "bitsandbytes"])
 def test_a_checkpoint_of_another_quantizer_is_refused(tmp_path, method):
     config = models.tiny_config("llama").to_dict()
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": method}}))

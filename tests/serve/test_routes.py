@@ -190,7 +190,7 @@ def test_a_salt_keeps_tenants_apart(tiny):
         ({"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}}, "schema"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
-            "'image_url' is unknown",
+            "image_url.url: Field required",
         ),
         ({"messages": [{"role": "tool", "content": "a"}]}, "whose result"),
         ({"messages": [{"role": "user"}], "chat_template_kwargs": {"chat_template": "a"}}, "cannot set"),

@@ -98,7 +98,7 @@ def test_a_missing_expert(exports, tmp_path):
     refused(folder, shard.name, f"the tensor {EXPERT}.weight is missing")
 
 
-@pytest.mark.parametrize(("part", "words"), [("weight_g_idx", "reorders"), ("svdquant_lora_a", "no meaning")])
+@pytest.mark.parametrize(("part", "words"), [("weight_g_idx", "int32"), ("svdquant_lora_a", "no meaning")])
 def test_a_tensor_that_would_change_the_result(exports, tmp_path, part, words):
     shard = shard_of(folder := copy_of(exports / "llama-W4A16-llm_compressor", tmp_path), LAYER)
     with editing(shard) as tensors, editing(folder / "model.safetensors.index.json") as index:

@@ -91,8 +91,8 @@ def test_dummy_weights_take_the_checkpoints_formats(from_llmcompressor, name):
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_each_fused_layer_and_each_expert_runs_once_a_step(from_llmcompressor, name):
     llm, calls = load_tiny(from_llmcompressor / f"{name}-NVFP4"), []
-    llm.engine.runner.release_capture()  # A replay launches what these calls recorded, and fires no hook.
+    llm.engine.runner.release_capture()  # A replay launches what these calls recorded, and calls nothing.
     for layer in layers_of(llm).values():
-        layer.register_forward_hook(lambda module, *_: calls.append(module))
+        layer.quant_method = lambda *args, gemm=layer.quant_method: calls.append(gemm) or gemm(*args)
     our_logits(llm, [PROMPT], 3)
     assert len(calls) == 3 * len(set(calls)) == 3 * (2 * 4 + 1)

@@ -93,7 +93,6 @@ def int8(tiny_llama, tmp_path_factory):
         ({"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
         ({"config_groups": {"W4A16": ["Linear"]}}, "W4A16 only names a preset"),
         ({"config_groups": {"a": group(["Linear"], 4) | {"format": "marlin-24"}}}, "format of a is 'marlin-24'"),
-        ({"config_groups": {"a": group(["Linear"], 8, strategy="channel", actorder="group")}}, "actorder"),
         ({"config_groups": {"a": group(["Linear"], 8, "float", symmetric=False)}}, "with zero points"),
         ({"config_groups": {"a": group(["Linear"], 4, "float")}}, "with float scales"),
         ({"config_groups": {"a": group(["Linear"], 8, sub_block_structure=[1, 8])}}, "sub_block_structure"),

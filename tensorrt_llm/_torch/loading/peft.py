@@ -40,7 +40,9 @@ def _reading(files: Repository) -> Iterator[None]:
     with reading("adapter", files.source, _REMEDY):
         try:
             yield
-        except (KeyError, TypeError, AttributeError, ArithmeticError, re.error) as error:
+        except KeyError as error:
+            raise ValueError(f"its {ADAPTER_FILE} lacks the field {error}") from error
+        except (TypeError, AttributeError, ArithmeticError, re.error) as error:
             raise ValueError(f"its {ADAPTER_FILE} is malformed ({error!r})") from error
 
 
