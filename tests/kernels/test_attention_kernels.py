@@ -119,10 +119,11 @@ def test_16_bit_activations(backend, dtype):
 
 
 @main_kinds
-def test_splits_merge(kernels, kind):
-    cache = Cache(make_spec(kind), [501, 21, 1], group=4)
+@pytest.mark.parametrize("group", [1, 4])  # With few heads, a GPU's warps share each one's pieces.
+def test_splits_merge(kernels, kind, group):
+    cache = Cache(make_spec(kind), [501, 21, 1], group=group)
     prompt, step = cache.random([500, 20, 0]), cache.random([1, 1, 1])
-    sinks, outputs = torch.randn(8), []
+    sinks, outputs = torch.randn(2 * group), []
     for splits in (1, 2, 7, 64):
         cache.forget()
         cache.append(*prompt[1:])

@@ -26,6 +26,10 @@ def head_sizes():
     test_attention_kernels.test_each_query_head_keeps_its_own_size("TRTLLM", "nvfp4")
 
 
+def few_heads():
+    test_attention_kernels.test_splits_merge("TRTLLM", "nvfp4", 1)
+
+
 def written_pages():
     test_quantizers.test_plain_append_writes_the_same_pages_everywhere("TRTLLM", "nvfp4", 1.0)
 
@@ -44,7 +48,7 @@ FAULTS = {
     "missing barrier before a span": ("sources.h", "sync<kThreads>();  // Each thread", "//", formats()),
     "missing barrier after a span": ("sources.h", "sync<kThreads>();  // The next step", "//", formats("bfloat16")),
     "missing barrier in append": ("format_nvfp4.h", "sync_block();  // Other threads", "//", written_pages),
-    "missing barrier in combine": ("combine.h", "sync_block();  // Another warp", "//", formats()),
+    "missing barrier in combine": ("combine.h", "sync_block();  // Another warp", "//", few_heads),
     "missing wait for copies": ("sources.h", "wait_copies<kStages - 1>", "wait_copies<kStages>", formats()),
     "unmasked tail in decode": ("decode.h", "source.holds(index, Span::token(m))", "true", formats()),
     "stale scales left in a tile": (

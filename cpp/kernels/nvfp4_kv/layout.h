@@ -60,8 +60,9 @@ struct Layout {
   // For a build that knows the format.
   TLLM_INLINE Layout(const AttentionParams& p, CacheFormat format)
       : params(p),
-        key_dim(static_cast<int>(p.key.padded_dim)),
-        value_dim(static_cast<int>(p.value.padded_dim)),
+        // Told that these are whole blocks, the compiler drops bounds checks from the GPU's decode loop.
+        key_dim(static_cast<int>(p.key.padded_dim) / kBlockChannels * kBlockChannels),
+        value_dim(static_cast<int>(p.value.padded_dim) / kBlockChannels * kBlockChannels),
         key_tile_bytes(tile_bytes(format, key_dim)),
         value_tile_bytes(tile_bytes(format, value_dim)),
         tiles_per_page(static_cast<int>(p.tokens_per_block) / kTileTokens),

@@ -78,6 +78,7 @@ class Nvfp4Writer {
       const float gain = round_to_grid(scaled[i / 4][i % 4]) - wanted;
       drift = fmaf(gain, aim.query, drift);
       squares = fmaf(gain, gain, squares);
+      if (rows_.feedback == nullptr) continue;  // Also keeps the compiler from loading all shares first, and spilling.
       TLLM_UNROLL
       for (int quad = i / 4; quad < 4; ++quad) {
         const auto shares = load_shared<Floats<4>>(within_at(i, 4 * quad));
