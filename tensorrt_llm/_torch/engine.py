@@ -23,6 +23,7 @@ from tensorrt_llm._torch.loading.assembly import assemble
 from tensorrt_llm._torch.loading.device import choose_device, device_of_rank
 from tensorrt_llm._torch.loading.model import Model, load_weights, prepare
 from tensorrt_llm._torch.loading.sharding import check_divisible
+from tensorrt_llm._torch.loading.summary import bf16_bytes_per_token
 from tensorrt_llm._torch.pyexecutor.executor import Executor, shut_down_all
 from tensorrt_llm._torch.pyexecutor.request import Request
 from tensorrt_llm._torch.pyexecutor.stats import Load
@@ -125,6 +126,10 @@ class Engine:
     @property
     def cache_bytes_per_token(self) -> int:
         return self.pool.geometry.bytes_per_token * self.args.tensor_parallel_size
+
+    @property
+    def bf16_bytes_per_token(self) -> int:
+        return bf16_bytes_per_token(self.pool) * self.args.tensor_parallel_size
 
     @property
     def longest_chunk(self) -> int:

@@ -1,5 +1,6 @@
 """trtllm-serve"""
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -18,6 +19,7 @@ from tensorrt_llm.commands.common import (
     plain_errors,
 )
 from tensorrt_llm.files import read_text
+from tensorrt_llm.llmapi.chat.conventions import CALLING, CHATML_TOOLS, THINKING
 from tensorrt_llm.serve.settings import ServerSettings
 
 Command = Callable[..., None]
@@ -41,12 +43,24 @@ def _named_paths(_: object, __: object, given: tuple[str, ...]) -> tuple[tuple[s
     return pairs
 
 
+def _template_path(context: click.Context, option: click.Parameter, given: str | None) -> Path | None:
+    if given == CHATML_TOOLS.stem:
+        return CHATML_TOOLS
+    return None if given is None else Path(str(EXISTING_FILE.convert(given, option, context)))
+
+
+def _origins(_: object, __: object, given: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(each == "*" or re.fullmatch(r"[a-z-]+://[^/*\sA-Z]+", each) for each in given):
+        raise click.BadParameter("write each as https://HOST[:PORT], in lower case and without a path, or give *")
+    return given
+
+
 _api_key_flag = click.option(
     "--api_key",
     envvar="TLLM_API_KEY",
     show_envvar=True,
     callback=_not_empty,
-    help="Required on every route but /health.",
+    help="Required on every route but /health and /.",
 )
 
 
@@ -57,6 +71,13 @@ def _limit_flag(name: str, meaning: str) -> Callable[[Command], Command]:
 def _connection_flags(function: Command) -> Command:
     """Those that a front has too."""
     for flag in (
+        click.option(
+            "--allowed_origins",
+            multiple=True,
+            callback=_origins,
+            metavar="ORIGIN",
+            help="A site whose pages may call the server (CORS). May be repeated.",
+        ),
         _limit_flag("drain_seconds", "For requests to end after SIGTERM."),
         _limit_flag("client_timeout", "Seconds for a client to send its request, or to take more of its reply."),
         _limit_flag("max_total_body_bytes", "Of all unfinished requests. Beyond it, large ones get 429."),
@@ -72,18 +93,30 @@ def _connection_flags(function: Command) -> Command:
 @click.option("--port", default=_DEFAULTS.port, type=click.IntRange(0, 65535), help="0 takes any free one.")
 @_api_key_flag
 @click.option("--served_model_name", help="MODEL by default.")
-@click.option("--chat_template", type=EXISTING_FILE, help="A Jinja template, in place of the model's.")
+@click.option(
+    "--chat_template",
+    metavar="FILE",
+    callback=_template_path,
+    help="A Jinja template, in place of the model's. chatml_tools names a built-in one.",
+)
 @click.option(
     "--tool_parser",
     default=_DEFAULTS.tool_parser,
-    type=_choice("auto", "hermes", "qwen3", "qwen3_coder", "llama3"),
+    type=_choice("auto", *CALLING),
     help="How the model writes tool calls.",
 )
 @click.option(
     "--reasoning_parser",
     default=_DEFAULTS.reasoning_parser,
-    type=_choice("auto", "none", "hermes", "qwen3", "deepseek-r1"),
-    help="Whether text in <think> becomes reasoning_content.",
+    type=_choice("auto", "none", *THINKING),
+    help="How the model marks its reasoning.",
+)
+@click.option(
+    "--generation-config",
+    "--generation_config",
+    default=_DEFAULTS.generation_config,
+    type=_choice("trtllm", "auto"),
+    help="auto takes the sampling defaults from the checkpoint.",
 )
 @click.option(
     "--lora_modules",
@@ -105,6 +138,7 @@ def _connection_flags(function: Command) -> Command:
 @_limit_flag("max_n", "Answers to one request. Beyond it, 400.")
 @_limit_flag("max_reply_tokens", "Tokens that one reply lists, with echo or logprobs. Beyond it, 400.")
 @_limit_flag("max_queue_size", "Waiting prompts. Beyond it, 429.")
+@_limit_flag("max_stored_bytes", "Of the Responses API's store. Beyond it, the oldest are dropped.")
 @_connection_flags
 @click.option("--num_replicas", type=POSITIVE, help="Runs so many copies of the model on Ray Serve.")
 @click.option("--ray_address", help="An existing cluster for the replicas: auto, or its head's host:port.")
@@ -112,7 +146,7 @@ def _connection_flags(function: Command) -> Command:
 @llm_flags
 @log_level_flag
 def command(model: str, num_replicas: int | None, ray_address: str | None, routing: str | None, **flags: Any) -> None:
-    """Serves MODEL, a Hugging Face model id, a folder or a GGUF file, on OpenAI's routes."""
+    """Serves MODEL, a Hugging Face model id, a folder or a GGUF file, on OpenAI's and Anthropic's routes."""
     own = {field.name: flags.pop(field.name) for field in fields(ServerSettings)}
     if num_replicas is None and (ray_address or routing):
         raise click.UsageError("--ray_address and --routing are for replicas; give --num_replicas too")

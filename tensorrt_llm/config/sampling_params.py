@@ -105,6 +105,8 @@ class SamplingParams:
     exclude_input_from_output: bool = True
     # The answer is decoded as a text of its own, as a chat message is, and not as the prompt's continuation.
     _starts_text: bool = field(default=False, repr=False)
+    # Makes what tells a chat's answer from its reasoning and calls, for each sequence's stop strings.
+    _answer_finder: Callable[[], Any] | None = field(default=None, repr=False)
     # Logprobs come as packed mappings, and not as dicts. The server may hold a million entries for one reply.
     _packs_logprobs: bool = field(default=False, repr=False)
     # Gets each chunk's first position and context logits, which are then not kept. A long prompt's take gigabytes.

@@ -66,7 +66,7 @@ def make_request(
     text, token_ids = _read_prompt(prompt, params, engine, pictures)
     transfer = None if phase is None else _transfer(phase, request_id, params, engine)
     max_tokens = _output_limit(len(token_ids), 1 if transfer and transfer.sends else params.max_tokens, engine)
-    end_ids = _end_ids(params, engine)
+    end_ids = end_ids_of(params, engine)
     stop_ids = frozenset(_token_ids("stop_token_ids", params.stop_token_ids or (), engine))
     stop_strings, detokenizer = _stop_strings(params, engine), _detokenizer(token_ids, params, engine)
     grammar_ends = end_ids | _special_stops(stop_ids, params, engine) if params.guided_decoding else frozenset()
@@ -223,7 +223,7 @@ def _output_limit(prompt_tokens: int, max_tokens: int | None, engine: Engine) ->
     return wanted
 
 
-def _end_ids(params: SamplingParams, engine: Engine) -> frozenset[int]:
+def end_ids_of(params: SamplingParams, engine: Engine) -> frozenset[int]:
     if params.ignore_eos or params.end_id == -1:
         return frozenset()
     if params.end_id is not None:
@@ -247,7 +247,8 @@ def _bad_words(params: SamplingParams, engine: Engine) -> list[list[int]]:
 
 def _stop_strings(params: SamplingParams, engine: Engine) -> StopStrings:
     stops, is_special = sorted(set(as_list(params.stop))), engine.vocabulary.is_special
-    return StopStrings(tuple(stops), tuple(each for each in stops if any(map(is_special, encode_text(engine, each)))))
+    special = tuple(each for each in stops if any(map(is_special, encode_text(engine, each))))
+    return StopStrings(tuple(stops), special, params._answer_finder)
 
 
 def _special_stops(stop_ids: frozenset[int], params: SamplingParams, engine: Engine) -> set[int]:

@@ -16,6 +16,8 @@ from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.lora import LoRARequest
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError, UnsupportedError
+from tensorrt_llm.llmapi.chat.offline import add_messages, read_conversation
+from tensorrt_llm.llmapi.chat.prompts import ChatPrompter
 from tensorrt_llm.llmapi.inputs import Prompt, is_batch, make_request
 from tensorrt_llm.llmapi.outputs import RequestOutput
 from tensorrt_llm.logger import logger
@@ -71,6 +73,7 @@ class LLM:
         self.tokenizer = engine.tokenizer
         self._engine: Engine | None = engine
         self._request_ids = itertools.count(1)
+        self._prompters: dict[str | None, ChatPrompter] = {}  # The latest one, by its template.
 
     @classmethod
     def on_model(cls, model: Model, args: LlmArgs) -> Self:
@@ -116,6 +119,34 @@ class LLM:
             raise errors[0]
         return outputs if is_batch(inputs) else outputs[0]
 
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        lora_request: BatchLoRARequest = None,
+        *,
+        chat_template: str | None = None,
+        cache_salt: str | Sequence[str | None] | None = None,
+        **options: Any,
+    ) -> Any:
+        """`generate`, for one conversation or a list of them. `options` are fields of Chat Completions, as `tools`."""
+        if not isinstance(messages, list | tuple):
+            raise InvalidRequestError(f"messages is a {type(messages).__name__} but must be a list of messages")
+        is_one = not (messages and isinstance(messages[0], list | tuple))
+        chats, engine = [messages] if is_one else messages, self.engine
+        prompter = self._prompters.get(chat_template) or ChatPrompter(engine, chat_template)
+        self._prompters = {chat_template: prompter}
+        salts, prompts = _for_each(chats, "cache_salt", cache_salt), []
+        for chat, params, salt in zip(chats, _for_each(chats, "sampling_params", sampling_params), salts, strict=True):
+            conversation, pictures = read_conversation(chat, options, engine, salt)
+            prompts.append(prompter.prepare(conversation, params or SamplingParams(), pictures))
+        inputs, each_params, replies = zip(*prompts, strict=True)
+        results = self.generate(inputs, each_params, use_tqdm, lora_request, cache_salt=salts)
+        for result, reply in zip(results, replies, strict=True):
+            add_messages(result, reply, engine)
+        return results[0] if is_one else results
+
     def generate_async(
         self,
         inputs: Prompt,
@@ -146,7 +177,7 @@ class LLM:
 
     def shutdown(self) -> None:
         """Cancels all requests, and frees the model and the cache."""
-        engine, self._engine = self._engine, None
+        engine, self._engine, self._prompters = self._engine, None, {}
         if engine is not None:
             engine.shutdown()
             if self._owns_model:

@@ -33,6 +33,7 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     disaggregated_params: DisaggregatedParams | None = None
+    message: dict[str, Any] | None = None  # From `LLM.chat`, to append to the conversation.
     _logits: list[Tensor] = field(default_factory=list, repr=False, compare=False)
     _spans: list[range] = field(default_factory=list, repr=False, compare=False)  # Of each token, in `text`.
     _generated: int = field(default=0, repr=False, compare=False)

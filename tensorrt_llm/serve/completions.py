@@ -7,15 +7,15 @@ from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.llmapi.outputs import RequestOutput
+from tensorrt_llm.serve.choices import ChoicesReply, in_slices
 from tensorrt_llm.serve.echo import Echo, echo_of
 from tensorrt_llm.serve.logprobs import completion_logprobs, text_offsets
 from tensorrt_llm.serve.protocol import CompletionRequest
-from tensorrt_llm.serve.reply import Reply, in_slices
 from tensorrt_llm.serve.sampling import sampling_params
 from tensorrt_llm.serve.service import Generation, Progress, Service
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     object_names = "text_completion", "text_completion"
 
@@ -30,10 +30,10 @@ class CompletionReply(Reply):
         self._echoes: dict[RequestOutput, Echo] = {}
 
     def prepare(self) -> tuple[Sequence[Any], SamplingParams]:
-        request, engine = self.request, self._service.engine
+        request = self.request
         params = sampling_params(
             request,
-            engine.vocab_size,
+            self._service,
             max_tokens=1 if self._only_echoes else request.max_tokens,
             best_of=request.best_of,
             logprobs=request.logprobs,

@@ -8,8 +8,8 @@ from typing import ClassVar, Generic, TypeVar
 
 from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
+from tensorrt_llm.serve.parts import Part, Parts
 from tensorrt_llm.serve.relay import Call
-from tensorrt_llm.serve.responses import Part, Parts
 from tensorrt_llm.serve.routing import PrefixRouter
 
 _MOST_HELD_BYTES = 2**20  # Of an unstreamed response. Up to there, a loss of its server can be hidden from the client.
@@ -47,7 +47,8 @@ class Server:
 class Attempt:
     """One try at a request. It fails if a server that it is exchanging with is lost."""
 
-    def __init__(self, earlier: "Attempt | None" = None) -> None:
+    def __init__(self, earlier: "Attempt | None" = None, preferred: Server | None = None) -> None:
+        self.preferred = preferred  # It is known to have the request's prefix.
         self.tried: Counter[Server] = earlier.tried if earlier else Counter()  # By all tries of the request.
         self.has_alternative = False  # Whether the last choice left a server that has not been tried.
         self._failure: str | None = None
@@ -116,6 +117,8 @@ class Fleet(Generic[S]):
         loads = {server: len(server.attempts) for server in candidates if attempt.tried[server] == fewest}
         if self._in_turn:
             names, loads = (), dict.fromkeys(loads, 0)
+        elif attempt.preferred in loads:
+            loads = {server: load for server, load in loads.items() if server is attempt.preferred}
         server = self._router.choose(names, loads)
         attempt.tried[server] += 1
         attempt.has_alternative = not all(attempt.tried[each] for each in candidates)

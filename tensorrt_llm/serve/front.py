@@ -4,25 +4,30 @@ A body is passed on as the bytes that came, and only a model's server parses it.
 """
 
 import asyncio
+import re
 import socket
 from contextlib import aclosing
+from itertools import islice
 from typing import Any, ClassVar
 
 from fastapi import FastAPI, Request, Response
 
 from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
+from tensorrt_llm.serve import paths
 from tensorrt_llm.serve.fleet import Attempt, Fleet, Server
 from tensorrt_llm.serve.guard import guarded_app
 from tensorrt_llm.serve.hosting import host_app
+from tensorrt_llm.serve.parts import Part, Parts
 from tensorrt_llm.serve.relay import Call, Relay
-from tensorrt_llm.serve.responses import Parts
 from tensorrt_llm.serve.routing import prefix_names
 from tensorrt_llm.serve.settings import ServerSettings
 
 _FEWEST_TRIES = 3
 _PAGES_LOST = 502
 _ANOTHER_MAY_TAKE_IT = (429, 503)
+# A wrong find, as in a schema, does no harm: the model's server parses the body, and takes only the right one.
+_PREVIOUS_ID, _MOST_PREVIOUS_IDS = re.compile(rb'"previous_response_id"\s{0,64}:\s{0,64}"(resp_[0-9a-f]{32})"'), 4
 _POLL_SECONDS = 0.1
 _SECONDS_BETWEEN_CHECKS = 0.5
 
@@ -43,12 +48,12 @@ class Front:
     def review(self) -> None:
         """After each health check."""
 
-    async def answer(self, call: Call) -> Parts:
+    async def answer(self, call: Call, preferred: Server | None = None) -> Parts:
         """Until the client has got something, a failure leads to another try."""
         attempt = None
         for tries_left in reversed(range(max(_FEWEST_TRIES, len(self.servers)))):
             await self._wait_for_servers()
-            attempt, begun = Attempt(attempt), False
+            attempt, begun = Attempt(attempt, preferred), False
             try:
                 async with aclosing(self.attempt(call, attempt)) as parts:
                     async for part in parts:
@@ -78,10 +83,12 @@ class Front:
 
     def make_app(self, settings: ServerSettings) -> FastAPI:
         app = guarded_app(settings, openapi_url=None)
-        for path in ("/v1/completions", "/v1/chat/completions"):
+        for path in {*paths.GENERATING, *paths.TOKENIZING} - {paths.RESPONSES}:
             app.post(path)(self.relay)
-        for path in ("/v1/models", "/version"):
+        for path in (paths.MODELS, paths.MODEL, "/version"):
             app.get(path)(self.relay)
+        app.post(paths.RESPONSES)(self._relay_with_earlier)
+        app.api_route(paths.RESPONSE, methods=["GET", "DELETE"])(self._relay_to_holder)
 
         @app.get("/health")
         async def health() -> Response:
@@ -94,6 +101,38 @@ class Front:
 
     async def relay(self, request: Request) -> Response:
         return Relay(self.answer(await Call.of(request, *self.passed_headers)))
+
+    async def _relay_with_earlier(self, request: Request) -> Response:
+        """A response is stored on the server that wrote it. Any other gets its conversation in the body."""
+        call, earlier, holder = await Call.of(request, *self.passed_headers), [], None
+        for found in islice(_PREVIOUS_ID.finditer(call.body), _MOST_PREVIOUS_IDS):
+            path = paths.CONVERSATION.format(response_id=found[1].decode())
+            if held := await self._find(call._replace(method="GET", path=path, body=b"")):
+                holder = held[0]
+                earlier.append(b'{"messages":%b,"id":"%b"}' % (held[1].body, found[1]))
+        if earlier:  # It goes first, so that a conversation's requests begin alike, and meet the same cache.
+            call = call._replace(body=call.body.replace(b"{", b'{"earlier":[%b],' % b",".join(earlier), 1))
+        return Relay(self.answer(call, holder))
+
+    async def _relay_to_holder(self, request: Request) -> Response:
+        call = await Call.of(request, *self.passed_headers)
+        if held := await self._find(call):
+            return Response(held[1].body, media_type="application/json")
+        return Relay(self.answer(call))  # A server says why not.
+
+    async def _find(self, call: Call) -> tuple[Server, Part] | None:
+        """The first generating server that answers with 200, and its whole answer."""
+
+        async def ask(server: Server) -> tuple[Server, Part] | None:
+            try:
+                async with aclosing(Attempt().exchange(server, call)) as pieces:
+                    parts = [part async for part in pieces]
+            except EngineError as error:
+                logger.warning("Its stored responses are out of reach: %s", error)
+                return None
+            return (server, parts[0]._replace(body=b"".join(x.body for x in parts))) if parts[0].status == 200 else None
+
+        return next(filter(None, await asyncio.gather(*map(ask, self._fleets[-1].usable))), None)
 
     async def serve(self, listener: socket.socket, settings: ServerSettings, start_seconds: float) -> None:
         """Once every server is well."""

@@ -7,10 +7,13 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensorrt_llm import __version__
 from tensorrt_llm.serve.errors import Json, error_response, handle_errors
+from tensorrt_llm.serve.page import page
+from tensorrt_llm.serve.paths import OPEN
 from tensorrt_llm.serve.settings import ServerSettings
 
 _SLOWEST_BYTES_PER_SECOND = 16 * 2**10  # A body that comes faster than this is never late.
@@ -43,8 +46,8 @@ class Guard:
             return message
 
         app = self._app
-        if scope["path"] != "/health" and not self._authorized(headers):
-            message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
+        if scope["path"] not in OPEN and not self._authorized(headers):
+            message = "the API key is missing or wrong; send the header Authorization: Bearer KEY, or x-api-key: KEY"
             app = error_response(401, message, {"WWW-Authenticate": "Bearer"})
         elif int(headers.get("content-length", 0)) > self._settings.max_body_bytes:
             app = error_response(413, self._too_large)
@@ -74,16 +77,21 @@ class Guard:
 
     def _authorized(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        return self._key is None or (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key.encode())
-        )
+        given = key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        wanted = self._key
+        return wanted is None or any(hmac.compare_digest(x.strip().encode("latin-1"), wanted.encode()) for x in given)
 
 
 def guarded_app(settings: ServerSettings, **options: Any) -> FastAPI:
-    """Without routes, and without the pages that browse the schema, which would load scripts from elsewhere."""
+    """With only the page at /. Those that browse the schema would load scripts from elsewhere."""
     app = FastAPI(
         title="trtllm-serve", version=__version__, docs_url=None, redoc_url=None, default_response_class=Json, **options
     )
     app.add_middleware(Guard, settings)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     handle_errors(app)
+    app.get("/", include_in_schema=False)(page)
     return app

@@ -12,8 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
 from tensorrt_llm.serve.connection import Connection
-from tensorrt_llm.serve.errors import Json, body_of, to_json
-from tensorrt_llm.serve.responses import event
+from tensorrt_llm.serve.errors import ErrorResponse, body_of
+from tensorrt_llm.serve.parts import error_event
 from tensorrt_llm.serve.settings import ServerSettings
 
 _SECONDS_TO_SEND_ERRORS = 2
@@ -43,20 +43,20 @@ class _Draining:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         last: Message | None = None
+        events = 0
 
         async def noting(message: Message) -> None:
-            nonlocal last
+            nonlocal last, events
             await send(message)
-            last = message
+            last, events = message, events + message.get("body", b"").count(b"\n\n")
 
         try:
             await self._app(scope, receive, noting)
         except asyncio.CancelledError:
-            body = body_of(self._error)
             if last is None:
-                await Json(body, body["code"])(scope, receive, send)
+                await ErrorResponse(body_of(self._error))(scope, receive, send)
             elif last.get("more_body"):
-                await send({"type": "http.response.body", "body": event(to_json(body)).body})
+                await send({"type": "http.response.body", "body": error_event(self._error, scope["path"], events)})
 
 
 def make_server(app: ASGIApp, settings: ServerSettings) -> uvicorn.Server:

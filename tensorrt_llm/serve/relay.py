@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from starlette.requests import Request
 
-from tensorrt_llm.serve.responses import Parts, PartsResponse
+from tensorrt_llm.serve.parts import Parts, PartsResponse
 
 
 class Call(NamedTuple):

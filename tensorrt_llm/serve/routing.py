@@ -11,7 +11,7 @@ _SHORTEST_BLOCK = 64  # Bytes. Later blocks are 1/64 of the text before them, so
 _KEPT_BLOCKS = 2**15  # For each server: half a million tokens of short prompts, and more of long ones.
 _SLACK = 4  # How many more requests than the idlest a server may have, and still be chosen for its cache.
 # A quote inside a JSON string follows a backslash, so these find keys. A wrong find costs only a cache hit.
-_TEXT_KEY = re.compile(rb'"(?:prompt|messages|tools)"\s{0,8}:')
+_TEXT_KEY = re.compile(rb'"(?:prompt|messages|tools|input|instructions|system)"\s{0,8}:')
 _CONTEXT = [re.compile(rb'"%s"\s{0,8}:\s{0,8}("[^"]{0,256})' % key) for key in (b"cache_salt", b"model")]
 
 

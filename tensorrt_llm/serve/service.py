@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
+from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm._torch.sampling.logprobs import Position
 from tensorrt_llm.config.lora import LoRARequest
 from tensorrt_llm.config.sampling_params import SamplingParams
 from tensorrt_llm.errors import InvalidRequestError, RequestError
+from tensorrt_llm.llmapi.chat.prompts import ChatPrompter
 from tensorrt_llm.llmapi.llm import LLM
 from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
+from tensorrt_llm.logger import logger
+from tensorrt_llm.serve.bodies import Limits
 from tensorrt_llm.serve.metrics import Metrics
 from tensorrt_llm.serve.protocol import GenerationRequest
 from tensorrt_llm.serve.settings import ServerSettings
@@ -29,6 +33,15 @@ class Prepared(NamedTuple):
     submit: Callable[[], None]
 
 
+def _checkpoint_defaults(engine: Engine) -> dict[str, Any]:
+    config = engine.generation_config
+    given = {name: getattr(config, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+    defaults = {name: value for name, value in given.items() if value is not None}
+    SamplingParams(**defaults)  # A bad value stops the start, and not each request.
+    logger.info("Sampling defaults from the checkpoint: %s", defaults or "none")
+    return defaults
+
+
 class Service:
     """Only the event loop's thread changes it."""
 
@@ -37,11 +50,17 @@ class Service:
         self.model_name = settings.served_model_name or llm.args.model
         self.adapters = self._offer_adapters()
         self.metrics = Metrics(self.engine)
+        self.prompter = ChatPrompter(
+            self.engine, settings.chat_template, settings.tool_parser, settings.reasoning_parser
+        )
+        self.limits = Limits.of(settings.max_body_bytes)
+        self.sampling_defaults = _checkpoint_defaults(self.engine) if settings.generation_config == "auto" else {}
         self.workers = Workers()
         # These threads also wait for the engine to compile a grammar, which limits how many it does at once. Even a
         # small one may take seconds, so there are threads to spare where templating and tokenizing cost little.
         self.grammar_threads = Workers((64, 4, 2, 2))
         self.image_threads = Workers((2, 1, 1, 1))  # A vision tower takes seconds, which text should not wait for.
+        self.tokenizing_threads = Workers()  # For the routes that answer without the engine, and for stored chats.
         self._prompts = 0  # Accepted and not yet answered.
 
     def _offer_adapters(self) -> dict[str, LoRARequest]:
@@ -62,12 +81,15 @@ class Service:
 
     def adapter_of(self, request: GenerationRequest) -> LoRARequest | None:
         name = request.lora_request.lora_name if request.lora_request else request.model
-        own = None, self.model_name, PurePath(self.model_name).name
-        for each, others in ((request.model, own), (name, () if request.lora_request else own)):
-            if each not in self.adapters and each not in others:
-                offered = " or ".join(map(repr, (self.model_name, *self.adapters)))
-                raise HTTPException(404, f"the model {each!r} is not served here; ask for {offered}")
+        self.check_model(request.model)
+        self.check_model(name, is_adapter=request.lora_request is not None)
         return self.adapters.get(name or "")
+
+    def check_model(self, name: str | None, is_adapter: bool = False) -> None:
+        own = () if is_adapter else (None, self.model_name, PurePath(self.model_name).name)
+        if name not in self.adapters and name not in own:
+            offered = " or ".join(map(repr, (self.model_name, *self.adapters)))
+            raise HTTPException(404, f"the model {name!r} is not served here; ask for {offered}")
 
     def check(self, request: GenerationRequest, answers: int) -> None:
         if answers > self.settings.max_n:

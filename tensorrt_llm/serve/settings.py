@@ -15,6 +15,8 @@ class ServerSettings:
     chat_template: str | None = None  # Its text.
     tool_parser: str = "auto"
     reasoning_parser: str = "auto"
+    generation_config: str = "trtllm"
+    allowed_origins: tuple[str, ...] = ()
     lora_modules: tuple[tuple[str, str], ...] = ()  # Each adapter's name and path.
     allowed_media_domains: tuple[str, ...] = ()
     allowed_local_media_path: Path | None = None
@@ -25,5 +27,6 @@ class ServerSettings:
     max_n: int = 128
     max_reply_tokens: int = 2**20
     max_queue_size: int = 1024
+    max_stored_bytes: int = 256 * 2**20
     client_timeout: int = 30
     drain_seconds: int = 60

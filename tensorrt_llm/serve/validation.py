@@ -10,9 +10,9 @@ from starlette.requests import Request
 
 from tensorrt_llm.errors import InvalidRequestError
 from tensorrt_llm.serve.bodies import Limits, count_values, parse_counted
-from tensorrt_llm.serve.protocol import GenerationRequest
+from tensorrt_llm.serve.protocol import RequestBody
 
-R = TypeVar("R", bound=GenerationRequest)
+R = TypeVar("R", bound=RequestBody)
 _MOST_ERRORS = 5
 _LONGEST_PATH = 200  # A client chooses the keys in it.
 
@@ -30,13 +30,17 @@ async def read_body(request: Request) -> bytes:
 
 def validate(model: type[R], body: bytes, limits: Limits) -> R:
     values = count_values(body, limits)
+    request = checked(model, parse_counted(body))
+    limits.check(values, request.count_token_ids(), "the body")
+    return request
+
+
+def checked(model: type[R], fields: object) -> R:
     try:
-        request = model.model_validate(parse_counted(body))
+        return model.model_validate(fields)
     except ValidationError as error:
         problems = error.errors(include_url=False)[:_MOST_ERRORS]
         raise InvalidRequestError("; ".join(map(_described, problems)), param=_param(problems[0])) from None
-    limits.check(values, request.count_token_ids(), "the body")
-    return request
 
 
 def _path(*location: int | str) -> str:

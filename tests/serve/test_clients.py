@@ -104,8 +104,8 @@ def test_lm_eval_scores_and_generates(server, monkeypatch):
 
 def test_the_key_guards_every_route_but_health(server):
     routes = server.http.get("/openapi.json").json()["paths"]
-    assert len(routes) == 8
+    assert len(routes) == 16
     for path, methods in routes.items():
         for header in (b"", b"Bearer wrong", b"Basic secret", "Bearer é".encode()):
-            response = server.http.request(*methods, path, headers={"Authorization": header})
+            response = server.http.request(next(iter(methods)), path, headers={"Authorization": header})
             assert response.status_code == (200 if path == "/health" else 401)

@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from tensorrt_llm import LLM, SamplingParams, __version__
-from tensorrt_llm.serve import chat
-from tests.support.server import TEMPLATE, thread_server
+from tests.support.scripts import follow_script
+from tests.support.server import TEMPLATE, both_ways, thread_server
 
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY |= {"$defs": {"city": {"enum": ["Zürich", "北京"]}}, "additionalProperties": False}
@@ -20,34 +20,7 @@ LONG = {"max_tokens": 40, "extra_body": {"ignore_eos": True}}
 @pytest.fixture
 def script(tiny, monkeypatch):
     """Makes the model answer a chat with the text that the test sets."""
-
-    def say(text):
-        token_ids, sampling_params, starts = tiny.llm.tokenizer.encode(text + "<|end|>"), chat.sampling_params, {}
-
-        def dictate(request_id, logits, so_far, *_):
-            logits[..., token_ids[len(so_far[0]) - starts.setdefault(request_id, len(so_far[0]))]] = 1e4
-
-        monkeypatch.setattr(
-            chat, "sampling_params", lambda *a, **own: sampling_params(*a, **own, logits_processor=dictate)
-        )
-
-    return say
-
-
-def both_ways(server, **fields):
-    """The message, after checking that the client makes the same of the stream."""
-    fields = {"model": server.model, "messages": [{"role": "user", "content": "Hi"}], "seed": 1, **fields}
-    (whole,) = server.client.chat.completions.create(**fields).choices
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
-    for chunk in server.client.chat.completions.create(**fields, stream=True):
-        state.handle_chunk(chunk)
-
-    def essence(choice):
-        calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
-        return getattr(choice.message, "reasoning_content", None), choice.message.content, calls, choice.finish_reason
-
-    assert essence(whole) == essence(state.current_completion_snapshot.choices[0])
-    return essence(whole)
+    return lambda text: follow_script(monkeypatch, tiny.llm.tokenizer, text)
 
 
 @pytest.mark.parametrize("seed", range(4))

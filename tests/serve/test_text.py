@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tensorrt_llm import LLM
-from tensorrt_llm.serve import chat, completions
+from tensorrt_llm.serve import completions, conversations
 from tests.support.server import thread_server
 from tests.support.vocabularies import KINDS, random_text, save_with_tokenizer, saying
 
@@ -19,7 +19,7 @@ def server(request, tmp_path_factory):
 @pytest.fixture
 def script(server, monkeypatch):
     """Makes the model say the tokens that this text has after "a". Returns those, and the prompts that it gets."""
-    real = chat.sampling_params
+    real = conversations.sampling_params
 
     def say(text):
         token_ids, prompts = server.llm.tokenizer.encode(f"a{text}</s>", add_special_tokens=False)[1:], {}
@@ -27,7 +27,7 @@ def script(server, monkeypatch):
         def dictate(request_id, logits, history, *rest):
             saying(token_ids, len(prompts.setdefault(request_id, history[0])))(request_id, logits, history, *rest)
 
-        for route in (chat, completions):
+        for route in (conversations, completions):
             monkeypatch.setattr(route, "sampling_params", lambda *a, **own: real(*a, **own, logits_processor=dictate))
         return token_ids, prompts
 

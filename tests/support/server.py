@@ -1,5 +1,6 @@
 """Servers for tests, on free ports of this machine: real processes, and threads whose insides a test can reach."""
 
+import json
 import sys
 import threading
 import time
@@ -32,7 +33,7 @@ TEMPLATE = (
 )
 
 
-def save_byte_tokenizer(folder, merges=()):
+def byte_tokenizer(merges=(), special=(), template=TEMPLATE):
     """Each byte is a token."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(
@@ -40,9 +41,12 @@ def save_byte_tokenizer(folder, merges=()):
     )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    core.add_special_tokens(SPECIAL)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE)
-    tokenizer.save_pretrained(folder)
+    core.add_special_tokens([*SPECIAL, *special])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", chat_template=template)
+
+
+def save_byte_tokenizer(folder, merges=()):
+    byte_tokenizer(merges).save_pretrained(folder)
 
 
 def save_tiny_chat(folder):
@@ -152,3 +156,20 @@ def thread_server(llm, **settings):
         finally:
             server.should_exit = server.force_exit = True
             thread.join()
+
+
+def both_ways(server, **fields):
+    """The message, after checking that the client makes the same of the stream."""
+    fields = {"model": server.model, "messages": [{"role": "user", "content": "Hi"}], "seed": 1, **fields}
+    (whole,) = server.client.chat.completions.create(**fields).choices
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in server.client.chat.completions.create(**fields, stream=True):
+        state.handle_chunk(chunk)
+
+    def essence(choice):
+        calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
+        thought = getattr(choice.message, "reasoning_content", None)
+        return thought, choice.message.content or None, calls, choice.finish_reason
+
+    assert essence(whole) == essence(state.current_completion_snapshot.choices[0])
+    return essence(whole)

@@ -8,7 +8,6 @@ from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm.config.llm_args import LlmArgs
 from tensorrt_llm.config.without_effect import options_without_effect
 from tensorrt_llm.logger import logger
-from tensorrt_llm.quantization.spec import LayerSpec
 
 _GPU_OPTIONS = ("cuda_graph_config", "disable_overlap_scheduler")
 
@@ -29,7 +28,7 @@ def log_summary(args: LlmArgs, decoder: Decoder, pool: PagePool) -> None:
     geometry, cache = pool.geometry, args.kv_cache_config
     for line in describe_weights(decoder.model):
         logger.info(line)
-    bf16 = sum(_bf16_bytes(layer.spec) for layer in pool.layers)
+    bf16 = bf16_bytes_per_token(pool)
     longest = geometry.pages_for(decoder.max_seq_len)
     sequences = min(pool.num_pages // longest, pool.state_slots if geometry.state_bytes else pool.num_pages)
     if decoder.ranks.size > 1:
@@ -49,6 +48,7 @@ def log_summary(args: LlmArgs, decoder: Decoder, pool: PagePool) -> None:
         )
 
 
-def _bf16_bytes(spec: LayerSpec) -> int:
-    index = spec.index.dim // spec.index.ratio if spec.index else 0
-    return 2 * (spec.kv_heads * (spec.key.dim + spec.value.dim) + index)
+def bf16_bytes_per_token(pool: PagePool) -> int:
+    specs = [layer.spec for layer in pool.layers]
+    index = sum(spec.index.dim // spec.index.ratio for spec in specs if spec.index)
+    return 2 * (sum(spec.kv_heads * (spec.key.dim + spec.value.dim) for spec in specs) + index)

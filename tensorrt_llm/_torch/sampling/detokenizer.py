@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from copy import copy
 
-from tensorrt_llm._torch.sampling.stop_strings import Match, StopSearch, StopStrings
+from tensorrt_llm._torch.sampling.stop_strings import AnswerFinder, Match, StopSearch, StopStrings
 from tensorrt_llm._torch.sampling.vocabulary import Vocabulary
 
 _UTF8 = codecs.getincrementaldecoder("utf-8")
@@ -28,13 +28,16 @@ class Detokenizer:
         self.text = ""
         self.match: Match | None = None
         self._shown_search = self._full_search = StopSearch(())
+        self._finder: AnswerFinder | None = None
 
     def branch(self, stops: StopStrings) -> "Detokenizer":
         """A copy for one answer, which looks for stop strings in the text from here on."""
         answer = copy(self)
         answer._utf8 = copy(self._utf8)
         answer._shown_search = StopSearch(stops.every)
-        answer._full_search = StopSearch(stops.with_special_tokens if self._skips else ())
+        answer._finder = finder = stops.answer_finder() if stops.answer_finder else None
+        anywhere = {*stops.with_special_tokens, *(filter(finder.is_about_markers, stops.every) if finder else ())}
+        answer._full_search = StopSearch(tuple(sorted(anywhere)) if self._skips or finder else ())
         return answer
 
     def follow(self, prompt: Sequence[int]) -> None:
@@ -57,7 +60,12 @@ class Detokenizer:
         new = self._decode(vocabulary.opening_bytes_of(token_id) if self.at_start else vocabulary.bytes_of(token_id))
         self.at_start = False
         self.text += new
-        matches = self._shown_search.feed(new, first), self._full_search.feed(new, first)
+        matches = [self._full_search.feed(new, first)]
+        if self._finder is None:
+            matches.append(self._shown_search.feed(new, first))
+        else:
+            found = self._finder.feed(new, vocabulary.is_special(token_id))
+            matches += [self._shown_search.feed(self.text[at], at) for at in found]
         self.match = min(filter(None, matches), default=None)
         return range(first, self._begun())
 
@@ -71,7 +79,8 @@ class Detokenizer:
 
     def settled(self) -> int:
         """The length of the text before any end of it that may yet grow into a stop string."""
-        held = (search.held_from for search in (self._shown_search, self._full_search))
+        held = [search.held_from for search in (self._shown_search, self._full_search)]
+        held += [self._finder.undecided_from] if self._finder else []
         return min((position for position in held if position is not None), default=len(self.text))
 
     def _hides(self, token_id: int) -> bool:

@@ -1,7 +1,22 @@
 """Finds stop strings in a text that comes in pieces. A character costs the same however long the text is."""
 
 from bisect import bisect_left
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+
+class AnswerFinder(Protocol):
+    """Follows one sequence's text, of which only a part is the answer."""
+
+    @property
+    def undecided_from(self) -> int:
+        """The text from here on may yet prove to be the answer's."""
+
+    def feed(self, text: str, is_special: bool) -> list[int]:
+        """Takes a token's text. Returns where the characters stand that are now known to be the answer's."""
+
+    def is_about_markers(self, stop: str) -> bool:
+        """Such a stop string is looked for in all the text."""
 
 
 class StopStrings(NamedTuple):
@@ -9,6 +24,7 @@ class StopStrings(NamedTuple):
 
     every: tuple[str, ...] = ()
     with_special_tokens: tuple[str, ...] = ()  # Those that a text without its special tokens might never show.
+    answer_finder: Callable[[], AnswerFinder] | None = None  # Without it, all the text is the answer.
 
 
 class Match(NamedTuple):

@@ -13,8 +13,9 @@ from tensorrt_llm.serve.disaggregated.protocol import CONTEXT, PHASE_HEADER, SCO
 from tensorrt_llm.serve.fleet import Attempt, Fleet
 from tensorrt_llm.serve.front import Front
 from tensorrt_llm.serve.hosting import bind
+from tensorrt_llm.serve.parts import Parts
+from tensorrt_llm.serve.paths import GENERATING
 from tensorrt_llm.serve.relay import Call
-from tensorrt_llm.serve.responses import Parts
 from tensorrt_llm.serve.routing import prefix_names
 from tensorrt_llm.serve.settings import ServerSettings
 
@@ -22,7 +23,7 @@ from tensorrt_llm.serve.settings import ServerSettings
 class DisaggregatedFront(Front):
     """The pages live as long as the two connections of their request, so nothing has to be told to release them."""
 
-    passed_headers = ("authorization",)
+    passed_headers = ("authorization", "x-api-key")
 
     def __init__(
         self, context: list[HttpServer], generation: list[HttpServer], silence_seconds: float, max_body_bytes: int
@@ -46,7 +47,7 @@ class DisaggregatedFront(Front):
                 server.mismatch = mismatch
 
     def attempt(self, call: Call, attempt: Attempt) -> Parts:
-        return self._in_phases(call, attempt) if call.method == "POST" else self._whole(call, attempt)
+        return self._in_phases(call, attempt) if call.path in GENERATING else self._whole(call, attempt)
 
     def _whole(self, call: Call, attempt: Attempt) -> Parts:
         return attempt.exchange(self._generation.choose(attempt), call.with_header(PHASE_HEADER, WHOLE))

@@ -3,14 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import quote
 
 import httpx2
 
 from tensorrt_llm.config.disaggregation import Identity
 from tensorrt_llm.serve.disaggregated.protocol import IDENTITY_HEADER
 from tensorrt_llm.serve.fleet import Server, ServerLostError
+from tensorrt_llm.serve.parts import Part, Parts
 from tensorrt_llm.serve.relay import Call
-from tensorrt_llm.serve.responses import Part, Parts
 
 _PASSED_HEADERS = (b"content-type", b"cache-control", b"retry-after", b"www-authenticate")
 
@@ -30,7 +31,7 @@ class HttpServer(Server):
         self.identity: Identity = {}
 
     async def send(self, call: Call) -> Parts:
-        url = self._url + call.path
+        url = self._url + quote(call.path)
         with _lost_on_error():
             async with self._client.stream(call.method, url, headers=call.headers, content=call.body) as response:
                 named = [(name.lower(), value) for name, value in response.headers.raw]

@@ -22,9 +22,9 @@ from tensorrt_llm.serve.disaggregated.protocol import (
     Ticket,
 )
 from tensorrt_llm.serve.errors import to_json
+from tensorrt_llm.serve.parts import Parts, PartsResponse, event, events_part
 from tensorrt_llm.serve.protocol import ChatRequest, DisaggregatedFields
 from tensorrt_llm.serve.reply import Reply
-from tensorrt_llm.serve.responses import Parts, PartsResponse, event
 from tensorrt_llm.serve.service import Generation, Prepared, Service
 
 
@@ -85,14 +85,14 @@ class _ContextPhase(PartsResponse):
         with service.place_in_queue(self._reply.prompts), Generation(service) as generation:
             prepared, ticket = await self._reply.preparers.run(self._reply.body_bytes, self._prepare)
             generation.start(prepared)
-            yield event(str(ticket))
+            yield events_part(event(str(ticket)))
             try:
                 await generation.finish()
             except RequestError:
                 await _fetched(prepared)  # Logits that no token can be drawn from are the other server's to report.
                 raise
             await _fetched(prepared)
-        yield event("[DONE]", last=True)
+        yield events_part(event("[DONE]"), last=True)
 
 
 async def _fetched(prepared: Prepared) -> None:

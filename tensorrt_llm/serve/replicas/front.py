@@ -17,8 +17,8 @@ from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
 from tensorrt_llm.serve.fleet import Attempt, Fleet, Server, ServerLostError
 from tensorrt_llm.serve.front import Front
+from tensorrt_llm.serve.parts import Parts
 from tensorrt_llm.serve.relay import Call
-from tensorrt_llm.serve.responses import Parts
 from tensorrt_llm.serve.settings import ServerSettings
 
 PATIENCE_SECONDS = 30  # With a silent replica, and for Ray to start one when there is none.

@@ -9,8 +9,8 @@ from starlette.types import Message
 
 from tensorrt_llm.errors import EngineError
 from tensorrt_llm.logger import logger
+from tensorrt_llm.serve.parts import Part
 from tensorrt_llm.serve.relay import Call
-from tensorrt_llm.serve.responses import Part
 from tensorrt_llm.serve.settings import ServerSettings
 
 

@@ -1,9 +1,11 @@
 # Measured on a CPU. `accuracy` is the mean KL divergence, and `blocks` has the mean of its logarithm in each block.
+# A few tokens decide the mean, so it varies twofold with the calibration's sample. SmolLM2's BF16 weights on NVFP4 have
+# the average of seven samples (0.0009 to 0.0019).
 # In BF16, the model's own rounding is the whole of an unquantized cache's entry.
 HuggingFaceTB/SmolLM2-135M-Instruct:
   - {dtype: bfloat16, accuracy: 0.000336, blocks: [-11.02, -9.34, -10.4, -10.61, -9.31, -9.09, -10.0, -10.69, -11.04, -10.5, -9.18, -9.89, -9.74, -9.4, -9.68, -9.63, -11.67, -9.88, -9.4, -8.3, -9.18, -8.36, -10.03, -10.41]}
   - {dtype: bfloat16, kv_cache_quant_algo: FP8, accuracy: 0.00843, blocks: [-9.06, -6.95, -7.15, -5.47, -7.61, -6.21, -6.03, -7.69, -8.82, -8.07, -6.95, -7.37, -7.11, -6.19, -6.31, -7.86, -9.12, -8.03, -7.33, -6.59, -6.48, -5.65, -6.73, -7.31]}
-  - {dtype: bfloat16, kv_cache_quant_algo: NVFP4, accuracy: 0.000939, blocks: [-10.22, -7.85, -9.16, -8.08, -8.07, -7.99, -8.26, -9.75, -9.96, -8.92, -7.17, -8.72, -8.37, -8.32, -8.44, -8.63, -10.26, -8.8, -8.84, -7.31, -8.16, -7.0, -8.06, -9.02]}
+  - {dtype: bfloat16, kv_cache_quant_algo: NVFP4, accuracy: 0.0013, blocks: [-10.22, -7.85, -9.16, -8.08, -8.07, -7.99, -8.26, -9.75, -9.96, -8.92, -7.17, -8.72, -8.37, -8.32, -8.44, -8.63, -10.26, -8.8, -8.84, -7.31, -8.16, -7.0, -8.06, -9.02]}
   - {dtype: float32, kv_cache_quant_algo: NVFP4, accuracy: 0.000909, blocks: [-10.9, -8.79, -9.31, -8.87, -8.79, -8.74, -7.94, -9.8, -10.34, -9.75, -8.29, -8.79, -9.2, -8.66, -8.4, -9.11, -10.14, -8.72, -9.06, -7.78, -8.42, -7.71, -8.18, -9.63]}
   - {dtype: bfloat16, quant_algo: FP8, accuracy: 0.000314, blocks: [-11.58, -9.84, -10.17, -10.06, -8.7, -9.56, -9.0, -9.8, -11.1, -9.86, -8.87, -9.69, -9.33, -9.83, -9.99, -10.63, -10.82, -9.99, -10.31, -8.1, -9.47, -8.63, -9.98, -10.22]}
   - {dtype: bfloat16, quant_algo: FP8, kv_cache_quant_algo: FP8, accuracy: 0.00628, blocks: [-9.25, -6.75, -7.59, -8.6, -7.63, -6.77, -7.24, -6.75, -8.87, -7.87, -6.47, -7.13, -6.16, -6.08, -7.19, -8.21, -7.47, -6.14, -7.2, -6.74, -6.96, -6.79, -7.42, -9.01]}

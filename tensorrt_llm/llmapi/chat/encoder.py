@@ -9,8 +9,8 @@ from transformers import AddedToken
 
 from tensorrt_llm._torch.engine import Engine
 from tensorrt_llm.errors import InvalidRequestError
+from tensorrt_llm.llmapi.chat.patterns import any_of
 from tensorrt_llm.llmapi.tokenizing import encode_bounded, encode_text
-from tensorrt_llm.serve.reply_parser import any_of
 
 
 class ChatEncoder:
