@@ -53,12 +53,13 @@ format: $(VENV)/.dev ## Format Python and C++
 bench: $(VENV)/.dev ## Measure us beside each installed peer, on an idle machine; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.end_to_end $(ARGS)
 
-bench-parts: $(VENV)/.dev ## Measure the kernels, families, adapters, memory, scheduling, growth and start-up
+bench-parts: $(VENV)/.dev ## Measure the kernels, families, adapters, disk tier, memory, scheduling, growth and start-up
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.weight_products
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.current_models
 	$(BIN)/python -m benchmarks.lora
+	$(BIN)/python -m benchmarks.disk_tier
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scheduling
 	$(BIN)/python -m benchmarks.growth

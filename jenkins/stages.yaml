@@ -61,6 +61,7 @@ stages:
       - tests/integration/test_calibration.py
       - tests/integration/test_compile.py
       - tests/integration/test_current_models.py
+      - tests/integration/test_disk_tier.py
       - tests/integration/test_docs.py
       - tests/integration/test_images.py
       - tests/integration/test_lora.py

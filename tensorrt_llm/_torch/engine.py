@@ -10,17 +10,20 @@ from typing import Any
 
 from torch import Tensor
 
-from tensorrt_llm._torch.disaggregated.identity import identity_of
 from tensorrt_llm._torch.disaggregated.transceiver import Transceiver
 from tensorrt_llm._torch.disaggregated.transfers import Transfers
+from tensorrt_llm._torch.disaggregated.wire import PROTOCOL_VERSION
 from tensorrt_llm._torch.distributed import follower, launch
 from tensorrt_llm._torch.distributed.commands import Followers
 from tensorrt_llm._torch.distributed.leader import LeadingPool, LeadingRunner, for_followers
+from tensorrt_llm._torch.kv_cache.disk import DiskTier
+from tensorrt_llm._torch.kv_cache.disk_store import DiskStore
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.loading import speed_ups
 from tensorrt_llm._torch.loading.adapters import Adapters, with_lora_config
 from tensorrt_llm._torch.loading.assembly import assemble
 from tensorrt_llm._torch.loading.device import choose_device, device_of_rank
+from tensorrt_llm._torch.loading.identity import identity_of
 from tensorrt_llm._torch.loading.model import Model, load_weights, prepare
 from tensorrt_llm._torch.loading.sharding import check_divisible
 from tensorrt_llm._torch.loading.summary import bf16_bytes_per_token
@@ -177,18 +180,28 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
         weakref.finalize(pool, followers.drop, number)
     try:
         adapters = Adapters(model, settled, runner.lora.layers) if runner.lora else None
+        disk = _disk_tier(settled, model, pool)
     except ValueError:
         runner.release_capture()
         raise
     guides = Guides(model.tokenizer, decoder.vocab_size)
-    executor = Executor(runner, pool, model.tokenizer, guides, settled, speed_ups.overlaps(settled, model))
+    executor = Executor(runner, pool, model.tokenizer, guides, settled, speed_ups.overlaps(settled, model), disk)
     weakref.finalize(executor, guides.close).atexit = False  # At exit a step may still run, and the workers end anyway.
     weakref.finalize(executor, runner.release_capture).atexit = False  # Ahead of NCCL, also without a shutdown.
     if (config := settled.cache_transceiver_config) and config.backend:
-        transceiver = Transceiver(config, identity_of(decoder, pool, settled.kv_cache_config.state_dtype))
+        identity = identity_of(decoder, pool, settled.kv_cache_config.state_dtype)
+        transceiver = Transceiver(config, {"version of the transfer protocol": str(PROTOCOL_VERSION)} | identity)
         transfers = Transfers(transceiver, pool.geometry, pool.num_pages, decoder.ranks.size, decoder.vocab_size)
         weakref.finalize(executor, transfers.close)
     return Engine(settled, model, pool, runner, executor, guides, transfers, adapters)
+
+
+def _disk_tier(args: LlmArgs, model: Model, pool: ReusingPool) -> DiskTier | None:
+    config = args.kv_cache_config
+    if not (config.disk_cache_size and config.disk_cache_path):
+        return None
+    identity = identity_of(model.decoder, pool, config.state_dtype) | {"dtype": args.dtype}
+    return DiskTier(pool, DiskStore(config.disk_cache_path, config.disk_cache_size, identity))
 
 
 _all_followers: weakref.WeakSet[Followers] = weakref.WeakSet()

@@ -56,6 +56,8 @@ _LLM_FLAGS: list[Callable[[Any], Any]] = [
         metavar="SIZE",
     ),
     _flag("--host_cache_size", "cache_host_cache_size", "The host tier's size.", type=_byte_size, metavar="SIZE"),
+    _flag("--disk_cache_size", "cache_disk_cache_size", "The disk tier's size.", type=_byte_size, metavar="SIZE"),
+    _flag("--disk_cache_path", "cache_disk_cache_path", "Its folder.", metavar="FOLDER"),
     _flag("--tokenizer", "tokenizer", "A name or folder, if not the model's own."),
     _flag("--dtype", "dtype", "The model's: auto, bfloat16, float16 or float32."),
     _flag("--device", "device", "cpu, cuda or cuda:N."),

@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tensorrt_llm.errors import UnsupportedError, unknown_name
 
@@ -20,20 +29,38 @@ class StrictModel(BaseModel):
 
     _frozen: bool = PrivateAttr(False)
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown(cls, values: object) -> object:
-        if isinstance(values, Mapping) and (unknown := [name for name in values if name not in cls.model_fields]):
-            raise ValueError("; ".join(unknown_name("the option", name, cls.model_fields) for name in unknown))
-        return values
+    def _report_every_key(cls, values: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The known keys are checked too, so that one error lists all that is wrong."""
+        if not isinstance(values, Mapping):
+            return validate(values)
+        problems: list[Any] = [
+            {
+                "type": "value_error",
+                "loc": (),
+                "input": name,
+                "ctx": {"error": unknown_name("the option", name, cls.model_fields)},
+            }
+            for name in values
+            if name not in cls.model_fields
+        ]
+        try:
+            config = validate({name: value for name, value in values.items() if name in cls.model_fields})
+            if not problems:
+                return config
+        except ValidationError as error:
+            problems += error.errors()
+        raise ValidationError.from_exception_data(cls.__name__, problems)
 
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> "StrictModel":
-        for name, lacking in self._unsupported.items():
-            value, default = getattr(self, name), type(self).model_fields[name].default
-            if value != default:
-                raise UnsupportedError(f"{name} is {value!r} but {lacking} is not supported; leave it at {default!r}")
-        return self
+    @field_validator("*", mode="after")
+    @classmethod
+    def _refuse_unsupported(cls, value: object, info: ValidationInfo) -> object:
+        name = str(info.field_name)
+        if name in cls._unsupported and value != (default := cls.model_fields[name].default):
+            lacking = cls._unsupported[name]
+            raise UnsupportedError(f"{name} is {value!r} but {lacking} is not supported; leave it at {default!r}")
+        return value
 
     def frozen_copy(self, **settled: Any) -> Self:
         """A copy with these values, which refuses changes: a loaded engine would not see them."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from tensorrt_llm._torch.kv_cache.disk_store import SMALLEST_SIZE
 from tensorrt_llm._torch.kv_cache.geometry import SnapshotPolicy
 from tensorrt_llm.config.base import StrictModel
 from tensorrt_llm.config.without_effect import KvCacheTuning
@@ -51,6 +52,8 @@ class KvCacheConfig(KvCacheTuning):
     max_gpu_total_bytes: NonNegativeInt = 0
     enable_block_reuse: bool = True
     host_cache_size: NonNegativeInt | None = None  # In bytes.
+    disk_cache_size: NonNegativeInt | None = None  # In bytes.
+    disk_cache_path: Path | None = None
     max_attention_window: list[PositiveInt] | None = Field(None, min_length=1)  # Repeated over the layers.
     mamba_ssm_cache_dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     mamba_state_config: MambaStateConfig = Field(default_factory=MambaStateConfig)
@@ -76,6 +79,18 @@ class KvCacheConfig(KvCacheTuning):
             raise ValueError("recipe='plain' reads no token in 16 bits; leave out recipe, or set dtype='nvfp4'")
         return given
 
+    @model_validator(mode="after")
+    def _check_disk(self) -> Self:
+        if self.disk_cache_size and not (self.disk_cache_path and self.enable_block_reuse):
+            raise ValueError("disk_cache_size needs a disk_cache_path, and enable_block_reuse")
+        if self.disk_cache_path and self.disk_cache_size is None and "disk_cache_size" not in self.model_fields_set:
+            raise ValueError("disk_cache_path needs a disk_cache_size, in bytes")
+        if self.disk_cache_size and self.disk_cache_size < SMALLEST_SIZE:
+            raise ValueError(
+                f"disk_cache_size is {self.disk_cache_size:,} bytes but must be at least {SMALLEST_SIZE:,}"
+            )
+        return self
+
     @field_validator("dtype", mode="before")
     @classmethod
     def _check_dtype(cls, dtype: object) -> str:
@@ -87,7 +102,12 @@ class KvCacheConfig(KvCacheTuning):
     def _check_recipe(cls, recipe: str | None) -> str | None:
         return recipe if recipe is None else choose("recipe", recipe.lower(), RECIPES).name
 
-    @field_validator("host_cache_size", "sink_token_length")
+    @field_validator("sink_token_length", mode="before")
+    @classmethod
+    def _zero_is_none(cls, size: object) -> object:
+        return size or None
+
+    @field_validator("host_cache_size", "disk_cache_size")
     @classmethod
     def _zero_is_off(cls, size: int | None) -> int | None:
         return size or None

@@ -49,7 +49,9 @@ class LlmArgs(LlmTuning):
     enable_lora: bool = False  # For a `lora_config` at its defaults.
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = False
-    guided_decoding_backend: Literal["llguidance"] | None = None  # It is there either way.
+    guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance serves either way.
+    print_iter_log: bool = False
+    enable_attention_dp: bool = False  # On one rank it means nothing.
 
     cuda_graph_config: CudaGraphConfig | None = Field(
         default_factory=lambda: CudaGraphConfig(max_batch_size=256, enable_padding=True)
@@ -60,12 +62,41 @@ class LlmArgs(LlmTuning):
     backend: str = "pytorch"
     pipeline_parallel_size: int = 1
     moe_expert_parallel_size: int = 1
+    moe_tensor_parallel_size: int | None = None  # Experts are split over all ranks.
+    moe_cluster_parallel_size: int = 1
+    context_parallel_size: int = 1
     max_beam_width: int = 1
+    speculative_config: Any = None
+    sparse_attention_config: Any = None
+    kv_connector_config: Any = None
+    kv_events_config: Any = None
+    kv_cache_compression_config: Any = None
+    peft_cache_config: Any = None
+    orchestrator_type: str | None = None
+    batched_logits_processor: Any = None
+    enable_iter_req_stats: bool = False
+    enable_lm_head_tp_in_adp: bool = False
+    return_perf_metrics: bool = False
+    encode_only: bool = False
     _unsupported: ClassVar[Mapping[str, str]] = {
         "backend": "any other backend",
         "pipeline_parallel_size": "pipeline parallelism",
         "moe_expert_parallel_size": "expert parallelism",
+        "moe_cluster_parallel_size": "expert parallelism",
+        "context_parallel_size": "context parallelism",
         "max_beam_width": "beam search",
+        "speculative_config": "speculative decoding",
+        "sparse_attention_config": "choosing a sparse attention",
+        "kv_connector_config": "an external KV store",
+        "kv_events_config": "reporting cache events",
+        "kv_cache_compression_config": "compressing only a part of the cache",
+        "peft_cache_config": "sizing the adapters' cache apart from lora_config",
+        "orchestrator_type": "another orchestrator",
+        "batched_logits_processor": "a logits processor for whole batches",
+        "enable_iter_req_stats": "a step's statistics by request",
+        "enable_lm_head_tp_in_adp": "data-parallel attention",
+        "return_perf_metrics": "a request's own timings",
+        "encode_only": "an embedding model",
     }
 
     _weights: QuantConfig = PrivateAttr(default_factory=QuantConfig)  # What the checkpoint says, once it is loaded.
@@ -97,7 +128,22 @@ class LlmArgs(LlmTuning):
         get_attention_backend(name)
         return name.upper()
 
-    @field_validator("max_batch_size", "max_num_tokens", "max_beam_width", "moe_expert_parallel_size", mode="before")
+    @field_validator("moe_expert_parallel_size", "moe_tensor_parallel_size", "moe_cluster_parallel_size", mode="before")
+    @classmethod
+    def _unset_is_the_default(cls, value: object, info: ValidationInfo) -> object:
+        return cls.model_fields[str(info.field_name)].default if value in (None, -1) else value
+
+    @field_validator("enable_attention_dp", "moe_tensor_parallel_size")
+    @classmethod
+    def _fits_the_ranks(cls, value: int | None, info: ValidationInfo) -> int | None:
+        ranks = info.data.get("tensor_parallel_size", 1)
+        if info.field_name == "enable_attention_dp" and value and ranks > 1:
+            raise ValueError("data-parallel attention is not supported; leave it out, or serve with --num_replicas")
+        if info.field_name == "moe_tensor_parallel_size" and value not in (None, ranks):
+            raise ValueError(f"it is {value} but experts are split over all {ranks} ranks; leave it out")
+        return value
+
+    @field_validator("max_batch_size", "max_num_tokens", "max_beam_width", mode="before")
     @classmethod
     def _none_is_the_default(cls, value: object, info: ValidationInfo) -> object:
         return cls.model_fields[str(info.field_name)].default if value is None else value

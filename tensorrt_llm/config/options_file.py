@@ -45,7 +45,9 @@ def read_options(path: Path) -> dict[str, Any]:
         logger.info("return_perf_metrics has no effect here: the server always keeps its Prometheus metrics")
     if options.get("kv_cache_config", {}) is None:  # A heading with nothing under it.
         del options["kv_cache_config"]
-    return options
+    if (fraction := options.pop("kv_cache_free_gpu_memory_fraction", None)) is not None:
+        return overlaid({"kv_cache_config": {"free_gpu_memory_fraction": fraction}}, options)
+    return dict(options)
 
 
 def overlaid(options: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

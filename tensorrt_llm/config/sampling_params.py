@@ -8,15 +8,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import islice
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from tensorrt_llm.errors import UnsupportedError
 
-# (request id, logits [1, 1, vocab], [prompt and output token ids], stream pointer, client id). It edits the logits.
-LogitsProcessor = Callable[[int, Tensor, list[list[int]], int | None, int | None], object]
+
+class LogitsProcessor(Protocol):
+    """Any such callable will do. A class may also inherit from this."""
+
+    def __call__(
+        self, req_id: int, logits: Tensor, token_ids: list[list[int]], stream_ptr: int | None, client_id: int | None, /
+    ) -> object:
+        """Edits the logits [1, 1, vocab]. `token_ids` holds one list: the prompt's and the output's."""
+
 
 _MOST_ANSWERS = 4096
 _MOST_LOGPROBS = 1024
@@ -57,8 +64,11 @@ class GuidedDecodingParams:
     regex: str | None = None
     grammar: str | None = None  # In Lark or GBNF.
     json_object: bool = False
+    structural_tag: None = None
 
     def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            raise UnsupportedError("structural_tag is not supported; give a grammar, or strict tools to LLM.chat")
         if sum(each is not None for each in (self.json, self.regex, self.grammar)) + self.json_object != 1:
             raise ValueError("GuidedDecodingParams takes exactly one of json, regex, grammar and json_object")
 
@@ -103,6 +113,22 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     exclude_input_from_output: bool = True
+
+    # Upstream's, which we lack.
+    additional_model_outputs: None = None
+    embedding_bias: None = None
+    no_repeat_ngram_size: None = None
+    top_p_min: None = None
+    top_p_decay: None = None
+    top_p_reset_ids: None = None
+    early_stopping: None = None
+    beam_search_diversity_rate: None = None
+    beam_width_array: None = None
+    lookahead_config: None = None
+    return_perf_metrics: Literal[False] = False
+    return_encoder_output: Literal[False] = False
+    apply_batched_logits_processor: Literal[False] = False
+
     # The answer is decoded as a text of its own, as a chat message is, and not as the prompt's continuation.
     _starts_text: bool = field(default=False, repr=False)
     # Makes what tells a chat's answer from its reasoning and calls, for each sequence's stop strings.
@@ -136,6 +162,8 @@ class SamplingParams:
         self._check_together()
 
     def _check_together(self) -> None:
+        if lacking := [name for name, default in _LACKING.items() if getattr(self, name) is not default]:
+            raise UnsupportedError(f"{', '.join(lacking)} is not supported; leave it out")
         if self.use_beam_search:
             raise UnsupportedError("use_beam_search is not supported; sample with n or best_of instead")
         self.best_of = self.best_of or self.n
@@ -158,6 +186,7 @@ class SamplingParams:
 
 
 _FLAGS = [each.name for each in fields(SamplingParams) if each.type is bool]
+_LACKING = {each.name: each.default for each in fields(SamplingParams) if each.type in (None, Literal[False])}
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> Any:

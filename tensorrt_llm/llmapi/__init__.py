@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 from tensorrt_llm._lazy import lazy_exports
+from tensorrt_llm.config import lacking
 
 __all__ = [
     "LLM",
+    "AttentionDpConfig",
     "CacheTransceiverConfig",
     "CompletionOutput",
     "CudaGraphConfig",
@@ -15,6 +17,7 @@ __all__ = [
     "LoRARequest",
     "LoraConfig",
     "MambaStateConfig",
+    "MoeConfig",
     "QuantAlgo",
     "QuantConfig",
     "RequestError",
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from tensorrt_llm.config.lora import LoraConfig, LoRARequest
     from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
     from tensorrt_llm.config.torch_compile import TorchCompileConfig
+    from tensorrt_llm.config.without_effect import AttentionDpConfig, MoeConfig
     from tensorrt_llm.errors import RequestError
     from tensorrt_llm.llmapi.llm import LLM
     from tensorrt_llm.llmapi.outputs import CompletionOutput, RequestOutput
@@ -55,5 +59,8 @@ else:
             "QuantAlgo": "tensorrt_llm.quantization.mode",
             "QuantConfig": "tensorrt_llm.quantization.config",
             "RequestError": "tensorrt_llm.errors",
+            "AttentionDpConfig": "tensorrt_llm.config.without_effect",
+            "MoeConfig": "tensorrt_llm.config.without_effect",
+            **dict.fromkeys(lacking.CLASSES, "tensorrt_llm.config.lacking"),
         },
     )

@@ -43,8 +43,6 @@ class LLM:
         tokenizer_revision: str | None = None,
         **kwargs: Any,
     ) -> None:
-        if unknown := sorted(kwargs.keys() - LlmArgs.model_fields.keys()):
-            raise ValueError(f"LLM takes no argument {', '.join(unknown)}; it takes: {', '.join(LlmArgs.model_fields)}")
         named = {
             "model": model,
             "tokenizer": tokenizer,

@@ -40,7 +40,7 @@ from tests.support.models import load_tiny
         ({"attn_backend": "FLASHINFER"}, "must be one of: TRTLLM, VANILLA"),
         ({"tensor_parallel_size": 3}, "4 heads and 2 KV heads; the sizes that it can take are: 1, 2, 4"),
         ({"max_beam_width": 2}, "beam search is not supported"),
-        ({"quant_config": None}, "takes no argument quant_config"),
+        ({"quant_config": None}, "'quant_config' is unknown"),
         ({"device": "tpu"}, "must be 'cpu', 'cuda'"),
         ({"device": "cuda:99"}, "GPUs; pass device='cpu'"),
     ],

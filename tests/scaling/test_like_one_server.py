@@ -22,6 +22,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tensorrt_llm import LLM, KvCacheConfig, SamplingParams
+from tests.support.agents import assert_every_route_works
 from tests.support.server import Server, free_port, front_server, save_tiny_chat, thread_server, wait_until
 
 SOON = 30  # Seconds. Pages that are left to expire take 60.
@@ -122,6 +123,10 @@ def pages_waiting(front, context, generation):
             client.request("POST", "/v1/completions", json.dumps({"prompt": text(n, 1500), "max_tokens": 8}), JSON)
         wait_until(one_waits, SOON)
         yield clients
+
+
+def test_responses_messages_and_tokenizing(shared):
+    assert_every_route_works(shared.front)
 
 
 def test_a_request_may_have_more_prompts_than_a_pool_holds(shared, single):

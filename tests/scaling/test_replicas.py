@@ -12,6 +12,7 @@ import pytest
 
 from benchmarks.replicas import hit_rate
 from tensorrt_llm.serve.routing import PrefixRouter, prefix_names
+from tests.support.agents import assert_every_route_works
 from tests.support.server import children_of, command, process_server, wait_until
 
 ENDLESS = {"temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -59,6 +60,7 @@ def test_two_replicas_serve_and_outlive_a_loss(isolated, tiny_chat, tmp_path):
             == expected
         )
         assert server.chat("Hi", max_tokens=4).choices[0].message.role == "assistant"
+        assert_every_route_works(server)
         assert len(Counter(step["replica"] for step in server.http.get("/metrics").json())) == 2
         assert server.http.get("/v1/models", headers={"authorization": ""}).status_code == 401
         assert server.http.get("/nothing").status_code == 404

@@ -43,7 +43,7 @@ def test_an_error_names_its_field_and_nothing_of_our_code(tiny, fields, param, m
 
 
 def test_a_hint_names_only_a_similar_option():
-    with pytest.raises(ValueError, match=r"'colour' is unknown or not supported; leave it out; .* one is 'dtype'"):
+    with pytest.raises(ValueError, match=r"(?s)'colour' is unknown or not supported; leave it out .* one is 'dtype'"):
         KvCacheConfig(colour=1, dtpye="fp8")
 
 

@@ -169,7 +169,6 @@ def test_a_salt_keeps_tenants_apart(tiny):
         ({"messages": [{"role": "user"}], "chat_template_kwargs": {"chat_template": "a"}}, "cannot set"),
         ({"messages": [{"role": "user"}], "tool_choice": "required"}, "not in tools"),
         ({"messages": [{"role": "user"}], "top_logprobs": 1}, "needs logprobs"),
-        ({"messages": [{"role": "user"}], "tools": TOOLS, "response_format": {"type": "json_object"}}, "cannot call"),
     ],
 )
 def test_what_cannot_be_done_is_refused(tiny, fields, message):

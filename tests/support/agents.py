@@ -136,3 +136,30 @@ def run_client(client, server, monkeypatch):
 
 SDKS = [openai_chat, openai_responses, anthropic_messages]
 FRAMEWORKS = [pydantic_ai_chat, pydantic_ai_responses, openai_agents, langchain]
+
+
+def assert_every_route_works(server):
+    """For a front, on any model. Two stored conversations go on at once, so that several servers get one."""
+    responses, greedy = server.client.responses, {"model": server.model, "max_output_tokens": 4, "temperature": 0}
+    for question in ("One?", "Two?"):
+        first = responses.create(input=question, **greedy)
+        assert responses.retrieve(first.id) == first
+        history = [{"role": "user", "content": question}, {"role": "assistant", "content": first.output_text}, *ASKED]
+        expected = responses.create(input=history, **greedy)
+        *_, last = responses.create(input=QUESTION, previous_response_id=first.id, stream=True, **greedy)
+        assert (last.response.output_text, last.response.usage.input_tokens) == (
+            expected.output_text,
+            expected.usage.input_tokens,
+        )
+        responses.delete(first.id)
+        assert server.http.get(f"/v1/responses/{first.id}").status_code == 404
+        assert (
+            server.http.post("/v1/responses", json={"input": "a", "previous_response_id": first.id}).status_code == 404
+        )
+    client, fields = anthropic_client(server), {"model": server.model, "messages": list(ASKED)}
+    with client.messages.stream(max_tokens=4, **fields) as stream:
+        usage = stream.get_final_message().usage
+    assert usage.input_tokens + usage.cache_read_input_tokens == client.messages.count_tokens(**fields).input_tokens
+    assert server.client.models.retrieve(server.model).id == server.model
+    assert server.http.post("/tokenize", json={"prompt": "ab"}).json()["count"] == 2
+    assert "<title>trtllm-serve" in server.http.get("/").text

@@ -6,13 +6,15 @@ snapshot was taken. A model with recurrent layers needs one to go on. A ring can
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
 
 from tensorrt_llm._torch.kv_cache.allocation import KINDS, NO_PAGE, PAGES, STATES, Allocation, Snapshot
 from tensorrt_llm._torch.kv_cache.offload import OffloadingPool
 from tensorrt_llm._torch.kv_cache.prefix import BLOCK, FIRST_RING_PAGE, BlockHashes, Key
+
+IsKnown = Callable[[Key], bool]
 
 
 class ReusingPool(OffloadingPool):
@@ -32,11 +34,9 @@ class ReusingPool(OffloadingPool):
         if sequence_id in self._swapped:
             return self._published(self.swap_in(sequence_id, tokens), hashes)
         geometry, size = self.geometry, self.geometry.tokens_per_block
-        # An empty ring is full again after so many tokens, and the last query then reads all its exact keys.
-        near_end = max(0, tokens - max(1, geometry.exact_recent)) // size * size
-        longest = near_end if geometry.ring_pages and not geometry.state_bytes else tokens - 1
-        known = self._known_prefixes(hashes, min(reusable, longest) // size) if hashes else []
-        hit, keys = self._best_hit(hashes, known) if hashes else (0, [])
+        near_end = self._near_end(tokens)
+        known = self._known_prefixes(hashes, tokens, reusable, self.is_known) if hashes else []
+        hit, keys = self._best_hit(hashes, known, self.is_known) if hashes else (0, [])
         if (allocation := self._adopt(hit, keys, tokens)) is None:
             return None
         if hashes and (geometry.ring_pages or geometry.state_bytes):
@@ -97,6 +97,55 @@ class ReusingPool(OffloadingPool):
         if (allocation := self._allocations.get(sequence_id)) and not allocation.released:
             self._publish_blocks(allocation, 0)  # Another sequence's copy may have stood in its way.
         super().release(sequence_id)
+
+    def is_known(self, key: Key) -> bool:
+        return self.unit_of(key) is not None or self._host_tiers[key.kind].find(key) is not None
+
+    def unit_of(self, key: Key) -> int | None:
+        """On the device."""
+        return self._tiers[key.kind].find(key)
+
+    def longest_hit(self, hashes: BlockHashes, tokens: int, reusable: int, elsewhere: IsKnown) -> list[Key]:
+        """What `start` would take over, if it also had what is known `elsewhere`."""
+
+        def is_known(key: Key) -> bool:
+            return elsewhere(key) or self.is_known(key)
+
+        return self._best_hit(hashes, self._known_prefixes(hashes, tokens, reusable, is_known), is_known)[1]
+
+    def add_known(self, keys: list[list[Key]], data: Tensor, kept: list[Key]) -> bool:
+        """Makes idle units of each kind from `data`, as `write` takes it, if it need not evict any of `kept`."""
+        held = [(self._tiers[key.kind], unit) for key in kept if (unit := self.unit_of(key)) is not None]
+        for tier, unit in held:
+            tier.hold(unit)
+        if has_room := self._has_room(list(map(len, keys))):
+            units = [self._take(kind, len(keys[kind])) for kind in KINDS]
+            self.write(units, data)
+            for key, unit in zip(keys[PAGES] + keys[STATES], units[PAGES] + units[STATES], strict=True):
+                self._publish(key, unit)
+                held.append((self._tiers[key.kind], unit))
+        for tier, unit in held:
+            tier.drop(unit)
+        return has_room
+
+    def published_by(self, sequence_id: int) -> list[tuple[Key, int]]:
+        """The keys on the device that a later prompt could take over, each with its block's number, in that order."""
+        allocation, geometry = self._allocations.get(sequence_id), self.geometry
+        if allocation is None or (hashes := allocation.hashes) is None:
+            return []
+        size, snapshots = geometry.tokens_per_block, {*allocation.snapshot_lengths, allocation.answer_snapshot}
+        keys = []
+        for block in range(allocation.committed // size):
+            own = [Key(hashes[block], PAGES, group) for group in range(len(geometry.groups))]
+            own += self._first_ring_keys(hashes) if block == geometry.blocks_for(geometry.exact_first) - 1 else []
+            own += self._snapshot_keys(hashes, (block + 1) * size) if (block + 1) * size in snapshots else []
+            keys += [(key, block) for key in own if self.unit_of(key) is not None]
+        return keys
+
+    def _near_end(self, tokens: int) -> int:
+        """An empty ring is full again from here to the end, and the last query then reads all its exact keys."""
+        size = self.geometry.tokens_per_block
+        return max(0, tokens - max(1, self.geometry.exact_recent)) // size * size
 
     def _is_due(self, allocation: Allocation) -> bool:
         """Nobody knows where an answer will end, so a recurrent model takes one at each of its page boundaries."""
@@ -177,25 +226,21 @@ class ReusingPool(OffloadingPool):
                 if (unit := tier.find(key)) is not None:
                     tier.forget(unit)
 
-    def _is_known(self, key: Key) -> bool:
-        return self._tiers[key.kind].find(key) is not None or self._host_tiers[key.kind].find(key) is not None
-
-    def _known_prefixes(self, hashes: BlockHashes, most_blocks: int) -> list[int]:
+    def _known_prefixes(self, hashes: BlockHashes, tokens: int, reusable: int, is_known: IsKnown) -> list[int]:
         """The lengths, ascending, for which every page that the next query reads is known."""
         geometry, groups = self.geometry, list(enumerate(self.geometry.groups))
         lengths, gaps = [], [-1] * len(groups)  # Each group's last unknown block so far.
-        for block in range(most_blocks):
-            gaps = [
-                gap if self._is_known(Key(hashes[block], PAGES, index)) else block for index, gap in enumerate(gaps)
-            ]
-            tokens = (block + 1) * geometry.tokens_per_block
-            if all(gaps[index] < geometry.first_block(group, tokens) for index, group in groups):
-                lengths.append(tokens)
+        longest = self._near_end(tokens) if geometry.ring_pages and not geometry.state_bytes else tokens - 1
+        for block in range(min(reusable, longest) // geometry.tokens_per_block):
+            gaps = [gap if is_known(Key(hashes[block], PAGES, index)) else block for index, gap in enumerate(gaps)]
+            length = (block + 1) * geometry.tokens_per_block
+            if all(gaps[index] < geometry.first_block(group, length) for index, group in groups):
+                lengths.append(length)
             elif any(gaps[index] >= 0 and group.window is None for index, group in groups):
                 break
         return lengths
 
-    def _best_hit(self, hashes: BlockHashes, known: list[int]) -> tuple[int, list[Key]]:
+    def _best_hit(self, hashes: BlockHashes, known: list[int], is_known: IsKnown) -> tuple[int, list[Key]]:
         """Its length, and the keys of all that it needs, in the order of each row."""
         geometry, groups = self.geometry, list(enumerate(self.geometry.groups))
         for length in reversed(known):
@@ -203,7 +248,7 @@ class ReusingPool(OffloadingPool):
             if not geometry.state_bytes and length >= geometry.exact_first:
                 choices.append(self._first_ring_keys(hashes))
             for fixed in choices:
-                if all(map(self._is_known, fixed)):
+                if all(map(is_known, fixed)):
                     needed = ((index, geometry.needed_blocks(group, length, length)) for index, group in groups)
                     return length, fixed + [Key(hashes[i], PAGES, index) for index, blocks in needed for i in blocks]
         return 0, []

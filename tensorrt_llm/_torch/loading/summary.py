@@ -18,6 +18,8 @@ def log_unused_options(given: LlmArgs, decoder: Decoder) -> None:
         name for name in _GPU_OPTIONS if on_cpu and name in given.model_fields_set and getattr(given, name) is not None
     ]
     unused += options_without_effect(given)
+    if given.guided_decoding_backend == "xgrammar":
+        unused.append("guided_decoding_backend=xgrammar (llguidance follows the same schemas and grammars)")
     if link is not None and link.backend not in (None, "DEFAULT"):
         unused.append(f"backend={link.backend} (pages travel on sockets)")
     if unused:

@@ -72,6 +72,11 @@ class Vision:
         except ValueError as error:
             raise InvalidRequestError(f"this model cannot take images: {error}") from error
 
+    @cached_property
+    def _settings(self) -> str:
+        """What shapes an image's features besides the weights. The disk tier may outlive a change in it."""
+        return str(self._config.vision_config.to_json_string() + self.processor.image_processor.to_json_string())
+
     def chat_template(self) -> str | None:
         """The processor's, where it has one that the tokenizer does not read."""
         is_apart = self.family and not self._checkpoint.has("chat_template.jinja")
@@ -85,7 +90,7 @@ class Vision:
     def picture(self, image: Image, options: Mapping[str, Any], salt: str | None) -> Picture:
         """`image` is RGB. Under another salt it is another image, since a quick answer would tell that it was seen."""
         digest = hashlib.sha256(
-            ascii((salt, image.size, sorted(options.items()))).encode() + image.tobytes()
+            ascii((self._settings, salt, image.size, sorted(options.items()))).encode() + image.tobytes()
         ).hexdigest()
         with self._processor_lock:
             if digest in self._kept:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tensorrt_llm._torch.kernels.cpu.native import release_idle_threads
 from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kv_cache.disk import DiskTier
 from tensorrt_llm._torch.kv_cache.prefix import BlockHashes
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.pacing import Pacer
@@ -44,14 +45,21 @@ class Executor:
     """
 
     def __init__(
-        self, runner: Runner, pool: ReusingPool, tokenizer: Any, guides: Guides, args: LlmArgs, overlaps: bool
+        self,
+        runner: Runner,
+        pool: ReusingPool,
+        tokenizer: Any,
+        guides: Guides,
+        args: LlmArgs,
+        overlaps: bool,
+        disk: DiskTier | None = None,
     ) -> None:
         """If it `overlaps`, a step is planned and launched while the last one's tokens are still on the device."""
         self._overlaps = overlaps
         self._in_flight: tuple[Step, Load] | None = None
         self._last_finish = 0.0
         self._runner = runner
-        self._pool = pool
+        self._pool, self._disk = pool, disk
         self.vocabulary = Vocabulary(tokenizer)
         self._guides = guides
         self._paused: list[Sequence] = []
@@ -61,7 +69,7 @@ class Executor:
         self._pacer = Pacer() if paces else None
         slots = args.lora_config.slots if args.lora_config else 0
         self._scheduler = Scheduler(
-            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill, self._pacer, slots
+            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill, self._pacer, slots, disk
         )
         self._submissions = itertools.count()
         self._sequence_ids = itertools.count()
@@ -116,6 +124,8 @@ class Executor:
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
             thread.join()
+        if self._disk:
+            self._disk.close()
         self._runner.release_capture()
 
     def _sequences_of(self, request: Request, submission: int) -> list[Sequence]:
@@ -133,14 +143,17 @@ class Executor:
         self._lock, self._thread = threading.Condition(), None
         if self._unfinished or self._arrivals or self._in_flight:
             self._failure = "this process was forked while the LLM ran a request; " + _FORK_REMEDY
-        elif self._args.tensor_parallel_size > 1 or self._args.cache_transceiver_config:
+        elif self._args.tensor_parallel_size > 1 or self._args.cache_transceiver_config or self._disk:
             self._failure = "this process was forked, and the LLM's connections are its parent's; " + _FORK_REMEDY
 
     def _loop(self) -> None:
         try:
             with torch.inference_mode():
                 while self._take_arrivals():
-                    self._step()
+                    if self._unfinished or self._in_flight:
+                        self._step()
+                    if self._disk:
+                        self._disk.save(is_idle=not self._unfinished)
         except BaseException as error:  # noqa: BLE001 - every caller gets it.
             logger.exception("The engine has died")
             self._die(error)
@@ -173,7 +186,7 @@ class Executor:
                     if not sequence.finished:
                         sequence.finish("cancelled")
                 self._deliver(sequences)
-            if not self._unfinished and not self._in_flight:
+            if not (self._unfinished or self._in_flight or (self._disk and self._disk.has_unsaved)):
                 self.load = self._measure()
                 self._thread = None
                 self._lock.notify_all()
@@ -191,6 +204,8 @@ class Executor:
         if previous:
             self._finish(*previous)
         if batch is None or (previous and launched is None and not batch.loaded):
+            return None
+        if launched is None and not (batch.loaded or self._paused) and self._disk and self._disk.wait():
             return None
         if isinstance(launched, Exception):
             for sequence in batch.sequences:
@@ -230,6 +245,9 @@ class Executor:
         )
         if self._pacer and step.ran:  # A step that failed says nothing about the next.
             self._pacer.note_step([chunk.span for chunk in batch.chunks], len(batch.decodes), seconds)
+        if self._args.print_iter_log:
+            prefilled = sum(chunk.span.tokens for chunk in batch.chunks)
+            logger.info("Step: %d decodes, %d prompt tokens, %.1f ms", len(batch.decodes), prefilled, 1000 * seconds)
         if self._args.enable_iter_perf_stats and (sequences or not self._paused):
             self._record(batch, load, seconds)
         self._deliver(self._follow_grammars(sequences, seconds))

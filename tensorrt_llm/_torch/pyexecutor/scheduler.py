@@ -8,6 +8,7 @@ from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from tensorrt_llm._torch.kv_cache.allocation import Allocation
+from tensorrt_llm._torch.kv_cache.disk import DiskTier
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.adapter_slots import AdapterSlots
 from tensorrt_llm._torch.pyexecutor.pacing import CHUNK_UNIT, PREFILL_SECONDS, Pacer, Span
@@ -48,8 +49,9 @@ class Scheduler:
         chunked_prefill: bool,
         pacer: Pacer | None,
         adapter_slots: int = 0,
+        disk: DiskTier | None = None,
     ) -> None:
-        self._pool = pool
+        self._pool, self._disk = pool, disk
         self._pacer = pacer
         self._adapters = AdapterSlots(adapter_slots)
         self._max_num_tokens = max_num_tokens
@@ -63,10 +65,15 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
+        if self._disk and sequence.hashes:
+            self._disk.look_up(sequence.id, sequence.hashes, sequence.length)
 
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
         self._stop_running(sequence)
+        if self._disk:
+            self._disk.keep(sequence.id)
+            self._disk.forget(sequence.id)
         self._pool.release(sequence.id)
 
     def schedule(self, may_preempt: bool) -> Batch | None:
@@ -102,6 +109,8 @@ class Scheduler:
             commit(sequence.id, 1)
         for chunk in batch.chunks:
             commit(chunk.sequence.id, chunk.span.tokens)
+            if self._disk and chunk.logits and chunk.sequence in self.running:
+                self._disk.keep(chunk.sequence.id)
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
         """They go on from the parent's pages. Those that find no room are next in line, as if preempted."""
@@ -232,6 +241,12 @@ class Scheduler:
             return None
         else:
             reusable = sequence.scored if sequence.scoring else tokens
+            if (
+                self._disk
+                and sequence.hashes
+                and not self._disk.has_loaded(sequence.id, sequence.hashes, tokens, reusable)
+            ):
+                return None
             shared = images.spans[-1].end if (images := sequence.request.images) else 0
             allocation = self._pool.start(sequence.id, tokens, sequence.hashes, reusable, shared)
         if allocation is None:

@@ -141,7 +141,10 @@ class TritonGemm:
                 self._rows if indices is None else len(indices), self._columns, dtype=dtype, device=device
             )
             unpack_kernel[triton.cdiv(len(out), TILE_ROWS), self._steps](
-                self._tiles, indices, out, len(out), scale, BOTH_HALVES, columns=self._columns, **self._layout
+                *(self._tiles, indices, out, len(out), scale, BOTH_HALVES),
+                columns=self._columns,
+                maxnreg=128,  # Left to itself, the assembler spills to save a few registers.
+                **self._layout,
             )
             return out
 

@@ -1,11 +1,10 @@
-"""What two engines compare before pages pass between them."""
+"""All that must be equal for one engine to read another's pages, from a socket or from the disk."""
 
 import hashlib
 import json
 
 import torch
 
-from tensorrt_llm._torch.disaggregated.wire import PROTOCOL_VERSION
 from tensorrt_llm._torch.kv_cache.layout import LAYOUT_VERSION
 from tensorrt_llm._torch.kv_cache.pool import PagePool
 from tensorrt_llm._torch.models.decoder import Decoder
@@ -26,7 +25,6 @@ def identity_of(decoder: Decoder, pool: PagePool, state_dtype: torch.dtype) -> I
         calibration |= {f"{index}.{name}": x for name, x in parts.items()}
     sizes = [geometry.layer_bytes, geometry.ring_pages, *geometry.state_bytes]
     return {
-        "version of the transfer protocol": str(PROTOCOL_VERSION),
         "model (a hash of its weights)": decoder.fingerprint[:_SHOWN],
         "tensor_parallel_size": str(decoder.ranks.size),
         "model's config (a hash)": _hashed({name: x for name, x in decoder.settings().items() if name != "dtype"}),
