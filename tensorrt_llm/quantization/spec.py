@@ -114,8 +114,14 @@ class LayerSpec:
 
     @property
     def index_format(self) -> CacheFormat:
-        """An error in a score can drop a token altogether, so an indexer's keys get at least 8 bits."""
-        return FORMATS["fp8_dynamic"] if self.format.quant_algo else self.format
+        """An error in a score can drop a token altogether, so an indexer's keys get at least 8 bits.
+
+        One that stands for several tokens costs little, and gets 16, but for the `plain` recipe.
+        """
+        if not self.format.quant_algo:
+            return self.format
+        is_pooled = self.index is not None and self.index.ratio > 1
+        return FORMATS["float16" if is_pooled and self.recipe.has_ring else "fp8_dynamic"]
 
     @property
     def index_row_bytes(self) -> int:

@@ -143,7 +143,7 @@ class TritonGemm:
             unpack_kernel[triton.cdiv(len(out), TILE_ROWS), self._steps](
                 *(self._tiles, indices, out, len(out), scale, BOTH_HALVES),
                 columns=self._columns,
-                maxnreg=128,  # Left to itself, the assembler spills to save a few registers.
+                maxnreg=255,  # Left to itself, the assembler spills to save a few registers.
                 **self._layout,
             )
             return out
