@@ -38,6 +38,7 @@ stages:
       - tests/integration/test_gpu_engine.py
       - tests/integration/test_images.py
       - tests/integration/test_lora.py
+      - tests/integration/test_speculative.py
       - tests/integration/test_steps.py
       - tests/weights/test_gguf.py
       - tests/weights/test_gpu_weights.py
@@ -66,6 +67,7 @@ stages:
       - tests/integration/test_images.py
       - tests/integration/test_lora.py
       - tests/integration/test_memory.py
+      - tests/integration/test_speculative.py
       - tests/other_engines
       - tests/kernels
       - tests/serve

@@ -33,7 +33,11 @@ from tensorrt_llm._torch.pyexecutor.stats import Load
 from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm._torch.sampling.guided.guide import Guides
 from tensorrt_llm._torch.sampling.vocabulary import Vocabulary
+from tensorrt_llm._torch.speculative.draft_model import ModelDrafter
+from tensorrt_llm._torch.speculative.lookup import LookupDrafter
+from tensorrt_llm._torch.speculative.speculator import Speculator
 from tensorrt_llm.config.llm_args import LlmArgs
+from tensorrt_llm.config.speculative import DraftTargetDecodingConfig
 
 
 @dataclass(frozen=True)
@@ -171,6 +175,7 @@ def load_model(args: LlmArgs) -> Model:
 def load_engine(args: LlmArgs, model: Model) -> Engine:
     """`model` was loaded with the same arguments, but for those of the cache and of running a step."""
     decoder, transfers, args = model.decoder, None, with_lora_config(args, model)
+    drafting = _speculator(args, model)  # First, so that the pool's share is of what a draft model leaves free.
     if (followers := model.followers) is None:
         settled, pool, runner = assemble(args, model)
     else:
@@ -185,7 +190,9 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
         runner.release_capture()
         raise
     guides = Guides(model.tokenizer, decoder.vocab_size)
-    executor = Executor(runner, pool, model.tokenizer, guides, settled, speed_ups.overlaps(settled, model), disk)
+    executor = Executor(
+        runner, pool, model.tokenizer, guides, settled, speed_ups.overlaps(settled, model), disk, drafting
+    )
     weakref.finalize(executor, guides.close).atexit = False  # At exit a step may still run, and the workers end anyway.
     weakref.finalize(executor, runner.release_capture).atexit = False  # Ahead of NCCL, also without a shutdown.
     if (config := settled.cache_transceiver_config) and config.backend:
@@ -194,6 +201,15 @@ def load_engine(args: LlmArgs, model: Model) -> Engine:
         transfers = Transfers(transceiver, pool.geometry, pool.num_pages, decoder.ranks.size, decoder.vocab_size)
         weakref.finalize(executor, transfers.close)
     return Engine(settled, model, pool, runner, executor, guides, transfers, adapters)
+
+
+def _speculator(args: LlmArgs, model: Model) -> Speculator | None:
+    if (config := args.speculative_config) is None:
+        return None
+    return Speculator(
+        config,
+        ModelDrafter(config, args, model) if isinstance(config, DraftTargetDecodingConfig) else LookupDrafter(config),
+    )
 
 
 def _disk_tier(args: LlmArgs, model: Model, pool: ReusingPool) -> DiskTier | None:

@@ -7,7 +7,6 @@ _FEATURES = {
         *("AutoDecodingConfig", "DFlashDecodingConfig", "EagleDecodingConfig", "Eagle3DecodingConfig"),
         *("LookaheadDecodingConfig", "MedusaDecodingConfig", "MTPDecodingConfig", "PARDDecodingConfig"),
         *("SAEnhancerConfig", "SaveHiddenStatesDecodingConfig", "UserProvidedDecodingConfig"),
-        *("DraftTargetDecodingConfig", "NGramDecodingConfig", "SADecodingConfig"),
     ),
     "choosing a sparse attention": (
         *("DeepSeekSparseAttentionConfig", "DeepSeekV4SparseAttentionConfig", "MiniMaxM3SparseAttentionConfig"),

@@ -14,6 +14,7 @@ from tensorrt_llm.config.cuda_graph import CudaGraphConfig
 from tensorrt_llm.config.disaggregation import CacheTransceiverConfig
 from tensorrt_llm.config.kv_cache import KvCacheConfig, dtype_name
 from tensorrt_llm.config.lora import LoraConfig
+from tensorrt_llm.config.speculative import SpeculativeConfig
 from tensorrt_llm.config.torch_compile import TorchCompileConfig
 from tensorrt_llm.config.without_effect import LlmTuning
 from tensorrt_llm.errors import choose
@@ -47,6 +48,7 @@ class LlmArgs(LlmTuning):
     cache_transceiver_config: CacheTransceiverConfig | None = None
     lora_config: LoraConfig | None = None
     enable_lora: bool = False  # For a `lora_config` at its defaults.
+    speculative_config: SpeculativeConfig | None = None
     stream_interval: PositiveInt = 1
     enable_iter_perf_stats: bool = False
     guided_decoding_backend: Literal["llguidance", "xgrammar"] | None = None  # llguidance serves either way.
@@ -66,7 +68,6 @@ class LlmArgs(LlmTuning):
     moe_cluster_parallel_size: int = 1
     context_parallel_size: int = 1
     max_beam_width: int = 1
-    speculative_config: Any = None
     sparse_attention_config: Any = None
     kv_connector_config: Any = None
     kv_events_config: Any = None
@@ -85,7 +86,6 @@ class LlmArgs(LlmTuning):
         "moe_cluster_parallel_size": "expert parallelism",
         "context_parallel_size": "context parallelism",
         "max_beam_width": "beam search",
-        "speculative_config": "speculative decoding",
         "sparse_attention_config": "choosing a sparse attention",
         "kv_connector_config": "an external KV store",
         "kv_events_config": "reporting cache events",
@@ -105,6 +105,10 @@ class LlmArgs(LlmTuning):
     def quant_config(self) -> QuantConfig:
         cache_format = FORMATS.get(self.kv_cache_config.dtype)
         return replace(deepcopy(self._weights), kv_cache_quant_algo=cache_format.quant_algo if cache_format else None)
+
+    @property
+    def max_drafts(self) -> int:
+        return self.speculative_config.max_draft_len if self.speculative_config else 0
 
     @field_validator("model", mode="before")
     @classmethod

@@ -80,6 +80,13 @@ class TorchCompileTuning(_WithoutEffect):
     max_num_streams: PositiveInt = 1
 
 
+class DecodingTuning(_WithoutEffect):
+    use_rejection_sampling: bool = False  # With one draft for each place, it is what happens anyway.
+    enable_penalty: bool = False  # Penalties always apply.
+    advanced_sampling_mode: str = "full"
+    allow_advanced_sampling: bool = False
+
+
 class LoraTuning(_WithoutEffect):
     overlap_lora_and_base: bool = False
     cuda_graph_specialize_lora: bool = False

@@ -12,16 +12,19 @@ __all__ = [
     "CompletionOutput",
     "CudaGraphConfig",
     "DisaggregatedParams",
+    "DraftTargetDecodingConfig",
     "GuidedDecodingParams",
     "KvCacheConfig",
     "LoRARequest",
     "LoraConfig",
     "MambaStateConfig",
     "MoeConfig",
+    "NGramDecodingConfig",
     "QuantAlgo",
     "QuantConfig",
     "RequestError",
     "RequestOutput",
+    "SADecodingConfig",
     "SamplingParams",
     "TorchCompileConfig",
 ]
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from tensorrt_llm.config.kv_cache import KvCacheConfig, MambaStateConfig
     from tensorrt_llm.config.lora import LoraConfig, LoRARequest
     from tensorrt_llm.config.sampling_params import GuidedDecodingParams, SamplingParams
+    from tensorrt_llm.config.speculative import DraftTargetDecodingConfig, NGramDecodingConfig, SADecodingConfig
     from tensorrt_llm.config.torch_compile import TorchCompileConfig
     from tensorrt_llm.config.without_effect import AttentionDpConfig, MoeConfig
     from tensorrt_llm.errors import RequestError
@@ -60,6 +64,9 @@ else:
             "QuantConfig": "tensorrt_llm.quantization.config",
             "RequestError": "tensorrt_llm.errors",
             "AttentionDpConfig": "tensorrt_llm.config.without_effect",
+            "DraftTargetDecodingConfig": "tensorrt_llm.config.speculative",
+            "NGramDecodingConfig": "tensorrt_llm.config.speculative",
+            "SADecodingConfig": "tensorrt_llm.config.speculative",
             "MoeConfig": "tensorrt_llm.config.without_effect",
             **dict.fromkeys(lacking.CLASSES, "tensorrt_llm.config.lacking"),
         },

@@ -115,7 +115,9 @@ def _transfer(phase: DisaggregatedParams, request_id: int, params: SamplingParam
     except ValueError as error:
         raise InvalidRequestError(str(error)) from error
     if phase.draft_tokens:
-        raise InvalidRequestError("draft_tokens is given but speculative decoding is not supported; leave it out")
+        raise InvalidRequestError(
+            "draft_tokens is not supported, since the generating engine drafts for itself; leave it out"
+        )
     if phase.request_type in (None, "context_and_generation"):
         return None
     if engine.transfers is None:

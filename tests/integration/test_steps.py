@@ -11,6 +11,7 @@ from tensorrt_llm._torch.loading.assembly import assemble
 from tensorrt_llm._torch.pyexecutor.plan import StepPlan
 from tensorrt_llm._torch.runner.model_runner import ModelRunner
 from tensorrt_llm.errors import RequestError
+from tensorrt_llm.llmapi import NGramDecodingConfig
 from tests.support import targets
 from tests.support.models import kl, load_tiny, random_prompts, save_family, their_logits, transformers_model
 
@@ -21,7 +22,8 @@ STEPS = [(70, 0, 0), (5, 4, 0), (5, 4, 2), (1, 0, 0), (4, 3, 3), (4, 4, 0), (45,
 @torch.inference_mode()
 def logits_of_accepted_tokens(llm, tokens, junk):
     """Runs STEPS on a cache of its own. In place of each rejected draft it reads `junk`, or with None nothing."""
-    _, pool, runner = assemble(llm.args, llm.engine.model, max_drafts=0 if junk is None else 4)
+    drafting = None if junk is None else NGramDecodingConfig(max_draft_len=4)
+    _, pool, runner = assemble(llm.args.frozen_copy(speculative_config=drafting), llm.engine.model)
     pool.memory.fill_(0xFF)
     allocation, plan, logits = pool.start(0, 1, None, 0), StepPlan(), []
     for new, drafts, accepted in STEPS:

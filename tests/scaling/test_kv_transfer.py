@@ -152,7 +152,7 @@ def test_a_ticket_is_for_one_prompt_and_one_fetch(pair):
         ({"opaque_state": b"10.0.0.1:80"}, "opaque state is missing or is not one of this engine's kind"),
         ({"first_gen_tokens": []}, "0 tokens for 1 answers"),
         ({"first_gen_tokens": [256]}, "first_gen_tokens"),
-        ({"draft_tokens": [1]}, "speculative decoding is not supported"),
+        ({"draft_tokens": [1]}, "draft_tokens is not supported"),
     ],
     ids=str,
 )

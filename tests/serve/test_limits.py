@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorrt_llm import LLM
+from tensorrt_llm.llmapi.chat import template as chat_template
 from tensorrt_llm.llmapi.chat.patterns import any_of
-from tensorrt_llm.serve import chat_template
 from tensorrt_llm.serve.bodies import Limits, count_values
 from tests.support.server import thread_server, wait_until
 

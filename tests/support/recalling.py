@@ -29,6 +29,7 @@ RECALLING = {
     "granitemoehybrid": {**_DENSE, "num_attention_heads": 2, "num_key_value_heads": 1, "hidden_size": 128}
     | {
         "mamba_expand": 1,
+        "mamba_chunk_size": 8,
         "mamba_n_heads": 4,
         "mamba_d_head": 32,
         "residual_multiplier": 1.0,
@@ -99,7 +100,11 @@ def _step(model, optimizer, batch, gap, index_scores):
 def _prepare(model):
     """Convolutions start out passing on earlier tokens, and attention without a scale starts out even."""
     for name, x in model.named_parameters():
-        if "conv" in name and x.ndim == 3:
+        if name.endswith("mamba.conv1d.weight"):  # Mamba-2 learns only from a plain shift, and a quiet state.
+            x.zero_()[:, 0, -2] = 2
+        elif name.endswith(("mamba.dt_bias", "mamba.norm.weight")):
+            x.fill_(-6 if name.endswith("dt_bias") else 0.5)
+        elif "conv" in name and x.ndim == 3:
             x.normal_(0, 0.5)
         elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
             x.fill_(2 * len(x) ** -0.5)

@@ -113,6 +113,11 @@ class PagePool:
             self._completed_blocks(allocation, begin)
         return self._slide(allocation, begin) if self._slides else None
 
+    def cancel_steps(self, sequence_id: int) -> None:
+        """Takes back the uncommitted ones. They may have up to `max_drafts` tokens, and no recurrent state."""
+        allocation = self._allocations[sequence_id]
+        allocation.scheduled, allocation.steps = allocation.committed, []
+
     def fork(self, parent_id: int, child_ids: Sequence[int]) -> int:
         """Starts sequences on the parent's full pages, with copies of the rest. Returns how many have found room."""
         parent, size = self.allocation(parent_id), self.geometry.tokens_per_block

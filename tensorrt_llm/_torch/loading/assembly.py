@@ -19,11 +19,10 @@ def assemble(
     model: Model,
     make_pool: Callable[..., ReusingPool] = ReusingPool,
     make_runner: Callable[..., ModelRunner] = ModelRunner,
-    max_drafts: int = 0,
 ) -> tuple[LlmArgs, ReusingPool, ModelRunner]:
     """Also returns the settled arguments."""
     args = settle(given, model.checkpoint, model.decoder, model.relies_on_kv_scales)
-    pool = build_pool(args, model, given.max_seq_len is not None, make_pool, max_drafts)
+    pool = build_pool(args, model, given.max_seq_len is not None, make_pool)
     runner = make_runner(model.decoder, model.forward, pool, args)
     compile_and_capture(runner, args, model)
     log_unused_options(given, model.decoder)

@@ -24,10 +24,10 @@ _SLIDING_CHUNK = 1024
 
 
 def build_pool(
-    args: LlmArgs, model: Model, must_hold_longest: bool, make_pool: Callable[..., ReusingPool], max_drafts: int = 0
+    args: LlmArgs, model: Model, must_hold_longest: bool, make_pool: Callable[..., ReusingPool]
 ) -> ReusingPool:
     """`args` are settled. The size is checked before calibrating, which takes a while."""
-    decoder, plan, config = model.decoder, model.checkpoint.plan, args.kv_cache_config
+    decoder, plan, config, max_drafts = model.decoder, model.checkpoint.plan, args.kv_cache_config, args.max_drafts
     specs = add_checkpoint_scales(layer_specs(decoder, config, max_drafts), decoder, plan.kv_cache if plan else None)
     lookahead = min(args.max_num_tokens, _SLIDING_CHUNK) if args.enable_chunked_prefill else args.max_num_tokens
     state_bytes = [each.state_bytes(StateFormat(config.state_dtype, max_drafts)) for each in decoder.recurrent_layers]

@@ -33,6 +33,7 @@ def identity_of(decoder: Decoder, pool: PagePool, state_dtype: torch.dtype) -> I
         "cache recipe": specs[0].recipe.name,
         "mixed_precision_first_n and mixed_precision_last_n": f"{geometry.exact_first} and {geometry.exact_recent}",
         "mamba_ssm_cache_dtype": str(state_dtype) if geometry.state_bytes else "",
+        "max_draft_len": str(geometry.max_drafts) if geometry.ring_pages or geometry.state_bytes else "",
         "tokens_per_block": str(geometry.tokens_per_block),
         "page layout": f"version {LAYOUT_VERSION}, {_hashed(sizes)}",
         "max_attention_window (a hash)": _hashed([vars(group) for group in geometry.groups]),

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -17,6 +18,7 @@ from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.disk import DiskTier
 from tensorrt_llm._torch.kv_cache.prefix import BlockHashes
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
+from tensorrt_llm._torch.pyexecutor.drafting import Drafting
 from tensorrt_llm._torch.pyexecutor.pacing import Pacer
 from tensorrt_llm._torch.pyexecutor.plan import Runner
 from tensorrt_llm._torch.pyexecutor.request import Request, Update
@@ -53,13 +55,14 @@ class Executor:
         args: LlmArgs,
         overlaps: bool,
         disk: DiskTier | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
         """If it `overlaps`, a step is planned and launched while the last one's tokens are still on the device."""
         self._overlaps = overlaps
         self._in_flight: tuple[Step, Load] | None = None
         self._last_finish = 0.0
         self._runner = runner
-        self._pool, self._disk = pool, disk
+        self._pool, self._disk, self._drafting = pool, disk, drafting
         self.vocabulary = Vocabulary(tokenizer)
         self._guides = guides
         self._paused: list[Sequence] = []
@@ -69,7 +72,14 @@ class Executor:
         self._pacer = Pacer() if paces else None
         slots = args.lora_config.slots if args.lora_config else 0
         self._scheduler = Scheduler(
-            pool, args.max_batch_size, args.max_num_tokens, args.enable_chunked_prefill, self._pacer, slots, disk
+            pool,
+            args.max_batch_size,
+            args.max_num_tokens,
+            args.enable_chunked_prefill,
+            self._pacer,
+            slots,
+            disk,
+            drafting,
         )
         self._submissions = itertools.count()
         self._sequence_ids = itertools.count()
@@ -126,6 +136,8 @@ class Executor:
             thread.join()
         if self._disk:
             self._disk.close()
+        if self._drafting:
+            self._drafting.close()
         self._runner.release_capture()
 
     def _sequences_of(self, request: Request, submission: int) -> list[Sequence]:
@@ -214,7 +226,8 @@ class Executor:
                     self._fail(sequence, launched)
         logits = launched if isinstance(launched, Tensor) else None
         step = Step(batch, logits, self._pool.memory.device, started, self._fail)
-        if not (self._overlaps and step.can_stay_in_flight):
+        may_draft = self._drafting and self._drafting.is_on(len(step.sampled))
+        if may_draft or not (self._overlaps and step.can_stay_in_flight):
             return self._finish(step, load)
         if step.samples:
             self._runner.keep_sampled([sequence.table_row for sequence in step.sampled], step.samples.token_ids)
@@ -238,8 +251,11 @@ class Executor:
         if failure := self._runner.failure:  # On a GPU, an aborted collective gives wrong numbers and no error.
             raise RankError(failure)
         step.finish(self._scheduler, self._pool, tokens)
+        accepted = step.verify(self._pool, partial(self._await_grammars, step.started)) if batch.drafts else {}
         now = time.perf_counter()
         seconds, self._last_finish = now - max(step.started, self._last_finish), now
+        if self._drafting:
+            self._drafting.finished(accepted, seconds)
         sequences = (
             list(dict.fromkeys(batch.sequences + step.sampled)) if batch.chunks or batch.loaded else batch.decodes
         )
@@ -249,8 +265,17 @@ class Executor:
             prefilled = sum(chunk.span.tokens for chunk in batch.chunks)
             logger.info("Step: %d decodes, %d prompt tokens, %.1f ms", len(batch.decodes), prefilled, 1000 * seconds)
         if self._args.enable_iter_perf_stats and (sequences or not self._paused):
-            self._record(batch, load, seconds)
+            self._record(batch, load, seconds, sum(accepted.values()))
         self._deliver(self._follow_grammars(sequences, seconds))
+
+    def _await_grammars(self, started: float, paused: list[Sequence]) -> None:
+        """Between a step's drafts. One that does not answer in time ends its sequence's drafts."""
+        if paused:
+            seconds = max(_GRAMMAR_SHARE * (time.perf_counter() - started) / self._args.max_drafts, _GRAMMAR_SECONDS)
+            self._guides.collect([each.guide for each in paused if each.guide], seconds, any_one=False)
+        for sequence in paused:
+            if not sequence.paused:
+                sequence.resume(self._fail)
 
     def _follow_grammars(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
         """Resumes the sequences whose grammars have answered. Returns this step's, and any others that have ended."""
@@ -286,8 +311,10 @@ class Executor:
                 request.connector.ended()
 
     def _streams_now(self, sequence: Sequence) -> bool:
-        generated = sequence.generated
-        return generated == 1 or (generated > 0 and generated % self._args.stream_interval == 0)
+        """A step with drafts may have passed over a multiple of the interval."""
+        generated, before, interval = sequence.generated, sequence.streamed, self._args.stream_interval
+        sequence.streamed = generated
+        return generated > before and (before == 0 or generated // interval > before // interval)
 
     def _fail(self, sequence: Sequence, error: BaseException) -> None:
         sequence.fail(error)
@@ -296,8 +323,11 @@ class Executor:
     def _measure(self) -> Load:
         return Load.of(self._scheduler, self._pool, len(self._unfinished))
 
-    def _record(self, batch: Batch, load: Load, seconds: float) -> None:
+    def _record(self, batch: Batch, load: Load, seconds: float, accepted: int) -> None:
         stats = step_stats(next(self._iterations), seconds, batch, load, self._pool.geometry.tokens_per_block)
+        if self._drafting:
+            drafted = sum(map(len, batch.drafts.values()))
+            stats["specDecodingStats"] = {"numDraftTokens": drafted, "numAcceptedTokens": accepted}
         with self._lock:
             self._stats.append(stats)
             self._lock.notify_all()

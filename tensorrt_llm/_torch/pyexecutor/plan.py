@@ -61,11 +61,13 @@ class StepPlan:
         self.is_decode = True  # Only `add_decode` has been called.
         self.has_sampled_tokens = False
 
-    def add(self, allocation: Allocation, table_row: int, token_ids: Sequence[int], logits: int) -> None:
+    def add(
+        self, allocation: Allocation, table_row: int, token_ids: Sequence[int], logits: int, shift: int = 0
+    ) -> None:
         """The tokens that the sequence has just reserved. Those of its last `logits` tokens are wanted."""
         self._add_sequence(allocation, table_row, len(token_ids))
         self.token_ids.extend(token_ids)
-        self.positions.extend(range(allocation.scheduled - len(token_ids), allocation.scheduled))
+        self.positions.extend(range(allocation.scheduled - len(token_ids) + shift, allocation.scheduled + shift))
         self.logit_rows.extend(range(len(self.token_ids) - logits, len(self.token_ids)))
         self.is_decode = False
 

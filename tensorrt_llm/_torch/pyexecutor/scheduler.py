@@ -11,6 +11,7 @@ from tensorrt_llm._torch.kv_cache.allocation import Allocation
 from tensorrt_llm._torch.kv_cache.disk import DiskTier
 from tensorrt_llm._torch.kv_cache.reuse import ReusingPool
 from tensorrt_llm._torch.pyexecutor.adapter_slots import AdapterSlots
+from tensorrt_llm._torch.pyexecutor.drafting import Drafting
 from tensorrt_llm._torch.pyexecutor.pacing import CHUNK_UNIT, PREFILL_SECONDS, Pacer, Span
 from tensorrt_llm._torch.pyexecutor.plan import StepPlan, sampled_token
 from tensorrt_llm._torch.pyexecutor.sequence import Sequence
@@ -34,6 +35,7 @@ class Batch(NamedTuple):
     chunks: list[Chunk]
     loaded: list[Sequence]  # Their connectors have supplied the prompt's state and logits, so they are in no plan.
     preempted: int
+    drafts: dict[Sequence, list[int]]  # Of some decodes. Each draft has a row of logits, after its sequence's first.
 
     @property
     def sequences(self) -> list[Sequence]:
@@ -50,8 +52,9 @@ class Scheduler:
         pacer: Pacer | None,
         adapter_slots: int = 0,
         disk: DiskTier | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
-        self._pool, self._disk = pool, disk
+        self._pool, self._disk, self._drafting = pool, disk, drafting
         self._pacer = pacer
         self._adapters = AdapterSlots(adapter_slots)
         self._max_num_tokens = max_num_tokens
@@ -71,6 +74,8 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.waiting.pop(sequence, None)
         self._stop_running(sequence)
+        if self._drafting:
+            self._drafting.remove(sequence)
         if self._disk:
             self._disk.keep(sequence.id)
             self._disk.forget(sequence.id)
@@ -90,9 +95,13 @@ class Scheduler:
             left = sequence.length - sequence.allocation.scheduled
             if left and not (sequence.guide and sequence.paused):
                 (decodes if left == 1 and sequence.length > sequence.prompt_length else prefills).append(sequence)
-        batch = Batch(decodes, [], [], preempted)
+        batch = Batch(decodes, [], [], preempted, {})
         if prefills or self.waiting:
             self._add_prefills(batch, prefills)
+        if self._drafting and decodes and may_preempt:  # Then no step is in flight, and all tokens are known.
+            spare = self._max_num_tokens - len(decodes) - sum(chunk.span.tokens for chunk in batch.chunks)
+            room = {sequence: min(self._room_for_drafts(sequence), spare // len(decodes)) for sequence in decodes}
+            batch.drafts.update(self._drafting.draft(room, is_timed=not batch.chunks))
         self._fill_plan(batch)
         return batch
 
@@ -104,9 +113,11 @@ class Scheduler:
             self._pool.snapshot(sequence.id for sequence in due)
 
     def commit(self, batch: Batch) -> None:
+        """But for the sequences with drafts, whose tokens have to be known first."""
         commit = self._pool.commit
         for sequence in batch.decodes:
-            commit(sequence.id, 1)
+            if sequence not in batch.drafts:
+                commit(sequence.id, 1)
         for chunk in batch.chunks:
             commit(chunk.sequence.id, chunk.span.tokens)
             if self._disk and chunk.logits and chunk.sequence in self.running:
@@ -169,10 +180,23 @@ class Scheduler:
             scoring_budget = max(0, scoring_budget - tokens * sequence.scoring)
             budget -= tokens
 
+    def _room_for_drafts(self, sequence: Sequence) -> int:
+        geometry = self._pool.geometry
+        room = min(sequence.max_length - 1 - sequence.length, geometry.lookahead - 1)
+        if geometry.state_bytes and sequence.hashes:  # A snapshot needs a step without drafts, at a page's end.
+            room = min(room, max(0, -sequence.length % geometry.tokens_per_block - 1))
+        return room
+
     def _fill_plan(self, batch: Batch) -> None:
         reserve, add_decode = self._pool.reserve, self.plan.add_decode
         for sequence in batch.decodes:
             token_ids, row = sequence.token_ids, sequence.table_row
+            if (drafts := batch.drafts.get(sequence)) and reserve(sequence.id, 1 + len(drafts), len(drafts)):
+                self.plan.add(
+                    sequence.allocation, row, [token_ids[-1], *drafts], 1 + len(drafts), sequence.position_shift
+                )
+                continue
+            batch.drafts.pop(sequence, None)
             reserve(sequence.id, 1)
             token_id = token_ids[-1] if len(token_ids) == sequence.length else sampled_token(row)
             add_decode(sequence.allocation, row, token_id, sequence.position_shift)
@@ -183,7 +207,8 @@ class Scheduler:
                 self.plan.add_images(sequence.request.images, start, tokens)
         if self._adapters.count:
             self.plan.new_adapters = self._adapters.unloaded
-            self.plan.adapter_slots.extend(sequence.adapter_slot for sequence in batch.decodes)
+            for sequence in batch.decodes:
+                self.plan.adapter_slots.extend([sequence.adapter_slot] * (1 + len(batch.drafts.get(sequence, ()))))
             for sequence, span, _ in batch.chunks:
                 self.plan.adapter_slots.extend([sequence.adapter_slot] * span.tokens)
 

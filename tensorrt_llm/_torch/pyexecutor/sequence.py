@@ -31,6 +31,7 @@ class Sequence:
         # The tokens that the model is to read. It counts one that is still on the device, and never the very last.
         self.length = self.prompt_length
         self.finished = False
+        self.streamed = 0  # What it had generated when its stream was last looked at.
         self.hashes: BlockHashes | None = None  # If it shares prefixes.
         self.admitted = False  # At any time so far.
         self.children: list[Sequence] = []  # Its request's other sequences, until it has prefilled the prompt for all.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -42,7 +43,8 @@ class Step:
         self._transfer = Transfer()
         self._scores: list[_Scores] = []
         rows = None  # Of each one's logits, unless those are the first.
-        if batch.chunks or batch.loaded or len(self.sampled) < len(batch.decodes):
+        self._logits = logits if batch.drafts else None
+        if batch.chunks or batch.loaded or batch.drafts or len(self.sampled) < len(batch.decodes):
             logits, rows = self._add_prefills(logits, device)
         for sequence in self.sampled:
             if sequence.length + 1 < sequence.max_length:
@@ -62,7 +64,8 @@ class Step:
     def can_stay_in_flight(self) -> bool:
         """Whether the next step can be launched before this one's tokens are known."""
         forks_or_saves = any(children or parent.request.connector for parent, children, _ in self._prefilled)
-        return self.ran and not forks_or_saves and not any(sequence.guide for sequence in self.sampled)
+        needs_its_tokens = forks_or_saves or self.batch.drafts
+        return self.ran and not needs_its_tokens and not any(sequence.guide for sequence in self.sampled)
 
     def finish(self, scheduler: Scheduler, pool: ReusingPool, tokens: Sampled) -> None:
         """Commits the step, and appends the `tokens` that its samples have given."""
@@ -74,27 +77,58 @@ class Step:
         for parent, _, logits in self._prefilled:
             if parent.request.connector:
                 parent.request.connector.prefilled(partial(_save, pool, parent, logits))
-        for index, error in tokens.errors.items():
-            if not self.sampled[index].finished:
-                self._fail(self.sampled[index], error)
-        details = map(tokens.details.get, range(len(self.sampled)))
-        for sequence, token_id, its_details in zip(self.sampled, tokens.token_ids, details, strict=True):
-            try:
-                if not sequence.finished:  # It may have been cancelled while the step was in flight.
-                    sequence.append(token_id, its_details)
-            except Exception as error:  # noqa: BLE001 - its request gets it.
-                self._fail(sequence, error)
+        self._append(self.sampled, tokens)
         for parent, children, _ in self._prefilled:
             scheduler.fork(parent, [each for each in children if not each.finished])
             if connector := parent.request.connector:
                 first_tokens = [each.token_ids[-1] for each in (parent, *children) if each.generated]
                 connector.sampled_first(first_tokens if len(first_tokens) > len(children) else None, parent.update)
 
+    def verify(self, pool: ReusingPool, follow_grammars: Callable[[list[Sequence]], object]) -> dict[Sequence, int]:
+        """After `finish`. Commits the sequences that have drafts, and returns how many of those each has accepted.
+
+        Where the sampled token is the draft, the next logits are that token's, and the sequence samples again.
+        So each token is drawn just as it would be without drafts.
+        """
+        drafts, first_rows = self.batch.drafts, dict(zip(self.batch.decodes, self._first_rows(), strict=False))
+        accepted, going, place = dict.fromkeys(drafts, 0), list(drafts), 0
+        while self._logits is not None:
+            going = [x for x in going if not x.finished and drafts[x][place : place + 1] == [x.token_ids[-1]]]
+            follow_grammars([each for each in going if each.paused])
+            if not (going := [each for each in going if not (each.finished or each.paused)]):
+                break
+            place, transfer = place + 1, Transfer()
+            rows = [first_rows[each] + place for each in going]
+            samples = Samples(self._logits, rows, [each.sampling for each in going], transfer)
+            transfer.start()
+            transfer.wait()
+            for sequence in going:
+                accepted[sequence], sequence.length = place, min(sequence.length + 1, sequence.max_length - 1)
+            self._append(going, samples.read())
+        for sequence, count in accepted.items():
+            pool.commit(sequence.id, 1 + count)
+        return accepted
+
+    def _first_rows(self) -> list[int]:
+        """Of each decoding sequence's logits, and then of the chunks'."""
+        return list(accumulate((1 + len(self.batch.drafts.get(each, ())) for each in self.batch.decodes), initial=0))
+
+    def _append(self, sequences: list[Sequence], tokens: Sampled) -> None:
+        for index, error in tokens.errors.items():
+            if not sequences[index].finished:
+                self._fail(sequences[index], error)
+        details = map(tokens.details.get, range(len(sequences)))
+        for sequence, token_id, its_details in zip(sequences, tokens.token_ids, details, strict=True):
+            try:
+                if not sequence.finished:  # It may have been cancelled while the step was in flight.
+                    sequence.append(token_id, its_details)
+            except Exception as error:  # noqa: BLE001 - its request gets it.
+                self._fail(sequence, error)
+
     def _add_prefills(self, logits: Tensor | None, device: torch.device) -> tuple[Tensor | None, list[int]]:
         """Adds the sequences whose prefill ends here to `sampled`. Returns all logits, and each one's row in them."""
-        batch = self.batch
-        rows = [row for row, sequence in enumerate(batch.decodes) if not sequence.finished]
-        ends, end = [], len(batch.decodes)
+        batch, (*first_rows, end), ends = self.batch, self._first_rows(), []
+        rows = [row for row, sequence in zip(first_rows, batch.decodes, strict=True) if not sequence.finished]
         for chunk in batch.chunks if logits is not None else ():
             assert logits is not None
             end += chunk.logits
