@@ -26,7 +26,7 @@ from tensorrt_llm.documents import read_documents
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.exporter.export import STATIC_INPUT_SCALES, Export
 from tensorrt_llm.exporter.folder import check_output, clear_killed_runs, staged
-from tensorrt_llm.exporter.for_transformers import experts_amax
+from tensorrt_llm.exporter.for_transformers import experts_amax, warn_of_head
 from tensorrt_llm.exporter.layers import Selection
 from tensorrt_llm.exporter.manifest import LONE_CALIBRATION, MANIFEST, write_manifest
 from tensorrt_llm.exporter.options import QuantizeOptions
@@ -141,10 +141,13 @@ def _write_checkpoint(
 ) -> None:
     algo = QuantAlgo(options.scheme)
     packs_row_pairs = (algo, options.format) == (QuantAlgo.W4A16, "modelopt")
+    stored = checkpoint.open_shards().tensors
     selection = Selection(
-        loaded.model, checkpoint.open_shards().tensors, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs
+        loaded.model, stored, WEIGHT_FORMATS[algo], options.ignore, packs_row_pairs, options.quant_lm_head
     )
     amax = experts_amax(loaded.model, selection) if options.format == "llm_compressor" else None
+    if selection.head:
+        warn_of_head(loaded.model)
     searches = is_searched(selection.format) and not options.disable_opt_rtn
     statistics = None
     if searches or algo in STATIC_INPUT_SCALES or options.kv_cache_dtype:

@@ -62,6 +62,7 @@ add_kernel_path(avx2_vnni avx2 1 "${avx2} -mavxvnni" /arch:AVX2)
 add_kernel_path(avx512 avx512 0 "${avx512}" /arch:AVX512)
 add_kernel_path(avx512_vnni avx512 1 "${avx512} -mavx512vnni" /arch:AVX512)
 add_kernel_path(neon neon 0 -march=armv8.2-a+dotprod "")
+add_kernel_path(neon_i8mm neon 0 -march=armv8.2-a+dotprod+i8mm "")
 
 message(STATUS "Kernel paths:${paths}")
 file(CONFIGURE OUTPUT compiled_paths.h CONTENT "#define TLLM_FOR_EACH_PATH(F)@paths@\n" @ONLY)

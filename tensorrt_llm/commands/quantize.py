@@ -29,6 +29,7 @@ def _flag(name: str, meaning: str, **settings: Any) -> Callable[[F], F]:
 @_flag("seqlen", "Tokens in each.")
 @_flag("dataset", "Calibration text: a text file, or JSON lines. Without it the model samples its own.", metavar="FILE")
 @click.option("--ignore", multiple=True, metavar="PATTERNS", help="Modules to leave unquantized: globs, or re:REGEX.")
+@_flag("quant_lm_head", "Stores the output layer in INT8, and so an embedding that is tied to it.", is_flag=True)
 @_flag("kv_cache_dtype", "Makes this the model's KV format, and stores its scales and calibration.")
 @_flag("overwrite", "Replaces an earlier output.", is_flag=True)
 @_flag("device", "cpu, cuda or cuda:N.")

@@ -22,6 +22,14 @@ from tensorrt_llm.quantization.weights.rounding import quantize_weight, tensor_s
 
 _LAYOUTS: dict[str, Any] = {"llm_compressor": compressed_tensors, "modelopt": modelopt}
 STATIC_INPUT_SCALES = (QuantAlgo.FP8, QuantAlgo.NVFP4)
+_HEAD_FORMAT = WEIGHT_FORMATS[QuantAlgo.W8A16]
+
+
+def _checked_amax(layer: Layer) -> float:
+    amax = float(layer.weight.abs().max())
+    if not amax < torch.inf:
+        raise ValueError(f"the tensor {layer.name}.weight holds NaN or infinity; check the model's weights")
+    return amax
 
 
 class Export:
@@ -40,6 +48,8 @@ class Export:
     def configs(self) -> tuple[Any, dict[str, Any]]:
         """config.json's quantization_config, and the further files by name."""
         inline, files = self._layout.configs(self._format, self._selection.ignored, self._options.kv_cache_dtype)
+        if head := self._selection.head:
+            inline = compressed_tensors.with_group(inline, _HEAD_FORMAT, head.names)
         return inline, files
 
     def write(self, folder: Path) -> None:
@@ -60,8 +70,15 @@ class Export:
             for unit in units[block]:
                 stored |= dict(self._unit_tensors(unit))
             writer.add(stored)
+        if selection.head:
+            writer.add(self._head_tensors(*selection.head.layers))
         writer.add(selection.towers)
         writer.finish()
+
+    def _head_tensors(self, layer: Layer) -> dict[str, Tensor]:
+        _checked_amax(layer)
+        packed = quantize_weight(layer.weight.to(self._device), _HEAD_FORMAT, float_scales=layer.weight.dtype)
+        return {f"{layer.name}.{part}": x for part, x in self._layout.weight_tensors(packed.by_row(Tensor.cpu)).items()}
 
     def _kv_scales(self) -> Iterator[tuple[str, Tensor]]:
         if self._statistics is None or self._options.kv_cache_dtype is None:
@@ -77,10 +94,8 @@ class Export:
         for layer in unit.layers:
             fused[None if layer.expert is None else (layer.module, layer.expert)].append(layer)
         for layers in fused.values():
-            sizes = [float(layer.weight.abs().max()) for layer in layers]
-            for layer, size in zip(layers, sizes, strict=True):
-                if not size < torch.inf:
-                    raise ValueError(f"the tensor {layer.name}.weight holds NaN or infinity; check the model's weights")
+            sizes = list(map(_checked_amax, layers))
+            for layer in layers:
                 amax = max(sizes) if layer.expert is None else self._experts_amax or max(sizes)
                 tensors = self._layout.weight_tensors(self._quantized(layer, amax))
                 for part, tensor in (tensors | ({} if layer.bias is None else {"bias": layer.bias})).items():

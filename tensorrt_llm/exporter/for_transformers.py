@@ -39,6 +39,13 @@ def experts_amax(model: Any, selection: Selection) -> float | None:
     return None
 
 
+def warn_of_head(model: Any) -> None:
+    if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        logger.warning("LLM loads this export, but transformers cannot tie an output layer to a quantized embedding")
+    else:
+        logger.warning("In transformers, load this export without dequantize=True, which misreads its output layer")
+
+
 def _reads_separate_experts(model: Any) -> bool:
     """Quantized experts are stored one by one, and transformers joins them only for some families."""
     return any("experts.*" in name for each in get_model_conversion_mapping(model) for name in each.source_patterns)

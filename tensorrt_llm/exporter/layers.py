@@ -83,6 +83,19 @@ def _units(model: Any, names: Names) -> Iterator[Unit]:
         yield Unit(layers, [f"{layer.module}.weight" for layer in layers], called)
 
 
+def _head(model: Any, names: Names, ignore: list[str]) -> Unit:
+    """The output layer. One that is tied to the embedding is stored as that."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise ValueError("quant_lm_head is set, but this model's output layer is no linear layer; leave it out")
+    module_names = {module: name for name, module in model.named_modules()}
+    name = module_names[embedding if head.weight is embedding.weight else head]
+    layer = Layer(names.stored_module(name), head.weight.detach(), name)
+    if ignored := [each for each in (module_names[head], name, layer.name) if _matches(ignore, each)]:
+        raise ValueError(f"quant_lm_head is set, but ignore names {ignored[0]}; leave out one of them")
+    return Unit([layer], [f"{name}.weight"], sorted({name, layer.name}))
+
+
 class Selection:
     """Make it before the model's modules are replaced."""
 
@@ -93,6 +106,7 @@ class Selection:
         weight_format: WeightFormat,
         ignore: list[str],
         packs_row_pairs: bool,
+        with_head: bool = False,
     ) -> None:
         """`stored` are the checkpoint's tensors. A wrapper's towers are not in the model, and are copied from there."""
         self.names = Names(model)
@@ -120,7 +134,9 @@ class Selection:
                 f"no layer is left to quantize to {weight_format.algo}; ignore fewer, choose a scheme whose groups "
                 "divide the layers' widths, or use scheme 'none'"
             )
-        quantized = {name for unit in self.units for name in unit.names}
+        self.head = _head(model, self.names, ignore) if with_head else None
+        taken = [*self.units, *filter(None, [self.head])]
+        quantized = {name for unit in taken for name in unit.names}
         linears = [
             name
             for name, each in model.named_modules()
@@ -134,7 +150,7 @@ class Selection:
         }
         self.ignored = sorted(left - quantized)
         self.convolutions = [name for name, each in model.named_modules() if type(each) is Conv1D]
-        self.unquantized = _unquantized_tensors(model, {name for unit in self.units for name in unit.parameters})
+        self.unquantized = _unquantized_tensors(model, {name for unit in taken for name in unit.parameters})
 
 
 def _matches(patterns: list[str], name: str) -> bool:

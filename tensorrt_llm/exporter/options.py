@@ -15,7 +15,7 @@ CHOICES = {
     "format": ("llm_compressor", "modelopt"),
     "kv_cache_dtype": ("nvfp4", "fp8", "fp8_dynamic"),
 }
-_FOR_WEIGHTS = ("ignore", "disable_opt_rtn", "enable_vllm_loading")
+_FOR_WEIGHTS = ("ignore", "quant_lm_head", "disable_opt_rtn", "enable_vllm_loading")
 _PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
 
@@ -28,6 +28,7 @@ class QuantizeOptions(StrictModel):
     seqlen: int = Field(256, ge=16)
     dataset: Path | None = None
     ignore: list[str] = Field(default_factory=list)
+    quant_lm_head: bool = False
     kv_cache_dtype: str | None = None
     overwrite: bool = False
     device: str | None = None
@@ -74,6 +75,12 @@ class QuantizeOptions(StrictModel):
                 raise ValueError(f"{name} is {size!r}, but quantizing needs whole layers in one process; set it to 1")
         if self.enable_vllm_loading and self.device:
             raise ValueError("device is set, but with enable_vllm_loading vLLM chooses it; leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_head_format(self) -> "QuantizeOptions":
+        if self.quant_lm_head and self.format != "llm_compressor":
+            raise ValueError("quant_lm_head is set, which only the format llm_compressor stores; use that format")
         return self
 
     @model_validator(mode="after")

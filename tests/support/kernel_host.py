@@ -30,25 +30,25 @@ SANITIZED = (f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
 BEST, *OTHERS = native.available_paths()
 BUILDS = [Build("sanitized", (BEST,), SANITIZED), Build("others-sanitized", tuple(OTHERS), SANITIZED, post_merge=True)]
 if ON_X86_LINUX:
-    BUILDS.append(
-        Build(
-            "qemu",
-            ("neon",),
-            (
-                "-DCMAKE_SYSTEM_NAME=Linux",
-                "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-                "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-                "-DCMAKE_EXE_LINKER_FLAGS=-static",
-            ),
-            tools=("aarch64-linux-gnu-g++", "qemu-aarch64"),
-            runner=("qemu-aarch64", "-cpu", "neoverse-n1"),
-        )
-    )
+    ARM = {
+        "cmake": (
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+            "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+            "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        ),
+        "tools": ("aarch64-linux-gnu-g++", "qemu-aarch64"),
+        "post_merge": True,
+    }
+    BUILDS += [
+        Build("qemu", ("neon",), runner=("qemu-aarch64", "-cpu", "neoverse-n1"), **ARM),
+        Build("qemu-max", ("neon_i8mm",), runner=("qemu-aarch64", "-cpu", "max"), **ARM),
+    ]
 if ON_X86_LINUX and "avx2" in native.available_paths():
     LACKING = tuple(p for p in ("avx512_vnni", "avx512", "avx2_vnni") if p not in native.available_paths())
     SIMDE = {"paths": LACKING, "tools": ("<simde/x86/avx512.h>",)}
     BUILDS += [
-        Build("simde", cmake=("-DTLLM_EMULATE_X86=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"), **SIMDE),
+        Build("simde", cmake=("-DTLLM_EMULATE_X86=ON", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"), post_merge=True, **SIMDE),
         Build("simde-sanitized", cmake=("-DTLLM_EMULATE_X86=ON", *SANITIZED), post_merge=True, **SIMDE),
     ]
 

@@ -28,7 +28,8 @@ def tolerance(weight, tokens):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_against_float64(cpu_kernels, name):
+def test_against_float64(cpu_kernels, name, monkeypatch):
+    monkeypatch.setenv("TLLM_WEIGHT_ONLY", "1")
     shapes = [
         (1, 8, 1),
         (1, 417, 70),

@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     WIDE,
     algos_of,
     copy_of,
+    dequantized_by_transformers,
     editing,
     exact_logits,
     export_with_modelopt,
@@ -48,6 +49,50 @@ def test_transformers_gives_our_logits(sources, tmp_path, family, scheme, record
     record_property("kl", loss := kl(weights_only, ours))
     assert loss < 0.002
     assert kl(ours, unasked) < 0.4 * kl(original, original.roll(1, 0))
+
+
+@pytest.mark.parametrize(("is_tied", "scheme"), [(True, "W4A16"), (False, "W4A16"), (False, "NVFP4")])
+def test_a_quantized_output_layer(tmp_path, is_tied, scheme, caplog):
+    source = save_tiny(tmp_path / "source", "llama", tie_word_embeddings=is_tied, **WIDE)
+    plain, folder = (
+        quantize(source, tmp_path / str(x), scheme=scheme, quant_lm_head=x, **QUICK) for x in (False, True)
+    )
+    name, stored = "model.embed_tokens" if is_tied else "lm_head", load_file(folder / "model.safetensors")
+    assert f"{name}.weight" not in stored
+    assert ("cannot tie" if is_tied else "without dequantize=True") in caplog.text
+    model = dequantized_by_transformers(plain)
+    codes = stored[f"{name}.weight_packed"].view(torch.uint8).float() - 128
+    model.get_submodule(name).weight.data.copy_(codes * stored[f"{name}.weight_scale"])
+    ours = exact_logits(folder, PROMPT)
+    assert 0 < kl(exact_logits(plain, PROMPT), ours) < 0.01
+    assert kl(their_logits(model, PROMPT), ours) < 0.002
+    if (is_tied, scheme) == (False, "W4A16"):
+        assert kl(their_logits(AutoModelForCausalLM.from_pretrained(folder), PROMPT), ours) < 0.002
+    ((_, rounded),) = our_logits(load_tiny(folder, "float16"), [PROMPT])
+    assert kl(ours, rounded) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"format": "modelopt"}, "only the format llm_compressor"), ({"ignore": "lm_head"}, "ignore names lm_head")],
+)
+def test_options_against_a_quantized_output_layer_are_refused(tiny_llama, tmp_path, options, words):
+    with pytest.raises(ValueError, match=words):
+        quantize(tiny_llama, tmp_path / "out", quant_lm_head=True, **options)
+
+
+@LONG
+@pytest.mark.parametrize("model", [models.SMOL_360M, models.PYTHIA])
+def test_int8_activations_add_little_to_the_loss_of_4_bit_weights(tmp_path, model, prose, monkeypatch):
+    token_ids = AutoTokenizer.from_pretrained(model).encode(prose)
+    exact, losses = their_logits(transformers_model(model), token_ids), {}
+    plain, with_head = (quantize(model, tmp_path / str(x), quant_lm_head=x, nsamples=8) for x in (False, True))
+    for name, folder, only in [("weights", plain, "1"), ("activations", plain, "0"), ("output layer", with_head, "0")]:
+        monkeypatch.setenv("TLLM_WEIGHT_ONLY", only)
+        with LLM(folder) as llm:
+            losses[name] = kl(exact, our_logits(llm, [token_ids])[0][1])
+    print(model, len(token_ids), losses)
+    assert losses["weights"] != losses["activations"] < 1.05 * losses["weights"]
 
 
 @pytest.mark.parametrize("scheme", [SCHEMES[0], *(pytest.param(each, marks=LONG) for each in SCHEMES[1:])])

@@ -1,6 +1,7 @@
 """Quantized weights on a GPU, emulated or with --gpu real."""
 
 import logging
+import re
 from dataclasses import replace
 
 import pytest
@@ -95,7 +96,8 @@ def test_generating_agrees_with_the_cpu(gpu, sources, tmp_path, name, weight_onl
         options = {"max_num_tokens": 32, "max_batch_size": 2, "cuda_graph_config": CudaGraphConfig(batch_sizes=[1])}
         ((token_ids, logits),) = our_logits(load_tiny(folder, "float32", {"dtype": "float16"}, **options), [PROMPT], 4)
     scaled = weight_only == "0" and scheme in SCALED.get(runtime.capability(0), SCALED[10, 0])
-    assert ("with activations quantized too" if scaled else "saves memory but not time") in caplog.text
+    assert ("with activations quantized too" in caplog.text) == scaled
+    assert scaled or re.search("activations (are )?not quantized", caplog.text)
     monkeypatch.setattr(runtime, "gpu_index", lambda device: None)
     exact = exact_logits(folder, token_ids, device="cpu")
     assert kl(exact, logits) < (0.2 * kl(exact, exact.roll(1, 0)) if scaled else 0.002)

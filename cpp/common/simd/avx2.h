@@ -82,6 +82,7 @@ TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduc
 TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm256_castps256_ps128(a.v)); }
 
 TLLM_INLINE Words load_words(const void* p) { return {_mm256_loadu_si256(static_cast<const __m256i*>(p))}; }
+TLLM_INLINE void store_words(void* p, Words a) { _mm256_storeu_si256(static_cast<__m256i*>(p), a.v); }
 TLLM_INLINE Words splat_word(uint32_t x) { return {_mm256_set1_epi32(static_cast<int>(x))}; }
 
 template <int kShift>
@@ -120,6 +121,7 @@ TLLM_INLINE void expand_nibbles(NibbleTable table, Words a, Floats* out) {
   }
 }
 
+constexpr bool kWideAccumulator = TLLM_VNNI, kSignedCodes = false;
 #if TLLM_VNNI
 TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
 TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }

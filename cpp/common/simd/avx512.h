@@ -72,6 +72,7 @@ TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduc
 TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm512_castps512_ps128(a.v)); }
 
 TLLM_INLINE Words load_words(const void* p) { return {_mm512_loadu_si512(p)}; }
+TLLM_INLINE void store_words(void* p, Words a) { _mm512_storeu_si512(p, a.v); }
 TLLM_INLINE Words splat_word(uint32_t x) { return {_mm512_set1_epi32(static_cast<int>(x))}; }
 
 template <int kShift>
@@ -102,6 +103,7 @@ TLLM_INLINE void expand_nibbles(const NibbleTable& table, Words a, Floats* out) 
   for (unsigned j = 0; j < 8; ++j) out[j] = {_mm512_permutexvar_ps(j ? _mm512_srli_epi32(a.v, 4 * j) : a.v, table.v)};
 }
 
+constexpr bool kWideAccumulator = TLLM_VNNI, kSignedCodes = false;
 #if TLLM_VNNI
 TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
 TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }

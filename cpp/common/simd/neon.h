@@ -73,6 +73,7 @@ TLLM_INLINE uint8x16_t as_unsigned(Words a) { return vreinterpretq_u8_u32(a.v); 
 TLLM_INLINE int8x16_t as_signed(Words a) { return vreinterpretq_s8_u32(a.v); }
 
 TLLM_INLINE Words load_words(const void* p) { return {vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(p)))}; }
+TLLM_INLINE void store_words(void* p, Words a) { vst1q_u8(static_cast<uint8_t*>(p), as_unsigned(a)); }
 TLLM_INLINE Words splat_word(uint32_t x) { return {vdupq_n_u32(x)}; }
 
 template <int kShift>
@@ -106,11 +107,37 @@ TLLM_INLINE void expand_nibbles(NibbleTable table, Words a, Floats* out) {
   }
 }
 
+constexpr bool kWideAccumulator = true, kSignedCodes = true;
 TLLM_INLINE uint32_t accumulator_word(int start) { return static_cast<uint32_t>(start); }
 TLLM_INLINE uint32_t multiplier_word(int multiplier) { return static_cast<uint32_t>(multiplier); }
 TLLM_INLINE Words dot_keys(Words acc, Words codes, Words query) {
   return {vreinterpretq_u32_s32(vdotq_s32(vreinterpretq_s32_u32(acc.v), as_signed(codes), as_signed(query)))};
 }
+#ifdef __ARM_FEATURE_MATMUL_INT8
+// Two tokens' dot products with four rows' codes, over 8 bytes, in two matrix instructions.
+#define TLLM_DOT_PAIRS
+struct PairDots {
+  int32x4_t v[2];  // Each is [token][2 rows].
+};
+struct PairCodes {
+  int8x16_t v[2];  // Each is [2 rows][8 bytes].
+};
+TLLM_INLINE PairDots pair_dots(uint32_t first_start, uint32_t second_start) {
+  const int32x4_t start = vreinterpretq_s32_u32(vcombine_u32(vdup_n_u32(first_start), vdup_n_u32(second_start)));
+  return {{start, start}};
+}
+TLLM_INLINE PairCodes pair_codes(Words first, Words second) {
+  return {{as_signed({vzip1q_u32(first.v, second.v)}), as_signed({vzip2q_u32(first.v, second.v)})}};
+}
+TLLM_INLINE PairDots dot_pairs(PairDots acc, PairCodes codes, const uint32_t* first, const uint32_t* second) {
+  const int8x16_t inputs = as_signed({vcombine_u32(vld1_u32(first), vld1_u32(second))});
+  return {{vmmlaq_s32(acc.v[0], inputs, codes.v[0]), vmmlaq_s32(acc.v[1], inputs, codes.v[1])}};
+}
+TLLM_INLINE Words dots_of(PairDots acc, int token) {
+  const uint64x2_t low = vreinterpretq_u64_s32(acc.v[0]), high = vreinterpretq_u64_s32(acc.v[1]);
+  return {vreinterpretq_u32_u64(token ? vzip2q_u64(low, high) : vzip1q_u64(low, high))};
+}
+#endif
 // A product of unsigned and signed bytes needs a later extension, so the codes are made unsigned.
 constexpr int kValueBias = 12;
 TLLM_INLINE Words dot_values(Words acc, Words weights, Words codes) {

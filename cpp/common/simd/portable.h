@@ -98,6 +98,7 @@ inline Words load_words(const void* p) {
   memcpy(out.v, p, sizeof out.v);
   return out;
 }
+inline void store_words(void* p, Words a) { memcpy(p, a.v, sizeof a.v); }
 inline Words splat_word(uint32_t x) {
   uint32_t words[kLanes];
   for (uint32_t& word : words) word = x;
@@ -156,6 +157,8 @@ inline void expand_nibbles(const NibbleTable& table, Words a, Floats* out) {
 
 // Dot products of four bytes a lane. An accumulator may be two 16-bit halves, so callers keep the magnitudes that meet
 // in it under 2^15, start it with accumulator_word and read it with dot_total.
+constexpr bool kWideAccumulator = false;  // If true, it has 32 bits, and dot_keys takes any byte as a code.
+constexpr bool kSignedCodes = false;      // Whether it then reads them as signed.
 inline uint32_t accumulator_word(int start) { return static_cast<uint16_t>(start); }
 inline uint32_t multiplier_word(int multiplier) { return bit_cast<uint32_t>(static_cast<float>(multiplier)); }
 

@@ -1,8 +1,9 @@
 // A product on quantized weights, which are read packed.
 #pragma once
 
+#include "common/parallel.h"
 #include "common/products.h"
-#include "kernels/gemm/integer_product.h"
+#include "kernels/gemm/integer_panels.h"
 
 namespace tllm::TLLM_PATH {
 
@@ -108,8 +109,17 @@ void multiply_many(const WeightTile<Reader>& tile, const float* x, int tokens, f
   }
 }
 
-// In both of these, x is the block's inputs as floats, or in fixed point.
+// In both of these, x is the block's inputs as floats, in fixed point, or rounded.
 inline void widen_block(const PackedParams& p, const TokenBlock& block, float* x) {
+  const auto round = [&](auto columns) {
+    float* row = task_scratch().take<float>(p.in_features);
+    for (int token = 0; token < block.count; ++token) {
+      widen(p.dtype, p.x, (block.first + token) * p.in_features, p.in_features, row);
+      auto* out = reinterpret_cast<RoundedInputs<columns>*>(x) + token * (p.in_features / columns);
+      round_inputs(row, p.in_features, code_bias(p.element), out);
+    }
+  };
+  if (with_rounded_inputs(p, block, round)) return;
   widen(p.dtype, p.x, block.first * p.in_features, block.count * p.in_features, x);
   if (runs_in_integers(p, block)) to_fixed_point(x, p.in_features);
 }
@@ -120,6 +130,12 @@ inline void packed_linear(const PackedParams& p, const TokenBlock& block, const 
   const int64_t index = block.expert * ceil_div(p.out_features, kTileRows) + tile;
   with_reader(p.element, [&](auto reader) {
     const WeightTile<decltype(reader)> weights(p, reader, index);
+    if constexpr (!std::is_same_v<decltype(reader), ByteReader<E4m3>>) {
+      const auto multiply = [&](auto columns) {
+        multiply_rounded(weights, reinterpret_cast<const RoundedInputs<columns>*>(x), block.count, sums);
+      };
+      if (with_rounded_inputs(p, block, multiply)) return;
+    }
     if constexpr (decltype(reader)::kBits < 8) {
       if (runs_in_integers(p, block)) {
         const auto* fixed = reinterpret_cast<const FixedInputs*>(x);

@@ -82,6 +82,7 @@ struct PackedParams {
   int64_t in_features;  // A multiple of kStepColumns.
   int64_t group_size;   // Likewise. The last group may be short.
   int64_t out_features;
+  int64_t rounds_inputs;  // If 1, the inputs may be rounded to int8.
 
   template <class Function>
   void visit(Function&& f) {
@@ -89,7 +90,7 @@ struct PackedParams {
     f("bias", bias), f("ends", ends), f("out", out), f("dtype", dtype), f("element", element);
     f("scale_type", scale_type), f("tokens", tokens), f("experts", experts), f("in_features", in_features);
     f("group_size", group_size), f("out_features", out_features), f("offsets", offsets);
-    f("block_scales", block_scales);
+    f("block_scales", block_scales), f("rounds_inputs", rounds_inputs);
   }
 };
 

@@ -1,6 +1,7 @@
 """Puts our modules in a transformers model, on its device."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from tensorrt_llm._torch.modules.linear import FusedLinear, Linear, Projection, 
 from tensorrt_llm.quantization.checkpoint.plan import config_for
 from tensorrt_llm.quantization.config import FUSED_PARTS, QuantConfig
 from tensorrt_llm.quantization.mode import QuantAlgo
+from tensorrt_llm.quantization.weights.formats import INT8
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 # Gemma 4 has layers without a v_proj, and LFM2 numbers its MLP's projections.
@@ -81,7 +83,14 @@ class Installer:
             setattr(parent, name, self._linear(prefix + name, projection))
 
     def _projection(self, name: str, module: Any) -> Projection:
-        return self._source.linear(name, module)
+        projection = self._source.linear(name, module)
+        weight, is_head = projection.weight, module is self._source.model.get_output_embeddings()
+        if is_head and isinstance(weight, PackedWeight) and weight.format.element is INT8:
+            # No later layer amplifies its error, and in floats it would take half of a batch's step.
+            projection = projection._replace(
+                weight=replace(weight, format=replace(weight.format, quantizes_inputs=True))
+            )
+        return projection
 
     def _expert_projections(self, name: str, module: Any) -> Experts:
         return self._source.experts(name, module)

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kernels.cpu.packed_linear import ROUNDS_INPUTS
 from tensorrt_llm._torch.kernels.cuda.linear import ScaledGemm
 from tensorrt_llm._torch.models.blocks import LoweredModel
 from tensorrt_llm._torch.models.decoder import Decoder
 from tensorrt_llm._torch.models.text_model import text_model
+from tensorrt_llm._torch.modules.fused_moe import ExpertLinear
 from tensorrt_llm._torch.modules.linear import Linear
 from tensorrt_llm._torch.modules.mixers.interface import Mixers, running_with
 
@@ -78,6 +80,9 @@ def _run_transformers(
 
 
 def _tolerance(decoder: Decoder) -> float:
-    methods = (each.quant_method for each in decoder.model.modules() if isinstance(each, Linear))
-    quantizes_inputs = any(each.description == ScaledGemm.description for each in methods)
-    return _QUANTIZED_TOLERANCE if quantizes_inputs else _TOLERANCES[decoder.dtype]
+    layers = (each for each in decoder.model.modules() if isinstance(each, Linear | ExpertLinear))
+    ways = {each.quant_method.description for each in layers}
+    if ScaledGemm.description in ways:
+        return _QUANTIZED_TOLERANCE
+    is_rounded = ROUNDS_INPUTS in ways and decoder.dtype != torch.float32  # int8 is about as fine as bfloat16.
+    return _TOLERANCES[torch.bfloat16 if is_rounded else decoder.dtype]

@@ -259,3 +259,10 @@ def configs(weight_format: WeightFormat, ignored: list[str], kv_cache: str | Non
             "symmetric": True,
         }
     return config, {}
+
+
+def with_group(config: dict[str, Any], weight_format: WeightFormat, names: list[str]) -> dict[str, Any]:
+    """What `configs` gave, with another format for the modules of these names."""
+    scheme = _scheme(weight_format) | {"targets": names}
+    storage = config["format"] if config["format"] == scheme["format"] else "mixed-precision"
+    return config | {"format": storage, "config_groups": config["config_groups"] | {"group_1": scheme}}

@@ -62,6 +62,7 @@ _PATHS = {
     "avx512": _AVX512,
     "avx2_vnni": (*_AVX2, "avx_vnni"),
     "avx2": _AVX2,
+    "neon_i8mm": ("neon", "dot", "i8mm"),
     "neon": ("neon", "dot"),
     "portable": (),
 }

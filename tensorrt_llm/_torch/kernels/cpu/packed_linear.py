@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.weight_only import WEIGHT_ONLY, is_weight_only
 from tensorrt_llm.errors import UnsupportedError
-from tensorrt_llm.quantization.weights.formats import BLOCK_SCALES, E4M3_SCALES, E8M0_SCALES
+from tensorrt_llm.quantization.weights.formats import BLOCK_SCALES, E4M3_SCALES, E8M0_SCALES, INT8
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
 # These mirror cpp/kernels/gemm/params.h.
@@ -17,6 +18,8 @@ _TILE_ROWS = 32
 _STEP_COLUMNS = 8
 _SCALE_TYPES = native.DTYPE_IDS | {E4M3_SCALES: 3, E8M0_SCALES: 4, BLOCK_SCALES: 5}
 _OPTIONAL = ("zero_points", "offsets", "block_scales")
+_ROUNDED_COLUMNS = 16  # The fewest activations that share a scale.
+ROUNDS_INPUTS = f"read packed, with 16-bit activations rounded to int8 ({WEIGHT_ONLY}=1 turns that off)"
 
 
 def _tiled(matrices: Sequence[Tensor]) -> Tensor:
@@ -39,8 +42,6 @@ def _as_words(codes: Tensor, word: torch.dtype) -> Tensor:
 class TiledWeights:
     """One matrix, or one for each expert, all of the same shape and layout. `bias` is [experts, rows]."""
 
-    description = "read packed, with activations not quantized"
-
     def __init__(self, weights: Sequence[PackedWeight], bias: Tensor | None) -> None:
         first = weights[0]
         element, group_size = first.format.element, first.format.group_size
@@ -52,6 +53,11 @@ class TiledWeights:
         self._spare_columns = -self._columns % _STEP_COLUMNS
         self._experts = len(weights)
         padded = self._columns + self._spare_columns
+        # Beside weights of 8 bits, rounded activations would be a large part of the loss.
+        is_coarse = element.bits < 8 or (element is INT8 and first.format.quantizes_inputs)
+        fits = (padded | (group_size or 0)) % _ROUNDED_COLUMNS == 0
+        self._rounds_inputs = is_coarse and fits and not is_weight_only()
+        self.description = ROUNDS_INPUTS if self._rounds_inputs else "read packed, with activations not quantized"
         word = torch.uint8 if element.bits == 8 else torch.int32
         spare_bytes = padded * element.bits // 8 - first.codes.shape[1]
         codes = [pad(each.codes, (0, spare_bytes)) if spare_bytes else each.codes for each in weights]
@@ -71,6 +77,7 @@ class TiledWeights:
             "in_features": padded,
             "group_size": group_size or padded,
             "out_features": self._rows,
+            "rounds_inputs": 0,
         }
         self._outline = first.by_row(lambda x: x.new_empty(0))
 
@@ -110,6 +117,7 @@ class TiledWeights:
             "out": out,
             "dtype": native.DTYPE_IDS[x.dtype],
             "tokens": x.numel() // self._columns,
+            "rounds_inputs": int(self._rounds_inputs and x.dtype != torch.float32),
         }
         native.launch("packed_linear", self._fields | inputs)
         return out

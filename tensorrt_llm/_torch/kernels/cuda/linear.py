@@ -1,7 +1,6 @@
 """GEMMs by torch on a GPU: its scaled matmul where the hardware has one, and the references of gemm.py."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,12 +13,12 @@ from tensorrt_llm._torch.kernels import ops
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kernels.reference.activations import InputFormat, Quantized, swizzled, unswizzled
 from tensorrt_llm._torch.kernels.reference.moe import expert_of_rows, grouped_gemm
+from tensorrt_llm._torch.kernels.weight_only import WEIGHT_ONLY, is_weight_only
 from tensorrt_llm.errors import GpuError
 from tensorrt_llm.quantization.mode import QuantAlgo
 from tensorrt_llm.quantization.weights.formats import E4M3, E4M3_SCALES
 from tensorrt_llm.quantization.weights.packed import PackedWeight, join
 
-WEIGHT_ONLY = "TLLM_WEIGHT_ONLY"
 _GATHERED_WEIGHTS = 2**26  # At a time, which bounds the temporaries of a grouped GEMM.
 
 
@@ -90,7 +89,7 @@ class GroupedGemm:
 
 def has_scaled_gemm(weight: PackedWeight, gpu: int) -> bool:
     recipe, (rows, columns) = _RECIPES.get(weight.format.algo), weight.shape
-    if recipe is None or not weight.format.quantizes_inputs or os.environ.get(WEIGHT_ONLY, "0") not in ("", "0"):
+    if recipe is None or not weight.format.quantizes_inputs or is_weight_only():
         return False
     fits = rows % 16 == 0 and columns % max(recipe.group_size or 1, 128 // weight.format.element.bits) == 0
     first, last = recipe.capabilities
