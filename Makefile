@@ -13,7 +13,7 @@ PYTEST := CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal
 
 CPP := $(shell find cpp -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-FORMATTED := $(CPP) $(wildcard benchmarks/engines/*.cpp)
+FORMATTED := $(CPP) $(wildcard benchmarks/engines/*.cpp benchmarks/engines/*.h)
 CMAKE := CMakeLists.txt $(shell find cpp -name CMakeLists.txt)
 
 .PHONY: help run build test test-post-merge gpu-wheels gpu-check lint format bench bench-parts clean
@@ -53,12 +53,13 @@ format: $(VENV)/.dev ## Format Python and C++
 bench: $(VENV)/.dev ## Measure us beside each installed peer, on an idle machine; ARGS=--help lists the options
 	$(BIN)/python -m benchmarks.end_to_end $(ARGS)
 
-bench-parts: $(VENV)/.dev ## Measure the kernels, families, adapters, disk tier, memory, scheduling, growth and start-up
+bench-parts: $(VENV)/.dev ## Measure the kernels, families, adapters, drafts, disk tier, memory, scheduling, growth and start-up
 	$(BIN)/python -m benchmarks.attention
 	$(BIN)/python -m benchmarks.weight_products
 	$(BIN)/python -m benchmarks.families
 	$(BIN)/python -m benchmarks.current_models
 	$(BIN)/python -m benchmarks.lora
+	$(BIN)/python -m benchmarks.speculative
 	$(BIN)/python -m benchmarks.disk_tier
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scheduling

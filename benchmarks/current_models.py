@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from benchmarks.end_to_end import bandwidth
-from benchmarks.engines.contenders import OURS, Contender, Running, installed
+from benchmarks.engines.contenders import OUR_BF16_CACHE, OURS, Contender, Running, with_16_bit_weights
 from benchmarks.engines.models import Model
 from benchmarks.timing import fastest, milliseconds, print_header, print_row, ratio
 
 _STEPS = 4
-_BF16 = "ours, bfloat16"
+_NVFP4, _BF16 = OURS.name, OUR_BF16_CACHE.name
 _PEER_CONTEXT = 64  # llama.cpp reads each sequence's prompt, and in a hybrid the context hardly changes a short step.
 
 
@@ -26,9 +26,9 @@ def _in_turn(engines: dict[str, Running], rounds: int, *words: object) -> dict[s
 def _print_case(title: str, seconds: dict[str, list[float]]) -> None:
     peers = [name for name in seconds if name.startswith("llama.cpp")]
     best = min(peers, key=lambda name: statistics.median(seconds[name]), default="")
-    over_peer = f"{ratio(fastest(seconds, 'llama.cpp'), seconds[OURS])}, {best}" if best else ""
-    over_bf16 = ratio(seconds[_BF16], seconds[OURS]) if _BF16 in seconds else ""
-    print_row(title, milliseconds(seconds[OURS]), over_peer, over_bf16)
+    over_peer = f"{ratio(fastest(seconds, 'llama.cpp'), seconds[_NVFP4])}, {best}" if best else ""
+    over_bf16 = ratio(seconds[_BF16], seconds[_NVFP4]) if _BF16 in seconds else ""
+    print_row(title, milliseconds(seconds[_NVFP4]), over_peer, over_bf16)
 
 
 def _decode(engines: dict[str, Running], rounds: int, batch: int, tokens: int, peer_fills_by: str) -> None:
@@ -38,7 +38,7 @@ def _decode(engines: dict[str, Running], rounds: int, batch: int, tokens: int, p
 
 
 def _hybrid(model: Model, engines: dict[str, Running], rounds: int) -> None:
-    ours = engines[OURS]
+    ours = engines[_NVFP4]
     for batch in (1, 8):
         _decode(engines, rounds, batch, _PEER_CONTEXT, "read")
     _print_case("Prefill, 512", _in_turn(engines, max(3, rounds // 3), "prefill", 512))
@@ -67,9 +67,9 @@ def main() -> None:
     parser.add_argument("--only", choices=cases)
     parser.add_argument("--rounds", type=int, default=11)
     args = parser.parse_args()
-    contenders = [each for each in installed(False) if each.engine != "vLLM"]
+    contenders = [each for each in with_16_bit_weights() if each.engine != "vLLM"]
     if any(each.engine == "llama.cpp" for each in contenders):
-        contenders.append(Contender("llama.cpp", "f16", ("flash", "bf16")))
+        contenders.append(Contender("llama.cpp", "bf16", "f16", "flash"))
     for kind, (name, measure) in cases.items():
         if args.only not in (None, kind):
             continue

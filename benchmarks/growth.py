@@ -5,7 +5,7 @@ python -m benchmarks.growth [--model 135M] [--batch 8] [--tokens 700]
 
 import argparse
 
-from benchmarks.engines.contenders import Contender, Running
+from benchmarks.engines.contenders import OURS, Running
 from benchmarks.engines.models import NAMES, Model
 from benchmarks.timing import milliseconds, print_header, print_row, ratio
 
@@ -19,7 +19,7 @@ def main() -> None:
     args = parser.parse_args()
     cases = [(args.batch, args.tokens), (args.batch, 10 * args.tokens), (10 * args.batch, args.tokens)]
     seconds, sizes = {case: [] for case in cases}, {}
-    with Running(Contender("ours", "nvfp4"), Model(args.model), 0, 0) as engine:
+    with Running(OURS, Model(args.model), 0, 0) as engine:
         for case in cases * args.rounds:
             sizes[case] = engine.ask("fill", *case)
             seconds[case].append(engine.ask("decode", 3))

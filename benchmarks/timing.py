@@ -44,9 +44,10 @@ def fastest(seconds: Mapping[str, list[float]], prefix: str) -> list[float]:
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
     """The median of the rounds' ratios, and their quartiles."""
-    low, middle, high = statistics.quantiles(
-        [a / b for a, b in zip(numerators, denominators, strict=True)], n=4, method="inclusive"
-    )
+    ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+    if len(ratios) == 1:
+        return f"{ratios[0]:.2f}x (one round)"
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{middle:.2f}x ({low:.2f}–{high:.2f})"
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedConfig
 
 from benchmarks.engines import shapes
+from benchmarks.peers import llama_cpp, openvino_environment
 from benchmarks.serving import local_copy
 from tensorrt_llm.quantize import quantize
 
@@ -68,19 +69,38 @@ class Model:
         config = self.config
         return tokens * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * bits / 8
 
-    def calibration(self) -> Path:
-        """As `LLM` would make it. The largest model gets a short one, which would be too few tokens for a latent."""
-        folder = FOLDER / f"{self.name}-calibration"
+    def checkpoint(self, scheme: str | None) -> Path:
+        """Ours. A scheme rounds to nearest, as the peers do, and has an INT8 output layer."""
+        folder = FOLDER / f"{self.name}-{scheme}" if scheme else self.folder
         if not folder.exists():
-            quantize(self.folder, folder, scheme="none", **({"nsamples": 4, "seqlen": 64} if self.name == "1B" else {}))
+            quantize(self.folder, folder, scheme=scheme, disable_opt_rtn=True, quant_lm_head=True)
+        return folder
+
+    def calibration(self, scheme: str | None = None) -> Path:
+        """As `LLM` would make it. The largest model gets a short one, which would be too few tokens for a latent."""
+        folder = FOLDER / "-".join(filter(None, [self.name, scheme, "calibration"]))
+        if not folder.exists():
+            samples = {"nsamples": 4, "seqlen": 64} if self.name == "1B" else {}
+            quantize(self.checkpoint(scheme), folder, scheme="none", **samples)
         return folder / "calibration.safetensors"
 
     def gguf(self, dtype: str) -> Path:
         file = FOLDER / f"{self.name}-{dtype}.gguf"
         if not file.exists():
-            _write_gguf(self, file.with_suffix(".partial"), dtype)
-            file.with_suffix(".partial").rename(file)
+            partial = file.with_suffix(".partial")
+            if dtype in ("f16", "bf16"):
+                _write_gguf(self, partial, dtype)
+            else:
+                llama_cpp.quantize(self.gguf("f16"), partial, dtype.upper())
+            partial.rename(file)
         return file
+
+    def openvino(self) -> Path:
+        folder = FOLDER / f"{self.name}-openvino"
+        if not folder.exists():
+            openvino_environment.export(self.folder, partial := folder.with_suffix(".partial"))
+            partial.rename(folder)
+        return folder
 
 
 def _write_gguf(model: Model, file: Path, dtype: str) -> None:

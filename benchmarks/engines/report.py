@@ -7,11 +7,16 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.engines.contenders import OURS
 from benchmarks.timing import milliseconds, print_columns, print_row, ratio
 
 Row = dict[str, Any]
-_COLOURS = {"ours": "#2a7d2e", "llama.cpp": "#8a8a8a", "vLLM": "#5b7fb5"}
+_COLOURS = {
+    "ours": "#2a7d2e",
+    "llama.cpp": "#8a8a8a",
+    "ik_llama.cpp": "#555555",
+    "vLLM": "#5b7fb5",
+    "OpenVINO": "#8a6bb0",
+}
 
 
 def _by_case(rows: list[Row]) -> dict[tuple[str, int, int], dict[str, Row]]:
@@ -24,25 +29,27 @@ def _by_case(rows: list[Row]) -> dict[tuple[str, int, int], dict[str, Row]]:
     return cases
 
 
+def _speed(row: Row) -> str:
+    return "" if row["seconds"] == row["ours"] else ratio(row["seconds"], row["ours"])
+
+
 def print_tables(results: dict[str, Any]) -> None:
     print(f"\n{results['machine']}; memory is read at {results['bandwidth'] / 1e9:.1f} GB/s\n")
-    print_columns("Model", "Batch", "Context", "Engine", "ms a step", "Share of the limit", "Speed of nvfp4 over it")
+    print_columns("Model", "Batch", "Context", "Engine", "ms a step", "Share of the limit", "Our speed over it")
     for (model, batch, tokens), engines in _by_case(results["decode"]).items():
         for name, row in engines.items():
             share = row["bytes"] / results["bandwidth"] / median(row["seconds"])
-            speed = "" if name == OURS else ratio(row["seconds"], row["ours"])
-            print_row(model, batch, f"{tokens:,}", name, milliseconds(row["seconds"]), f"{share:.0%}", speed)
+            print_row(model, batch, f"{tokens:,}", name, milliseconds(row["seconds"]), f"{share:.0%}", _speed(row))
     print()
-    print_columns("Model", "Prompt", "Engine", "Tokens a second", "Speed of nvfp4 over it")
-    for row in results["prefill"]:
-        speed = "" if row["engine"] == OURS else ratio(row["seconds"], row["ours"])
-        print_row(
-            row["model"], f"{row['tokens']:,}", row["engine"], f"{row['tokens'] / median(row['seconds']):.0f}", speed
-        )
+    print_columns("Model", "Prompt", "Engine", "Tokens a second", "Our speed over it")
+    for (model, _, tokens), engines in _by_case(results["prefill"]).items():
+        for name, row in engines.items():
+            print_row(model, f"{tokens:,}", name, f"{tokens / median(row['seconds']):.0f}", _speed(row))
     print()
-    print_columns("Model", "Engine", "Seconds to a first token", "Peak memory, GiB")
+    print_columns("Model", "Engine", "Weights, MB", "Seconds to a first token", "Peak memory, GiB")
     for row in results["processes"]:
-        print_row(row["model"], row["engine"], f"{row['start_seconds']:.1f}", f"{row['peak_bytes'] / 2**30:.2f}")
+        weights, peak = f"{row['weight_bytes'] / 1e6:,.0f}", f"{row['peak_bytes'] / 2**30:.2f}"
+        print_row(row["model"], row["engine"], weights, f"{row['start_seconds']:.1f}", peak)
 
 
 def draw(results: dict[str, Any], file: Path) -> None:
@@ -51,10 +58,8 @@ def draw(results: dict[str, Any], file: Path) -> None:
     largest = {
         model: (model, batch, tokens) for model, batch, tokens in sorted(cases, key=lambda case: case[1] * case[2])
     }
-    figure = Figure(figsize=(2.5 + 2.8 * len(largest), 2.9), layout="constrained")
-    for axes, case in zip(
-        figure.subplots(1, len(largest), sharey=True, squeeze=False)[0], largest.values(), strict=True
-    ):
+    figure = Figure(figsize=(9, 3.2 * len(largest)), layout="constrained")
+    for (axes,), case in zip(figure.subplots(len(largest), squeeze=False), largest.values(), strict=True):
         model, batch, tokens = case
         speeds = {name: batch / median(row["seconds"]) for name, row in cases[case].items()}
         bars = axes.barh(list(speeds), speeds.values(), color=[_COLOURS[name.split(",")[0]] for name in speeds])
