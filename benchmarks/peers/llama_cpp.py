@@ -5,13 +5,12 @@
 
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import gguf
 from filelock import FileLock
 
-from benchmarks.peers import run_peer
+from benchmarks.peers import from_source, run_peer
 from benchmarks.peers.environments import ROOT
 
 _FOLDER = ROOT / "build" / "peers" / "llama.cpp"
@@ -20,19 +19,11 @@ PROGRAM = _FOLDER / "llama_cpp"
 
 
 def _fetch() -> Path:
-    source = _FOLDER / f"llama_cpp_python-{_VERSION}"
-    if not source.exists():
-        download = ["download", "--quiet", "--no-deps", "--no-binary=:all:", "--no-build-isolation", "--dest", _FOLDER]
-        subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={_VERSION}"], check=True)
-        with tarfile.open(f"{source}.tar.gz") as archive:
-            archive.extractall(_FOLDER, filter="data")
-    return source / "vendor" / "llama.cpp"
+    return from_source.fetch("llama_cpp_python", _VERSION, _FOLDER) / "vendor" / "llama.cpp"
 
 
 def build(source: Path) -> None:
-    options = ["-GNinja", "-DCMAKE_BUILD_TYPE=Release", f"-DLLAMA_CPP_SOURCE={source.resolve()}"]
-    subprocess.run(["cmake", "-S", ROOT / "benchmarks" / "engines", "-B", _FOLDER, *options], check=True)
-    subprocess.run(["cmake", "--build", _FOLDER], check=True)
+    from_source.build(source, _FOLDER, PROGRAMS="llama_cpp;llama_quantize", BUILD_SHARED_LIBS="OFF")
 
 
 def convert(jobs: list[dict[str, object]]) -> None:

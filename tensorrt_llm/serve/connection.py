@@ -4,7 +4,7 @@ import asyncio
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tensorrt_llm.serve.errors import error_response
+from tensorrt_llm.serve.errors import Json, error_body
 
 _MAX_HEADER_BYTES = 64 * 2**10
 # A turn of the event loop reads this much of every upload, while all else waits. asyncio's own size is 256 KiB.
@@ -59,7 +59,7 @@ class Connection(HttpToolsProtocol, asyncio.BufferedProtocol):
 
     def send_400_response(self, msg: str) -> None:
         """uvicorn's own is plain text."""
-        response = error_response(400, msg, {"Connection": "close"})
+        response = Json(error_body(400, msg), 400, {"Connection": "close"})
         lines = [b"HTTP/1.1 400 Bad Request", *(b": ".join(header) for header in response.raw_headers)]
         self.transport.write(b"\r\n".join([*lines, b"", response.body]))
         self.transport.close()

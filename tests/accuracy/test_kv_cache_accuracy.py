@@ -126,6 +126,7 @@ def test_prompt_logprobs_show_the_loss_of_decoding_at_any_chunk_size(prose, kind
     assert all(each == pytest.approx(losses["decoding"], rel=0.25) for each in losses.values())
 
 
+@pytest.mark.post_merge
 def test_a_prefix_hit_loses_little_more_than_the_cold_run(prose, record_property):
     ((cold, warm),) = cold_and_warm_losses(models.SMOL, prose, ["nvfp4"], 4).values()
     record_property("ratio", ratio := float(warm.mean() / cold.mean()))

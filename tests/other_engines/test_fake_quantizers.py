@@ -21,6 +21,7 @@ def calibrated(rule, x):
     return quantizer
 
 
+@pytest.mark.post_merge
 def test_each_format_equals_torchaos(tmp_path):
     seen = torch.randn(64, 256) * torch.randn(64, 1).exp()
     x = torch.cat([seen, 1.5 * seen, torch.zeros(1, 256)])  # Some are beyond the calibrated range.

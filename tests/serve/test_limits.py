@@ -42,7 +42,7 @@ def called(*arguments):
     [
         (2**20, lambda n: {"prompt": [5] * n}),
         (64, lambda n: {"chat_template_kwargs": {"a": nested(n - 2)}}),
-        (64, lambda n: called(json.dumps(nested(n)))),
+        (64, lambda n: called(json.dumps({"a": nested(n - 1)}))),
         (400, lambda n: {"chat_template_kwargs": {"a": 10 ** (n - 1)}}),
         (8192, lambda n: {"messages": [USER] * n}),
         (1024, lambda n: {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * n}]}),

@@ -74,7 +74,9 @@ def chosen_tokens(spec, inputs, queries):
     """inputs: an indexer's, of all of a sequence's tokens -> bool [its last `queries` tokens, tokens]."""
     heads, dim, ratio, budget = spec.index.heads, spec.index.dim, spec.index.ratio, spec.index.budget
     keys = inputs[ratio - 1 :: ratio, heads * dim : -heads]
-    if spec.format.quant_algo:
+    if spec.format.quant_algo and ratio > 1 and spec.recipe.has_ring:
+        keys = keys.half().double()
+    elif spec.format.quant_algo:
         scales = keys.abs().amax(1, keepdim=True) / 448
         keys = (keys / scales).to(torch.float8_e4m3fn).double() * scales
     else:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from tensorrt_llm.quantization.checkpoint import ggml
 from tensorrt_llm.quantization.weights.formats import BLOCK_SCALES, WEIGHT_FORMATS
 from tensorrt_llm.quantization.weights.packed import PackedWeight
 
@@ -65,6 +64,8 @@ def random_packed(weight_format, rows, columns, float_scales=torch.float32):
 
 def every_layout(rows, columns):
     """A random weight of each kind that a checkpoint may hold, by name. GGUF's have whole blocks of columns."""
+    from tensorrt_llm.quantization.checkpoint import ggml  # It needs safetensors, which the kernel tests do not.
+
     formats = {algo.value: each for algo, each in WEIGHT_FORMATS.items()}
     formats["AWQ"] = replace(formats["W4A16"], group_size=24, has_zero_point=True)
     formats["INT8 with zero points"] = replace(formats["W8A16"], has_zero_point=True)

@@ -106,18 +106,12 @@ def run_sanitized(sanitizer, *arguments):
     return run(sys.executable, *arguments, env=settings, cwd=ROOT).stdout
 
 
+@pytest.mark.post_merge
 @pytest.mark.parametrize("sanitizer", emulator.SANITIZERS)
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        pytest.param("sm90 and nvfp4/calibrated and (every_format or padding_row)", id="sample"),
-        pytest.param("emulator", id="all", marks=pytest.mark.post_merge),
-    ],
-)
-def test_the_kernel_tests_pass_under_a_sanitizer(sanitizer, chosen):
+def test_the_kernel_tests_pass_under_a_sanitizer(sanitizer):
     options = "--capture=sys", "-p", "no:cacheprovider", "--timeout=0"
-    assert " passed" in run_sanitized(sanitizer, "-m", "pytest", *options, "tests/kernels", "-k", chosen)
+    assert " passed" in run_sanitized(sanitizer, "-m", "pytest", *options, "tests/kernels", "-k", "emulator")
 
 
 @pytest.mark.post_merge

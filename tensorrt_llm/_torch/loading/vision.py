@@ -75,7 +75,7 @@ class Vision:
     @cached_property
     def _settings(self) -> str:
         """What shapes an image's features besides the weights. The disk tier may outlive a change in it."""
-        return str(self._config.vision_config.to_json_string() + self.processor.image_processor.to_json_string())
+        return str(self.processor.image_processor.to_json_string() + self._config.vision_config.to_json_string())
 
     def chat_template(self) -> str | None:
         """The processor's, where it has one that the tokenizer does not read."""

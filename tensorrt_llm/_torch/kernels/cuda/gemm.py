@@ -77,7 +77,7 @@ class TritonGemm:
             return linear(x, self._unpack(None, 1.0, x.dtype), bias).view(shape)
         tile = tiles.gemm_tile(len(x) / self._experts)
         if x.dtype == torch.float32:  # Its tiles are twice as large.
-            tile = tiles.GEMM_TILES[0]._replace(stages=2)
+            tile = tiles.GEMM_TILES[0]._replace(warps=8, stages=2)
         elif self._floats is not None:  # And these four times.
             tile = tile._replace(rows=TILE_ROWS, stages=min(tile.stages, 3))
         splits = self._splits(len(x), tile)
