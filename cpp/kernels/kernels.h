@@ -25,7 +25,7 @@ struct Kernels {
   void (*widen_inputs)(const LinearParams&, int64_t token, float* x);
   void (*linear)(const LinearParams&, const float* x, int64_t token, int64_t feature);
   void (*stream_linear)(const LinearParams&, const float* x, int64_t feature, int features);
-  void (*widen_block)(const PackedParams&, const TokenBlock&, float* x);
+  void (*widen_block)(const PackedParams&, const TokenBlock&, int begin, float* x);
   void (*packed_linear)(const PackedParams&, const TokenBlock&, const float* x, int64_t tile);
   void (*gather)(const GatherParams&, int64_t token);
   void (*norm)(const NormParams&, int64_t token);

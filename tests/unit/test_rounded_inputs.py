@@ -39,7 +39,7 @@ def check_exact(product, x, matrix):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_only_the_rounding_of_the_inputs_is_lost(cpu_kernels, name):
-    for tokens, columns, rows in [(1, 576, 70), (2, 96, 32), (3, 16, 33), (7, 1152, 40), (53, 192, 9), (11, 64, 65)]:
+    for tokens, columns, rows in [(1, 576, 70), (2, 96, 32), (3, 16, 33), (7, 1152, 40), (203, 192, 9), (11, 64, 65)]:
         weight = random_packed(FORMATS[name], rows, columns)
         check_exact(TiledWeights([weight], None), on_the_grid(tokens, columns), reference_matrix(weight))
 

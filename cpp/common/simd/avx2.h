@@ -82,6 +82,11 @@ TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduc
 TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm256_castps256_ps128(a.v)); }
 
 TLLM_INLINE Words load_words(const void* p) { return {_mm256_loadu_si256(static_cast<const __m256i*>(p))}; }
+TLLM_INLINE Words interleave_bytes(const uint8_t* p, int stride) {
+  const auto row = [&](int j) { return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p + j * stride)); };
+  const __m128i low = _mm_unpacklo_epi8(row(0), row(1)), high = _mm_unpacklo_epi8(row(2), row(3));
+  return {_mm256_set_m128i(_mm_unpackhi_epi16(low, high), _mm_unpacklo_epi16(low, high))};
+}
 TLLM_INLINE void store_words(void* p, Words a) { _mm256_storeu_si256(static_cast<__m256i*>(p), a.v); }
 TLLM_INLINE Words splat_word(uint32_t x) { return {_mm256_set1_epi32(static_cast<int>(x))}; }
 

@@ -72,6 +72,14 @@ TLLM_INLINE Floats maxima(Floats a, Floats b, Floats c, Floats d) { return reduc
 TLLM_INLINE void store4(float* p, Floats a) { _mm_storeu_ps(p, _mm512_castps512_ps128(a.v)); }
 
 TLLM_INLINE Words load_words(const void* p) { return {_mm512_loadu_si512(p)}; }
+TLLM_INLINE Words interleave_bytes(const uint8_t* p, int stride) {
+  // Quarter q first gets bytes 4q to 4q + 3 of each row.
+  const __m512i words = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  const __m512i bytes = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+  const auto pair = [&](int j) { return _mm256_set_m128i(load16(p + (j + 1) * stride), load16(p + j * stride)); };
+  const __m512i rows = _mm512_inserti64x4(_mm512_castsi256_si512(pair(0)), pair(2), 1);
+  return {_mm512_shuffle_epi8(_mm512_permutexvar_epi32(words, rows), bytes)};
+}
 TLLM_INLINE void store_words(void* p, Words a) { _mm512_storeu_si512(p, a.v); }
 TLLM_INLINE Words splat_word(uint32_t x) { return {_mm512_set1_epi32(static_cast<int>(x))}; }
 

@@ -73,6 +73,12 @@ TLLM_INLINE uint8x16_t as_unsigned(Words a) { return vreinterpretq_u8_u32(a.v); 
 TLLM_INLINE int8x16_t as_signed(Words a) { return vreinterpretq_s8_u32(a.v); }
 
 TLLM_INLINE Words load_words(const void* p) { return {vreinterpretq_u32_u8(vld1q_u8(static_cast<const uint8_t*>(p)))}; }
+TLLM_INLINE Words interleave_bytes(const uint8_t* p, int stride) {
+  constexpr uint8_t kOrder[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  uint8_t rows[16];
+  for (int j = 0; j < 4; ++j) memcpy(rows + 4 * j, p + j * stride, 4);
+  return {vreinterpretq_u32_u8(vqtbl1q_u8(vld1q_u8(rows), vld1q_u8(kOrder)))};
+}
 TLLM_INLINE void store_words(void* p, Words a) { vst1q_u8(static_cast<uint8_t*>(p), as_unsigned(a)); }
 TLLM_INLINE Words splat_word(uint32_t x) { return {vdupq_n_u32(x)}; }
 

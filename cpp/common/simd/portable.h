@@ -98,6 +98,12 @@ inline Words load_words(const void* p) {
   memcpy(out.v, p, sizeof out.v);
   return out;
 }
+// Byte j of word i is p[j * stride + i].
+inline Words interleave_bytes(const uint8_t* p, int stride) {
+  uint8_t bytes[4 * kLanes];
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = p[i % 4 * stride + i / 4];
+  return load_words(bytes);
+}
 inline void store_words(void* p, Words a) { memcpy(p, a.v, sizeof a.v); }
 inline Words splat_word(uint32_t x) {
   uint32_t words[kLanes];

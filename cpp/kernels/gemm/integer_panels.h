@@ -36,13 +36,9 @@ TLLM_INLINE void unpack_nibbles(const int8_t* table, const uint8_t* from, uint32
 // `high` is for a 16-bit accumulator alone.
 TLLM_INLINE void unpack_bytes(const uint8_t* __restrict from, uint32_t* __restrict low, uint32_t* __restrict high) {
   constexpr uint32_t kEach = 0x01010101;
-  uint8_t bytes[kTileRows][4];
   uint32_t words[kTileRows];
-  for (int row = 0; row < kTileRows; ++row) {
-    TLLM_UNROLL
-    for (int j = 0; j < 4; ++j) bytes[row][j] = from[2 * j * kTileRows + row];
-  }
-  memcpy(words, bytes, sizeof bytes);
+  TLLM_UNROLL
+  for (int row = 0; row < kTileRows; row += kLanes) store_words(words + row, interleave_bytes(from + row, 2 * kTileRows));
   for (int row = 0; row < kTileRows; ++row) {
     const uint32_t biased = words[row] ^ (kSignedCodes ? 0 : 128 * kEach);
     if constexpr (kWideAccumulator) {
@@ -154,11 +150,13 @@ void add_blocks(const RoundedInputs<kColumns>* x, int64_t stride, const PanelBlo
 template <int kColumns>
 void add_panel(const RoundedInputs<kColumns>* x, int64_t stride, int tokens, const PanelBlock<kColumns>* panel,
                int blocks, bool has_offsets, float* sums) {
-  for_chunks<kLanes == 8 ? 4 : 6>(tokens, [=](auto height, int token) {
+  const auto add = [=](auto height, int token) {
     for (int row = 0; row < kTileRows; row += 2 * kLanes) {
       add_blocks<height>(x + token * stride, stride, panel, blocks, row, sums + token * kTileRows);
     }
-  });
+  };
+  // One or two tokens left over would have too few sums to hide the dot products' latency.
+  kLanes == 8 || tokens == 7 || tokens == 8 ? for_chunks<4>(tokens, add) : for_chunks<kLanes == 8 ? 4 : 6>(tokens, add);
   for (int token = 0; has_offsets && token < tokens; ++token) {
     TLLM_UNROLL
     for (int row = 0; row < kTileRows; row += kLanes) {
@@ -170,43 +168,52 @@ void add_panel(const RoundedInputs<kColumns>* x, int64_t stride, int tokens, con
   }
 }
 
-// One token has no use for a panel, so its nibbles go straight into the dot products.
-template <int kColumns>
-void multiply_nibbles(const WeightTile<NibbleReader>& tile, const int8_t* table, const RoundedInputs<kColumns>* x,
-                      float* sums) {
+// Tokens whose dot products all fit in registers have no use for a panel, so nibbles go straight into those.
+constexpr int kDirectTokens = kLanes == 16 ? 8 : 1;
+
+// For up to kTokens tokens. One that is lacking repeats the last.
+template <int kTokens, int kColumns>
+void multiply_nibbles(const WeightTile<NibbleReader>& tile, const int8_t* table, const RoundedInputs<kColumns>* inputs,
+                      int tokens, float* __restrict sums) {
+  constexpr int kSums = kTokens * kTileVectors;
   const int64_t columns = tile.p.in_features;
   const float unit = tile.reader.unit * kNibbleFactor;
-  Floats total[kTileVectors];
-  TLLM_UNROLL
-  for (int v = 0; v < kTileVectors; ++v) total[v] = splat(0);
-  for (int64_t group = 0, k = 0; k < columns; ++group) {
+  const RoundedInputs<kColumns>* x[kTokens];
+  for (int t = 0; t < kTokens; ++t) x[t] = inputs + lesser(t, tokens - 1) * (columns / kColumns);
+  memset(sums, 0, sizeof(float) * kTokens * kTileRows);
+  for (int64_t group = 0, k = 0, block = 0; k < columns; ++group) {
     Floats scale[kTileVectors], offset[kTileVectors];
-    float inputs = 0;
     tile.scales(group, scale, unit);
-    for (const int64_t end = lesser(k + tile.p.group_size, columns); k < end; k += kColumns, inputs += x++->sum) {
-      Words dots[kTileVectors];
+    if (tile.has_offsets()) tile.offsets(group, scale, unit, offset);
+    for (const int64_t end = lesser(k + tile.p.group_size, columns); k < end; k += kColumns, ++block) {
+      Words dots[kSums];
       TLLM_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) dots[v] = splat_word(x->start);
+      for (int n = 0; n < kSums; ++n) dots[n] = splat_word(x[n / kTileVectors][block].start);
       TLLM_UNROLL
-      for (int i = 0; i < kColumns / 4; i += 2) {
-        const uint8_t* step = tile.step(k + 4 * i);
+      for (int i = 0; i < kColumns / 4; ++i) {
+        const uint8_t* step = i % 2 ? NibbleReader::step(tile.codes, k + 4 * (i - 1)) : tile.step(k + 4 * i);
+        Words codes[kTileVectors];
         TLLM_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
           const Words packed = load_words(step + v * sizeof(Words));
-          dots[v] = dot_keys(dots[v], lookup_nibbles<0>(table, packed), splat_word(x->bytes[i]));
-          dots[v] = dot_keys(dots[v], lookup_nibbles<4>(table, packed), splat_word(x->bytes[i + 1]));
+          codes[v] = i % 2 ? lookup_nibbles<4>(table, packed) : lookup_nibbles<0>(table, packed);
+        }
+        TLLM_UNROLL
+        for (int n = 0; n < kSums; ++n) {
+          dots[n] = dot_keys(dots[n], codes[n % kTileVectors], splat_word(x[n / kTileVectors][block].bytes[i]));
         }
       }
       TLLM_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) total[v] = fma(dot_total(dots[v]), scale[v] * splat(x->step), total[v]);
+      for (int n = 0; n < kSums; ++n) {
+        const Floats factor = scale[n % kTileVectors] * splat(x[n / kTileVectors][block].step);
+        store(sums + n * kLanes, fma(dot_total(dots[n]), factor, load(sums + n * kLanes)));
+      }
+      for (int n = 0; tile.has_offsets() && n < kSums; ++n) {
+        const Floats inputs_sum = splat(x[n / kTileVectors][block].sum);
+        store(sums + n * kLanes, fma(offset[n % kTileVectors], inputs_sum, load(sums + n * kLanes)));
+      }
     }
-    if (!tile.has_offsets()) continue;
-    tile.offsets(group, scale, unit, offset);
-    TLLM_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) total[v] = fma(offset[v], splat(inputs), total[v]);
   }
-  TLLM_UNROLL
-  for (int v = 0; v < kTileVectors; ++v) store(sums + v * kLanes, total[v]);
 }
 
 template <int kColumns, class Reader>
@@ -222,12 +229,16 @@ void multiply_rounded(const WeightTile<Reader>& tile, const RoundedInputs<kColum
     }
   }
   if constexpr (Reader::kBits == 4) {
-    if (tokens == 1) return multiply_nibbles(tile, table, x, sums);
+    if (tokens == 1) return multiply_nibbles<1>(tile, table, x, tokens, sums);
+    if (tokens <= kDirectTokens / 2) return multiply_nibbles<(kDirectTokens + 1) / 2>(tile, table, x, tokens, sums);
+    if (tokens <= kDirectTokens) return multiply_nibbles<kDirectTokens>(tile, table, x, tokens, sums);
   }
   const int64_t stride = tile.p.in_features / kColumns;
   memset(sums, 0, sizeof(float) * tokens * kTileRows);
-  for (int64_t block = 0; block < stride; block += kBlocks) {
-    const int blocks = static_cast<int>(lesser<int64_t>(kBlocks, stride - block));
+  // Unpacking prefetches. With few tokens it must do so in short bursts, for memory to be busy during the products.
+  const int most = tokens > 16 ? kBlocks : greater(1, 512 / Reader::kBits / kColumns);
+  for (int64_t block = 0; block < stride; block += most) {
+    const int blocks = static_cast<int>(lesser<int64_t>(most, stride - block));
     unpack_panel(tile, table, block * kColumns, blocks, panel);
     for (int i = 0; i < kPanels<Reader>; ++i) {
       add_panel(x + block, stride, tokens, panel + i * kBlocks, blocks, i == 0 && tile.has_offsets(), sums);

@@ -109,25 +109,29 @@ void multiply_many(const WeightTile<Reader>& tile, const float* x, int tokens, f
   }
 }
 
-// In both of these, x is the block's inputs as floats, in fixed point, or rounded.
-inline void widen_block(const PackedParams& p, const TokenBlock& block, float* x) {
+// In both of these, x is the block's inputs as floats, in fixed point, or rounded. This one writes up to
+// kLinearTokens of them, from token `begin` of the block.
+inline void widen_block(const PackedParams& p, const TokenBlock& block, int begin, float* x) {
+  const int end = lesser<int>(begin + kLinearTokens, block.count);
+  if (begin >= end) return;
   const auto round = [&](auto columns) {
     float* row = task_scratch().take<float>(p.in_features);
-    for (int token = 0; token < block.count; ++token) {
+    for (int token = begin; token < end; ++token) {
       widen(p.dtype, p.x, (block.first + token) * p.in_features, p.in_features, row);
       auto* out = reinterpret_cast<RoundedInputs<columns>*>(x) + token * (p.in_features / columns);
       round_inputs(row, p.in_features, code_bias(p.element), out);
     }
   };
   if (with_rounded_inputs(p, block, round)) return;
-  widen(p.dtype, p.x, block.first * p.in_features, block.count * p.in_features, x);
+  widen(p.dtype, p.x, (block.first + begin) * p.in_features, (end - begin) * p.in_features, x + begin * p.in_features);
   if (runs_in_integers(p, block)) to_fixed_point(x, p.in_features);
 }
 
 // `tile` counts within the block's expert.
 inline void packed_linear(const PackedParams& p, const TokenBlock& block, const float* x, int64_t tile) {
-  alignas(kCacheLine) float sums[kLinearTokens * kTileRows];
+  alignas(kCacheLine) float sums[kPackedTokens * kTileRows];
   const int64_t index = block.expert * ceil_div(p.out_features, kTileRows) + tile;
+  prefetch_bytes<kTileRows * sizeof(float)>(p.factors + index * kTileRows);
   with_reader(p.element, [&](auto reader) {
     const WeightTile<decltype(reader)> weights(p, reader, index);
     if constexpr (!std::is_same_v<decltype(reader), ByteReader<E4m3>>) {

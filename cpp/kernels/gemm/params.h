@@ -56,6 +56,7 @@ enum class ScaleType : int64_t { kFloat32, kBfloat16, kFloat16, kE4m3, kE8m0, kI
 
 constexpr int kTileRows = 32;       // Output features in a tile of packed weights.
 constexpr int kStepColumns = 8;     // Input features in one step along it.
+constexpr int kPackedTokens = 4 * kLinearTokens;  // The most in one task.
 constexpr int kBlockColumns = 256;  // That share a row's block scales.
 
 // A weight is ((code - zero point) * scale + offset) * factor. Each expert's rows are padded to whole tiles, and follow
@@ -126,7 +127,7 @@ struct LoraParams {
   }
 };
 
-// Up to kLinearTokens tokens of one expert.
+// Some tokens of one expert, which one task takes.
 struct TokenBlock {
   int64_t expert;
   int64_t first;

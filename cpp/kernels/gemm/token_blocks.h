@@ -10,7 +10,7 @@
 namespace tllm {
 
 template <class Params>
-std::vector<TokenBlock> token_blocks(const Params& p) {
+std::vector<TokenBlock> token_blocks(const Params& p, int64_t most = kLinearTokens) {
   std::vector<TokenBlock> blocks;
   for (int64_t expert = 0, first = 0; expert < p.experts; ++expert) {
     const int64_t end = p.ends ? p.ends[expert] : p.tokens;
@@ -18,7 +18,7 @@ std::vector<TokenBlock> token_blocks(const Params& p) {
       throw std::invalid_argument("the experts' ends must rise to the number of tokens");
     }
     for (; first < end; first += blocks.back().count) {
-      blocks.push_back({expert, first, static_cast<int>(std::min<int64_t>(end - first, kLinearTokens))});
+      blocks.push_back({expert, first, static_cast<int>(std::min(end - first, most))});
     }
   }
   return blocks;

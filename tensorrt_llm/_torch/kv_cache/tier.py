@@ -4,7 +4,6 @@ A slot of recurrent state is a page here too.
 """
 
 import heapq
-import mmap
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -13,9 +12,9 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from tensorrt_llm._torch.kernels.memory import allocate_bytes
 from tensorrt_llm._torch.kernels.cuda import runtime
 from tensorrt_llm._torch.kv_cache.prefix import Key
-from tensorrt_llm.logger import logger
 
 # Optional pages are evicted first while they take more than this share. Evicting all would leave none in a full pool.
 _OPTIONAL_SHARE = 1 / 8
@@ -41,7 +40,7 @@ class Tier:
 
     def _lay_out(self, num_pages: int, device: torch.device) -> None:
         """Layer by layer, so that what one kernel call reads lies close together. Equal layers form one slab."""
-        self.memory = _allocate(num_pages * self.unit_bytes, device)
+        self.memory = allocate_bytes(num_pages * self.unit_bytes, device)
         self.num_pages = num_pages
         shapes = [(len(list(run)), num_pages, size) for size, run in groupby(self._layer_bytes)]
         parts = self.memory.split([torch.Size(shape).numel() for shape in shapes]) if shapes else ()
@@ -195,17 +194,3 @@ class HostTier(Tier):
     def _scatter(self, pages: Sequence[int], words: Tensor) -> None:
         for stored, part in self._runs(pages, words):
             stored.copy_(part, non_blocking=True)
-
-
-def _allocate(size: int, device: torch.device) -> Tensor:
-    """On a CPU the system backs this memory only once it is written."""
-    if size == 0 or device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(size, dtype=torch.uint8, device=device)
-    # Linux joins adjacent pools, and would refuse to fork a process whose reserved ones exceed the machine's memory.
-    unreserved = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | unreserved)
-    try:
-        memory.madvise(mmap.MADV_HUGEPAGE)  # One head's tiles are scattered, which small pages make slow.
-    except OSError as error:
-        logger.debug("The KV cache is on small memory pages: %s", error)
-    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tensorrt_llm._torch.kernels.cpu import native
+from tensorrt_llm._torch.kernels.memory import HUGE_PAGE, allocate_bytes
 from tensorrt_llm._torch.kernels.weight_only import WEIGHT_ONLY, is_weight_only
 from tensorrt_llm.errors import UnsupportedError
 from tensorrt_llm.quantization.weights.formats import BLOCK_SCALES, E4M3_SCALES, E8M0_SCALES, INT8
@@ -26,7 +27,10 @@ def _tiled(matrices: Sequence[Tensor]) -> Tensor:
     """Each [rows, n] -> [experts, tiles, n, _TILE_ROWS], with rows of zeros to fill the last tile."""
     rows, width = matrices[0].shape
     whole, rest = divmod(rows, _TILE_ROWS)
-    tiles = matrices[0].new_zeros(len(matrices), whole + bool(rest), width, _TILE_ROWS)
+    tiles = matrices[0].new_empty(len(matrices), whole + bool(rest), width, _TILE_ROWS)
+    if tiles.nbytes >= HUGE_PAGE:
+        tiles = allocate_bytes(tiles.nbytes, tiles.device).view(tiles.dtype).view(tiles.shape)
+    tiles[:, whole:] = 0
     for target, matrix in zip(tiles, matrices, strict=True):
         target[:whole] = matrix[: rows - rest].reshape(whole, _TILE_ROWS, width).mT
         target[whole:, :, :rest] = matrix[rows - rest :].T
