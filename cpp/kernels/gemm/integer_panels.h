@@ -38,7 +38,8 @@ TLLM_INLINE void unpack_bytes(const uint8_t* __restrict from, uint32_t* __restri
   constexpr uint32_t kEach = 0x01010101;
   uint32_t words[kTileRows];
   TLLM_UNROLL
-  for (int row = 0; row < kTileRows; row += kLanes) store_words(words + row, interleave_bytes(from + row, 2 * kTileRows));
+  for (int row = 0; row < kTileRows; row += kLanes)
+    store_words(words + row, interleave_bytes(from + row, 2 * kTileRows));
   for (int row = 0; row < kTileRows; ++row) {
     const uint32_t biased = words[row] ^ (kSignedCodes ? 0 : 128 * kEach);
     if constexpr (kWideAccumulator) {

@@ -54,10 +54,10 @@ constexpr int64_t kBatchBlocks = 16;
 enum class WeightElement : int64_t { kInt4, kE2m1, kInt8, kE4m3, kUint4, kUint5, kInt5, kInt6 };
 enum class ScaleType : int64_t { kFloat32, kBfloat16, kFloat16, kE4m3, kE8m0, kInt8 };
 
-constexpr int kTileRows = 32;       // Output features in a tile of packed weights.
-constexpr int kStepColumns = 8;     // Input features in one step along it.
+constexpr int kTileRows = 32;                     // Output features in a tile of packed weights.
+constexpr int kStepColumns = 8;                   // Input features in one step along it.
 constexpr int kPackedTokens = 4 * kLinearTokens;  // The most in one task.
-constexpr int kBlockColumns = 256;  // That share a row's block scales.
+constexpr int kBlockColumns = 256;                // That share a row's block scales.
 
 // A weight is ((code - zero point) * scale + offset) * factor. Each expert's rows are padded to whole tiles, and follow
 // the last's.

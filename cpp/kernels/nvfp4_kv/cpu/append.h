@@ -24,12 +24,17 @@ inline void append(const AttentionCall& call, const AppendTask& task, bool value
   const auto stage = [&](const Side& side, const void* input, int64_t stride, int exact_at) {
     const int dim = static_cast<int>(side.padded_dim);
     const float* mean = of_head(side.mean, head, dim);
-    for (int i = 0; i < task.count; ++i) {
-      float* row = x + i * dim;
-      load_padded(p.dtype, input, inputs[i] * stride + head * side.dim, side, row);
-      for (int d = 0; mean && d < dim; d += kLanes) store(row + d, load(row + d) - load(mean + d));
+    if (task.stages) {
+      for (int i = 0; i < task.count; ++i) {
+        float* row = x + i * dim;
+        load_padded(p.dtype, input, inputs[i] * stride + head * side.dim, side, row);
+        for (int d = 0; mean && d < dim; d += kLanes) store(row + d, load(row + d) - load(mean + d));
+      }
+      change_basis(x, task.count, side.basis, head, dim);
+      if (call.unwritten) memcpy(call.unwritten + exact_at, x, sizeof(float) * dim);
+    } else {
+      memcpy(x, call.unwritten + exact_at, sizeof(float) * dim);
     }
-    change_basis(x, task.count, side.basis, head, dim);
     for (int i = 0; i < task.count; ++i) {
       float* row = x + i * dim;
       if (!all_under(row, dim, call.overflow())) widen(row, dim, row, kNan);

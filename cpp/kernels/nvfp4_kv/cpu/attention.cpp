@@ -187,11 +187,13 @@ void update_rings(const AttentionCall& call) {
 void run(const Kernels& kernels, const Threads& threads, const AttentionParams& params) {
   AttentionCall call(params);
   check_tables(call);
+  thread_local Scratch waiting;
   Scratch staging;
   if (params.ring_table) call.staged = staging.take<Fp16>(params.tokens * call.exact_row);
   std::vector<AppendTask> appends = plan_append(call), late;
   if (writes_late(call, threads.count)) {
     late = appends;
+    call.unwritten = waiting.take<float>(call.exact_row);
     for (AppendTask& task : appends) task.writes = false;
     for (AppendTask& task : late) task.stages = false;
   }

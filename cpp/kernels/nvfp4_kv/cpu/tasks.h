@@ -15,6 +15,8 @@ struct AttentionCall : Layout {
 
   // The new tokens as rows of the ring. They wait here until every query has read the ring's old rows.
   Fp16* staged = nullptr;
+  // Such a row in floats, for a lone token that is staged by one task and written by a later one.
+  float* unwritten = nullptr;
 
   TLLM_INLINE int query_dim() const { return key_dim + (params.latent ? value_dim : 0); }
 
