@@ -141,7 +141,11 @@ def test_other_folders_are_never_replaced(run, model, tmp_path):
     assert (tmp_path / "out" / "thesis.txt").read_text() == "years of work"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.post_merge)], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.post_merge)],
+    ids=lambda number: number.name,
+)
 def test_a_stopped_run_leaves_nothing(model, tmp_path, number):
     command = [COMMAND, "--model", model, "--output_dir", tmp_path / "out", "--nsamples", "100000"]
     # A shell starts its background jobs with SIGINT ignored, which a child would inherit.

@@ -12,8 +12,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from tensorrt_llm._torch.kernels.memory import allocate_bytes
 from tensorrt_llm._torch.kernels.cuda import runtime
+from tensorrt_llm._torch.kernels.memory import allocate_bytes
 from tensorrt_llm._torch.kv_cache.prefix import Key
 
 # Optional pages are evicted first while they take more than this share. Evicting all would leave none in a full pool.
