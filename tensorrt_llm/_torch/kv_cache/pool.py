@@ -181,7 +181,11 @@ class PagePool:
 
     def read(self, units: Sequence[Sequence[int]]) -> Tensor:
         """Those of each kind, as uint8 [ranks, bytes] on the CPU."""
-        return torch.cat([tier.read(each) for tier, each in zip(self._tiers, units, strict=True)])[None]
+        sizes = [len(each) * tier.unit_bytes for tier, each in zip(self._tiers, units, strict=True)]
+        data = torch.empty(sum(sizes), dtype=torch.uint8)
+        for tier, each, part in zip(self._tiers, units, data.split(sizes), strict=True):
+            tier.read(each, part)
+        return data[None]
 
     def write(self, units: Sequence[Sequence[int]], shares: Tensor) -> None:
         sizes = [len(each) * tier.unit_bytes for tier, each in zip(self._tiers, units, strict=True)]

@@ -146,13 +146,11 @@ class Tier:
         for slab, part in zip(slabs, words.split([x[:, 0].numel() for x in slabs], 1), strict=True):
             slab.index_copy_(1, numbers, part.unflatten(1, (len(slab), -1)).transpose(0, 1))
 
-    def read(self, pages: Sequence[int]) -> Tensor:
-        """Their bytes on the CPU, layer by layer."""
-        data = torch.empty(len(pages) * self.unit_bytes, dtype=torch.uint8)
+    def read(self, pages: Sequence[int], data: Tensor) -> None:
+        """Puts their bytes in `data` on the CPU, layer by layer."""
         numbers = torch.tensor(pages, device=self.memory.device)
         for layer, part in self._with_parts(data, len(pages)):
             part.copy_(layer.index_select(0, numbers))
-        return data
 
     def write(self, pages: Sequence[int], data: Tensor) -> None:
         """The inverse of `read`."""
