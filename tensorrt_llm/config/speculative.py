@@ -30,6 +30,9 @@ class DecodingBaseConfig(DecodingTuning):
             raise ValueError("give acceptance_rate_window_size and acceptance_rate_threshold together")
         return self
 
+    def model_post_init(self, _: Any) -> None:
+        self.model_fields_set.add("decoding_type")  # Other ranks get only the fields that were set.
+
     def longest_draft(self, batch_size: int) -> int:
         schedule = self.draft_len_schedule or {self.max_concurrency or batch_size: self.max_draft_len}
         return next((length for most, length in sorted(schedule.items()) if batch_size <= most), 0)

@@ -5,6 +5,7 @@ import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
+from transformers import AutoTokenizer
 
 from tensorrt_llm import LLM
 from tests.support import agents, models
@@ -47,16 +48,10 @@ def test_a_streamed_answer_and_a_tool_loop(server, prompts, monkeypatch, client)
 @pytest.mark.post_merge
 def test_a_real_model_completes_each_clients_tool_loop(tmp_path, monkeypatch):
     (tmp_path / "options.yaml").write_text("max_seq_len: 2048")
-    flags = (
-        models.SMOL_3B,
-        "--kv_cache_dtype",
-        "nvfp4",
-        "--config",
-        tmp_path / "options.yaml",
-        "--generation-config",
-        "auto",
-    )
-    with process_server(tmp_path / "log", *flags) as server:
+    template = AutoTokenizer.from_pretrained(models.SMOL_3B).chat_template
+    (tmp_path / "brief.jinja").write_text("{%- set enable_thinking = false -%}" + template)  # Reasoning takes minutes.
+    flags = f"--config={tmp_path}/options.yaml", f"--chat_template={tmp_path}/brief.jinja", "--generation-config=auto"
+    with process_server(tmp_path / "log", models.SMOL_3B, "--kv_cache_dtype=nvfp4", *flags) as server:
         for client in agents.SDKS:
             assert RESULT in run_client(client, server, monkeypatch)[1]
 

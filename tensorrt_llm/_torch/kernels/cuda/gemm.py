@@ -36,6 +36,8 @@ class TritonGemm:
         self._experts, (self._rows, self._columns) = len(weights), weights[0].shape
         self._bias = None if bias is None else bias.contiguous()
         self._steps, self._sms = math.ceil(self._columns / TILE_COLUMNS), runtime.multiprocessors(gpu)
+        # Left to itself, Blackwell's assembler spills to save a few registers.
+        self._registers = 255 if runtime.capability(gpu) >= (10, 0) else None
         self._floats: Tensor | None = None
         self._tiles: WeightTiles | None = None
         self._layout: dict[str, Any] = _NO_LAYOUT
@@ -112,6 +114,7 @@ class TritonGemm:
             splits=splits,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=self._registers,
         )
         return out
 
