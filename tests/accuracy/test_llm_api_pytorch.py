@@ -130,7 +130,8 @@ class TestSmolLM2_135MInstruct(SmallModel):
         self.check(quantized("FP8"), QuantAlgo.FP8, kv_cache_dtype, attn_backend, torch_compile)
 
     @matrix()
-    def test_nvfp4(self, quantized, kv_cache_dtype, attn_backend, torch_compile):
+    def test_nvfp4(self, quantized, kv_cache_dtype, attn_backend, torch_compile, monkeypatch):
+        monkeypatch.setenv("TLLM_WEIGHT_ONLY", "1")  # Rounded activations would hide what the cache loses.
         self.check(quantized("NVFP4"), QuantAlgo.NVFP4, kv_cache_dtype, attn_backend, torch_compile)
 
     @pytest.mark.post_merge
