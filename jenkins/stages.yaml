@@ -64,7 +64,10 @@ stages:
       - tests/integration/test_current_models.py
       - tests/integration/test_disk_tier.py
       - tests/integration/test_docs.py
+      - tests/integration/test_generate.py
+      - tests/integration/test_grammar_workers.py
       - tests/integration/test_images.py
+      - tests/integration/test_isolation.py
       - tests/integration/test_lora.py
       - tests/integration/test_memory.py
       - tests/integration/test_speculative.py

@@ -46,6 +46,7 @@ def test_the_default_recipe_loses_at_most_a_third_of_what_plain_fp8_does(model, 
     assert 0 < loss(model, prose, "nvfp4") <= loss(model, prose, "fp8", "plain") / 3
 
 
+@pytest.mark.post_merge
 def test_the_default_recipe_survives_pythias_key_outliers(prose):
     assert loss(models.PYTHIA, prose, "nvfp4") < 0.01
     assert loss(models.PYTHIA, prose, "fp8", "plain") > 0.1

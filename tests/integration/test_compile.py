@@ -129,6 +129,7 @@ def test_cuda_graphs_record_the_compiled_step(gpu, tiny_llama):
     assert kl(logits_of(load_tiny(tiny_llama, "float16", **options), prompts), ours) < 1e-6
 
 
+@pytest.mark.post_merge
 def test_what_cannot_be_traced_is_refused_unless_the_graph_may_break(tiny_llama, monkeypatch, caplog):
     monkeypatch.delitem(families.FAMILIES, "llama")
     monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, x: self.weight[x if x.sum() > -1 else -x])

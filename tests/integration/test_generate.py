@@ -218,6 +218,7 @@ def test_shutdown_cancels_and_can_be_repeated(tiny_llama):
         llm.generate([5])
 
 
+@pytest.mark.post_merge
 def test_a_program_may_end_while_a_request_runs(tiny_llama):
     program = (
         "import sys; from tensorrt_llm import LLM, SamplingParams\n"

@@ -182,6 +182,7 @@ llm.generate("a", SamplingParams(guided_decoding=GuidedDecodingParams(regex="a+"
 """
 
 
+@pytest.mark.post_merge
 def test_a_users_script_from_a_missing_package_to_kill_9(tiny_chat, tmp_path):
     """It has no __main__ guard."""
     (tmp_path / "script.py").write_text(SCRIPT)

@@ -210,6 +210,7 @@ in_child(generate)
 """
 
 
+@pytest.mark.post_merge
 def test_a_fork_while_a_request_runs_gives_an_error_and_an_idle_one_works(tiny_llama):
     done = subprocess.run([sys.executable, "-c", FORKING, tiny_llama], capture_output=True, text=True, timeout=300)
     assert done.stdout.splitlines() == [

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.memory import fill, resident_bytes
 from tensorrt_llm import KvCacheConfig, SamplingParams
+from tensorrt_llm._torch.kernels.memory import allocate_bytes
 from tensorrt_llm._torch.kv_cache.geometry import PageGeometry
-from tensorrt_llm._torch.kv_cache.tier import _allocate
 from tensorrt_llm._torch.loading import memory
 from tests.support.models import load_tiny, save_tiny
 
@@ -62,7 +62,7 @@ def test_resident_memory_shows_the_small_latent_and_that_sharing_layers_take_non
 
 
 def test_a_process_forks_though_its_pools_add_up_to_more_than_the_machine_has():
-    pools = [_allocate(psutil.virtual_memory().total // 2, CPU) for _ in range(3)]
+    pools = [allocate_bytes(psutil.virtual_memory().total // 2, CPU) for _ in range(3)]
     assert subprocess.run(["true"], preexec_fn=lambda: pools).returncode == 0  # That argument makes it a full fork.
 
 

@@ -199,6 +199,7 @@ def test_it_loses_what_llms_cache_does(real, prose, record_property):
     assert kl(exact, ours) == pytest.approx(engines, rel=0.2)
 
 
+@pytest.mark.post_merge
 def test_a_real_model_answers(real):
     tokenizer = AutoTokenizer.from_pretrained(models.SMOL, padding_side="left")
     inputs = tokenizer(["The capital of France is", "One, two, three, four,"], padding=True, return_tensors="pt")

@@ -18,6 +18,7 @@ from tests.support.server import wait_until
 pytestmark = pytest.mark.emulated
 
 
+@pytest.mark.post_merge
 def test_a_lost_rank_fails_the_request_and_lets_nccl_abort(tiny_llama, monkeypatch):
     alive, aborted, groups = weakref.WeakSet(), threading.Event(), []
     enter, start_followers = graphs.Recording.__enter__, launch.start_followers

@@ -96,6 +96,7 @@ def test_sigterm_to_every_rank_lets_running_and_waiting_requests_finish(tiny_cha
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
+@pytest.mark.post_merge
 def test_requests_that_outlast_the_drain_get_503(tmp_path):
     model, endless = tiny_model.save(tmp_path / "model"), ENDLESS | {"max_tokens": 100_000}
     with process_server(tmp_path / "log", model, "--drain_seconds=1") as server, ThreadPoolExecutor() as pool:

@@ -27,8 +27,7 @@ class Build:
 
 
 SANITIZED = (f"-DCMAKE_CXX_FLAGS={SANITIZE}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1")
-BEST, *OTHERS = native.available_paths()
-BUILDS = [Build("sanitized", (BEST,), SANITIZED), Build("others-sanitized", tuple(OTHERS), SANITIZED, post_merge=True)]
+BUILDS = [Build("sanitized", tuple(native.available_paths()), SANITIZED, post_merge=True)]
 if ON_X86_LINUX:
     ARM = {
         "cmake": (

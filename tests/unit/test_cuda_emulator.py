@@ -81,6 +81,7 @@ def planted(folder, file, right, wrong):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.post_merge
 def test_a_planted_fault_is_caught(fault, tmp_path, monkeypatch):
     file, right, wrong, test = FAULTS[fault]
     with targets.use(targets.Target("sm90@emulator", emulated_gpu="sm90"), monkeypatch):

@@ -65,6 +65,7 @@ def test_the_installed_command_writes_a_model_that_generates(model, tmp_path, pr
         assert llm.generate("Hello").outputs[0].token_ids
 
 
+@pytest.mark.post_merge
 def test_scheme_none_writes_only_a_calibration_from_the_users_text(tmp_path, prose, monkeypatch, caplog):
     (text := tmp_path / "text.txt").write_text(prose[: len(prose) // 2])
     file = quantize(SMOL, tmp_path / "out", scheme="none", dataset=text, nsamples=8, seqlen=32)
@@ -159,6 +160,7 @@ def test_a_stopped_run_leaves_nothing(model, tmp_path, number):
     assert names_in(tmp_path) == []
 
 
+@pytest.mark.post_merge
 def test_the_next_run_clears_what_a_killed_one_left_but_not_a_running_ones_folder(model, tmp_path, run):
     command = [COMMAND, "--model", model, "--output_dir", tmp_path / "out", "--nsamples", "100000"]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
