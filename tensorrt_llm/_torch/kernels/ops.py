@@ -75,7 +75,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def add_lora(out: Tensor, *args: Tensor) -> None:
+def add_lora(out: Tensor, *args: Any) -> None:
     """No compiler meets it, since it runs within `adapt`."""
     (cpu_lora if runtime.gpu_index(out.device) is None else lora).add_lora(out, *args)
 

@@ -46,7 +46,7 @@ class LoraSite:
         make = like.new_zeros if self._is_read_whole else like.new_empty
         self._down = make(slots, len(parts), max_rank, inputs + -inputs % DEPTH_UNIT)
         self._up = make(slots, max_rank, ends[-1])
-        self._ranks, self._ends = torch.zeros(slots, len(parts), dtype=torch.long), torch.tensor(ends)
+        self._ranks, self._ends = torch.zeros(slots, len(parts), dtype=torch.long), tuple(ends)
 
     def load(self, slot: int, matrices: Matrices, cuts: Mapping[str, Cut]) -> None:
         """Slots count from 1."""
@@ -55,7 +55,7 @@ class LoraSite:
         if self._is_read_whole:
             down.zero_()
             up.zero_()
-        for part, (name, end) in enumerate(zip(self.parts, self._ends.tolist(), strict=True)):
+        for part, (name, end) in enumerate(zip(self.parts, self._ends, strict=True)):
             if name in matrices:
                 (a, b), (rows, columns) = matrices[name], cuts.get(name, Cut())
                 a = a[:, columns.start : columns.stop] if columns else a

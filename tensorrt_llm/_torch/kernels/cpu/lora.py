@@ -1,5 +1,7 @@
 """The CPU kernel of reference/lora.py. It reads only the rows within the rank of each token's own slot."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,14 @@ from tensorrt_llm._torch.kernels.cpu import native
 from tensorrt_llm._torch.kernels.reference.lora import DEPTH_UNIT
 
 
-def add_lora(out: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, ranks: Tensor, ends: Tensor) -> None:
+@cache
+def _as_tensor(ends: tuple[int, ...]) -> Tensor:
+    return torch.tensor(ends)
+
+
+def add_lora(
+    out: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, ranks: Tensor, ends: tuple[int, ...]
+) -> None:
     (tokens, inputs), (count, parts, rank, _), outputs = x.shape, down.shape, out.shape[1]
     native.check_tensor("x", x, x.dtype, tokens, inputs)
     native.check_tensor("the output", out, x.dtype, tokens, outputs)
@@ -15,8 +24,8 @@ def add_lora(out: Tensor, x: Tensor, slots: Tensor, down: Tensor, up: Tensor, ra
     native.check_tensor("down", down, x.dtype, count, parts, rank, inputs + -inputs % DEPTH_UNIT)
     native.check_tensor("up", up, x.dtype, count, rank, outputs)
     native.check_tensor("the ranks", ranks, torch.long, count, parts)
-    native.check_tensor("the ends", ends, torch.long, parts)
-    tensors = {"x": x, "out": out, "slots": slots, "down": down, "up": up, "ranks": ranks, "ends": ends}
+    native.check_tensor("the ends", _as_tensor(ends), torch.long, parts)
+    tensors = {"x": x, "out": out, "slots": slots, "down": down, "up": up, "ranks": ranks, "ends": _as_tensor(ends)}
     sizes = {"tokens": tokens, "num_slots": count, "parts": parts, "max_rank": rank}
     native.launch(
         "lora", {**tensors, **sizes, "in_features": inputs, "out_features": outputs, "dtype": native.DTYPE_IDS[x.dtype]}
