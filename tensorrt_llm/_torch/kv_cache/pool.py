@@ -181,16 +181,19 @@ class PagePool:
 
     def read(self, units: Sequence[Sequence[int]]) -> Tensor:
         """Those of each kind, as uint8 [ranks, bytes] on the CPU."""
-        sizes = [len(each) * tier.unit_bytes for tier, each in zip(self._tiers, units, strict=True)]
+        sizes = self._bytes_by_kind(units)
         data = torch.empty(sum(sizes), dtype=torch.uint8)
         for tier, each, part in zip(self._tiers, units, data.split(sizes), strict=True):
             tier.read(each, part)
         return data[None]
 
     def write(self, units: Sequence[Sequence[int]], shares: Tensor) -> None:
-        sizes = [len(each) * tier.unit_bytes for tier, each in zip(self._tiers, units, strict=True)]
+        sizes = self._bytes_by_kind(units)
         for tier, each, data in zip(self._tiers, units, shares[0].split(sizes), strict=True):
             tier.write(each, data)
+
+    def _bytes_by_kind(self, units: Sequence[Sequence[int]]) -> list[int]:
+        return [len(each) * tier.unit_bytes for tier, each in zip(self._tiers, units, strict=True)]
 
     def _tier(self, kind: int, on_host: bool) -> Tier:
         return self._tiers[kind]

@@ -24,8 +24,9 @@ def add_lora(
     native.check_tensor("down", down, x.dtype, count, parts, rank, inputs + -inputs % DEPTH_UNIT)
     native.check_tensor("up", up, x.dtype, count, rank, outputs)
     native.check_tensor("the ranks", ranks, torch.long, count, parts)
-    native.check_tensor("the ends", _as_tensor(ends), torch.long, parts)
-    tensors = {"x": x, "out": out, "slots": slots, "down": down, "up": up, "ranks": ranks, "ends": _as_tensor(ends)}
+    part_ends = _as_tensor(ends)
+    native.check_tensor("the ends", part_ends, torch.long, parts)
+    tensors = {"x": x, "out": out, "slots": slots, "down": down, "up": up, "ranks": ranks, "ends": part_ends}
     sizes = {"tokens": tokens, "num_slots": count, "parts": parts, "max_rank": rank}
     native.launch(
         "lora", {**tensors, **sizes, "in_features": inputs, "out_features": outputs, "dtype": native.DTYPE_IDS[x.dtype]}
